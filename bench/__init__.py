@@ -1,0 +1,1 @@
+"""Benchmarks and experiments. docs/benchmarks.md gives each command and its results."""

@@ -1,0 +1,40 @@
+"""The machine's name, its streaming rate, and the memory that an action allocates."""
+
+import platform
+import re
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+
+from lifelong_kernels import _C
+from lifelong_kernels.timing import Action, interleaved
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}; torch {torch.__version__}"
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    processor = f"{names[0] if names else platform.machine()} ({_C.instruction_set()})"
+    return f"{processor}; {torch.get_num_threads()} threads; torch {torch.__version__}"
+
+
+def streaming_rate(device: torch.device) -> float:
+    """GB/s read plus written: the better of torch's copy and in-place add, on 1 GiB tensors."""
+    a, b = torch.rand(2, 1 << 28, device=device)
+    times = interleaved({"copy": lambda: a.copy_(b), "add": lambda: a.add_(b)}, device, rounds=5)
+    return max(2 / times["copy"].device, 3 / times["add"].device) * a.nbytes / 1e6
+
+
+def peak_megabytes(action: Action, device: torch.device) -> float:
+    """The most tensor memory that `action` holds at once, beyond what existed before it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        action()
+        return (torch.cuda.max_memory_allocated(device) - before) / 1e6
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        action()
+    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]  # type: ignore[union-attr]
+    sizes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return max(accumulate(sizes, initial=0)) / 1e6

@@ -1,0 +1,52 @@
+"""The parameter shapes of real models, without the libraries that define them."""
+
+from itertools import pairwise
+
+Shapes = list[tuple[int, ...]]
+
+
+def _mlp() -> Shapes:
+    return [s for a, b in pairwise((784, 400, 400, 10)) for s in ((b, a), (b,))]
+
+
+def _resnet50() -> Shapes:
+    def conv(out: int, into: int, size: int) -> Shapes:
+        return [(out, into, size, size), (out,), (out,)]
+
+    shapes, into = conv(64, 3, 7), 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            shapes += conv(width, into, 1) + conv(width, width, 3) + conv(4 * width, width, 1)
+            shapes += conv(4 * width, into, 1) if block == 0 else []
+            into = 4 * width
+    return [*shapes, (1000, 2048), (1000,)]
+
+
+def _gpt2(d: int = 768) -> Shapes:
+    norm: Shapes = [(d,), (d,)]
+    attention: Shapes = [(d, 3 * d), (3 * d,), (d, d), (d,)]
+    mlp: Shapes = [(d, 4 * d), (4 * d,), (4 * d, d), (d,)]
+    return [(50257, d), (1024, d), *(norm + attention + norm + mlp) * 12, *norm]
+
+
+def _llama(d: int = 2048) -> Shapes:
+    block: Shapes = [(d, d), (d // 4, d), (d // 4, d), (d, d), (d,), (d,)]
+    block += [(4 * d, d), (4 * d, d), (d, 4 * d)]
+    return [(32000, d), *block * 16, (d,)]
+
+
+MODELS: dict[str, Shapes] = {
+    "mlp": _mlp(),
+    "lora": [(8, 768), (768, 8)] * 96,
+    "resnet50": _resnet50(),
+    "gpt2": _gpt2(),
+    "llama1b": _llama(),
+}
+
+
+def shapes_of(name: str) -> Shapes:
+    """A name from MODELS, or COUNTxSIZE such as 100x4096."""
+    if name in MODELS:
+        return MODELS[name]
+    count, size = name.split("x")
+    return [(int(float(size)),)] * int(count)

@@ -1,0 +1,127 @@
+// The two CUDA kernels. They use no barrier, shuffle or shared memory, so the tests can run this
+// very source on the host, one thread after another, under sanitizers.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <new>
+
+#include "../visit.h"
+
+#ifndef TUNE_THREADS
+#define TUNE_THREADS 256
+#endif
+#ifndef TUNE_LD
+#define TUNE_LD(p) (*(p))
+#endif
+#ifndef TUNE_ST
+#define TUNE_ST(p, v) (*(p) = (v))
+#endif
+#ifndef TUNE_MINB
+#define TUNE_MINB 1
+#endif
+
+namespace lk::cuda {
+
+constexpr int kThreads = TUNE_THREADS;
+
+// Spans travel as kernel arguments: that needs no pinned memory, and a CUDA graph keeps its own copy.
+template <int kCapacity>
+struct Parcel {
+  Call call;
+  Span spans[kCapacity];
+};
+
+// One thread per span counts the step and works out the coefficients, in double precision.
+template <class Rule, int kCapacity>
+__global__ void prepare(const __grid_constant__ Parcel<kCapacity> parcel, int count,
+                        Task<Rule>* tasks) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i >= count) return;
+  const Span& span = parcel.spans[i];
+  const bool skipped = parcel.call.skipped();
+  if (span.step && !skipped) *span.step += 1;
+  Task<Rule> task(span, parcel.call);
+  if (skipped) task.size = 0;
+  tasks[i] = task;
+}
+
+// N consecutive elements of one stream, moved 16 bytes at a time.
+template <class T, int N>
+struct Packet {
+  using Real = T;
+  using Word = uint32_t;
+  static constexpr int kLanes = N;
+
+  uint32_t words[N * sizeof(T) / 4];
+
+  template <class Stored>
+  __device__ __forceinline__ void read(const Stored* from) {
+    LK_UNROLL
+    for (unsigned i = 0; i < N * sizeof(Stored) / 16; ++i) {
+      const uint4 part = TUNE_LD(reinterpret_cast<const uint4*>(from) + i);
+      words[4 * i] = part.x, words[4 * i + 1] = part.y;
+      words[4 * i + 2] = part.z, words[4 * i + 3] = part.w;
+    }
+  }
+
+  template <class Stored>
+  __device__ __forceinline__ void write(Stored* to) const {
+    LK_UNROLL
+    for (unsigned i = 0; i < N * sizeof(Stored) / 16; ++i) {
+      const uint4 part{words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+      TUNE_ST(reinterpret_cast<uint4*>(to) + i, part);
+    }
+  }
+
+  LK_INLINE Real wide(int lane) const {
+    Real value;
+    memcpy(&value, words + lane * sizeof(T) / 4, sizeof value);
+    return value;
+  }
+  LK_INLINE void set_wide(int lane, Real value) {
+    memcpy(words + lane * sizeof(T) / 4, &value, sizeof value);
+  }
+  LK_INLINE Word narrow(int lane) const { return words[lane / 2] >> 16 * (lane % 2) & 0xFFFF; }
+  LK_INLINE void set_narrow(int lane, Word value) {
+    words[lane / 2] |= (value & 0xFFFF) << 16 * (lane % 2);
+  }
+  LK_INLINE static Word offset(int lane) { return lane; }
+};
+
+// The last task that starts at or before `chunk`. That passes over empty ones.
+template <class Rule>
+__device__ const Task<Rule>& owner(const Task<Rule>* tasks, int count, int64_t chunk) {
+  while (count > 1) {
+    const int half = count / 2;
+    if (tasks[half].first_chunk <= chunk) tasks += half;
+    count -= half;
+  }
+  return *tasks;
+}
+
+template <class Rule, class L>
+__global__ void __launch_bounds__(kThreads, TUNE_MINB)
+    update(const Task<Rule>* __restrict__ tasks, int count, L layout, int chunk_size, int64_t chunks,
+           double* partial_sums) {
+  using T = typename L::T;
+  constexpr int N = 16 / L::kNarrowest;
+  double sum = 0;
+  for (int64_t chunk = blockIdx.x; chunk < chunks; chunk += gridDim.x) {
+    const Task<Rule> task = owner(tasks, count, chunk);
+    const int64_t begin = (chunk - task.first_chunk) * chunk_size;
+    const int64_t left = task.size - begin;
+    const int size = left < 0 ? 0 : left < chunk_size ? left : chunk_size;
+    const int packed = layout.aligned() ? size - size % N : 0;
+    for (int i = threadIdx.x * N; i < packed; i += kThreads * N) {
+      visit<Packet<T, N>>(task, layout, begin + i, sum);
+    }
+    for (int i = packed + threadIdx.x; i < size; i += kThreads) {
+      visit<Single<T>>(task, layout, begin + i, sum);
+    }
+    if constexpr (!kSums<Rule>) break;  // the grid has a block for every chunk
+  }
+  if constexpr (kSums<Rule>) partial_sums[blockIdx.x * kThreads + threadIdx.x] = sum;
+}
+
+}  // namespace lk::cuda

@@ -1,0 +1,83 @@
+#include "walker.h"
+
+#include <string>
+
+#include "../plan.h"
+#include "kernels.cuh"
+
+#ifdef TUNE
+extern int tune_chunk, tune_sum_chunk;
+#else
+constexpr int tune_chunk = 4096, tune_sum_chunk = 16384;
+#endif
+
+namespace lk::cuda {
+namespace {
+
+// Kernel arguments may take 32,764 bytes from CUDA 12.1 on. A launch copies all of them, so a few
+// spans go in a small parcel.
+constexpr int kSmallParcel = 16, kLargeParcel = 200;
+static_assert(sizeof(Parcel<kLargeParcel>) + 16 <= 32764);
+
+void check(cudaError_t status) {
+  if (status != cudaSuccess) {
+    throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
+  }
+}
+
+template <class... Parameters, class... Arguments>
+void enqueue(void (*kernel)(Parameters...), int64_t blocks, int threads, const Device& device,
+             const Arguments&... arguments) {
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(blocks);
+  config.blockDim = dim3(threads);
+  config.stream = static_cast<cudaStream_t>(device.stream);
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+template <int kCapacity, class Rule>
+void send(std::span<const Span> spans, const Call& call, Task<Rule>* tasks, const Device& device) {
+  constexpr int kWarp = 32;
+  Parcel<kCapacity> parcel;
+  parcel.call = call;
+  for (size_t first = 0; first < spans.size(); first += kCapacity) {
+    const int count = std::min<size_t>(kCapacity, spans.size() - first);
+    std::copy_n(&spans[first], count, parcel.spans);
+    enqueue(prepare<Rule, kCapacity>, (count + kWarp - 1) / kWarp, kWarp, device, parcel, count,
+            tasks + first);
+  }
+}
+
+}  // namespace
+
+template <template <class> class Rule>
+void walk(std::span<Span> spans, const Call& call, const Device& device) {
+  constexpr bool sums = kSums<Rule<float>>;
+  const int chunk = sums ? tune_sum_chunk : tune_chunk;
+  const std::vector<Launch> launches = plan(spans, chunk, sums);
+  check(cudaSetDevice(device.index));
+  auto* slots = static_cast<Task<Rule<double>>*>(
+      device.scratch(spans.size() * sizeof(Task<Rule<double>>)));  // the larger of the two
+  double* partial_sums = sums ? device.partial_sums(total_blocks(launches) * kThreads) : nullptr;
+
+  for (const Launch& launch : launches) {
+    with_layout(launch.layout, [&]<class L>(L layout) {
+      using Typed = Rule<typename L::T>;
+      auto* tasks = reinterpret_cast<Task<Typed>*>(slots + launch.first_span);
+      const auto own = spans.subspan(launch.first_span, launch.spans);
+      if (launch.spans <= kSmallParcel) {
+        send<kSmallParcel>(own, call, tasks, device);
+      } else {
+        send<kLargeParcel>(own, call, tasks, device);
+      }
+      if (launch.blocks == 0) return;
+      enqueue(update<Typed, L>, launch.blocks, kThreads, device, tasks, launch.spans, layout, chunk,
+              launch.chunks, sums ? partial_sums + launch.first_block * kThreads : nullptr);
+    });
+  }
+}
+
+#define LK_INSTANTIATE(Rule) template void walk<Rule>(std::span<Span>, const Call&, const Device&);
+LK_FOR_EACH_RULE(LK_INSTANTIATE)
+
+}  // namespace lk::cuda

@@ -1,0 +1,50 @@
+// What lets one expression run on a GPU thread's scalar and on a CPU's vector register.
+//
+// Rules and formats are templates over a value type V: float, double, or a GCC/Clang vector of
+// them. Arithmetic, comparisons and `?:` act lane by lane on both; this file adds the rest.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+// Inlining is forced for correctness too: an out-of-line copy built for AVX-512 could be the one
+// that the linker keeps for the baseline.
+#ifdef __CUDACC__
+#define LK_INLINE __host__ __device__ __forceinline__
+#else
+#define LK_INLINE inline __attribute__((always_inline))
+#endif
+
+#ifdef __CUDA_ARCH__
+#define LK_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define LK_UNROLL
+#else
+#define LK_UNROLL _Pragma("GCC unroll 8")
+#endif
+
+namespace lk {
+
+template <class To, class From>
+LK_INLINE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class V>
+LK_INLINE V square_root(V x) {
+  if constexpr (std::is_same_v<V, float>) {
+    return sqrtf(x);
+  } else if constexpr (std::is_same_v<V, double>) {
+    return sqrt(x);
+  } else {
+    for (unsigned lane = 0; lane < sizeof x / sizeof x[0]; ++lane) x[lane] = square_root(x[lane]);
+    return x;
+  }
+}
+
+}  // namespace lk

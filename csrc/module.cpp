@@ -1,0 +1,50 @@
+// lifelong_kernels._C: facts about the build. Importing it also registers the ops.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <sys/mman.h>
+
+#include <cstddef>
+#include <map>
+
+#include "cpu/walker.h"
+
+#ifndef LK_CUDA_ARCHITECTURES
+#define LK_CUDA_ARCHITECTURES ""
+#endif
+
+namespace {
+
+// Fewer TLB misses while streaming. It is advice: the kernel may decline, and then nothing changes.
+void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t begin = (address + kHugePage - 1) / kHugePage * kHugePage;
+  const uintptr_t end = (address + bytes) / kHugePage * kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, m) {
+  using lk::Call, lk::Span;
+  m.attr("cuda_architectures") = LK_CUDA_ARCHITECTURES;
+  m.def("instruction_sets", lk::cpu::instruction_sets);
+  m.def("instruction_set", lk::cpu::instruction_set);
+  m.def("use_instruction_set", lk::cpu::use_instruction_set);
+  m.def("advise_huge_pages", advise_huge_pages);
+  // Triton reads the same structs, as rows of 8-byte words.
+  m.attr("words") = std::map<std::string, size_t>{
+      {"Call", sizeof(Call) / 8},
+      {"Call.strength", offsetof(Call, strength) / 8},
+      {"Call.grad_scale", offsetof(Call, grad_scale) / 8},
+      {"Call.found_inf", offsetof(Call, found_inf) / 8},
+      {"Span", sizeof(Span) / 8},
+      {"Span.size", offsetof(Span, size) / 8},
+      {"Span.first_chunk", offsetof(Span, first_chunk) / 8},
+      {"Span.step", offsetof(Span, step) / 8},
+      {"Span.lr", offsetof(Span, lr) / 8},
+      {"Span.seed", offsetof(Span, seed) / 8},
+      {"Span.settings", offsetof(Span, settings) / 8},
+  };
+}

@@ -1,0 +1,51 @@
+// How CUDA and Triton cut spans into launches: one launch for all the spans of one layout, and one
+// block for each chunk of a span. A block finds its span by searching Span::first_chunk.
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <stdexcept>
+#include <vector>
+
+#include "span.h"
+
+namespace lk {
+
+// A rule that sums runs on a fixed grid that strides over the chunks, so that the order of its
+// additions and the room for its partial sums do not depend on the device or the size.
+constexpr int64_t kSumBlocks = 2048;
+
+struct Launch {
+  Layout layout;
+  int64_t first_span, spans, chunks, blocks;
+  int64_t first_block;  // counts the blocks of earlier launches
+};
+
+// Sorts `spans` by layout and numbers their chunks of `chunk` elements.
+inline std::vector<Launch> plan(std::span<Span> spans, int64_t chunk, bool sums) {
+  constexpr int64_t kMaxGrid = INT32_MAX;
+  const auto by_layout = [](const Span& a, const Span& b) { return a.layout.bits < b.layout.bits; };
+  if (!std::is_sorted(spans.begin(), spans.end(), by_layout)) {
+    std::stable_sort(spans.begin(), spans.end(), by_layout);
+  }
+  std::vector<Launch> launches;
+  int64_t blocks = 0;
+  for (size_t i = 0; i < spans.size();) {
+    Launch launch{spans[i].layout, static_cast<int64_t>(i), 0, 0, 0, blocks};
+    for (; i < spans.size() && spans[i].layout.bits == launch.layout.bits; ++i, ++launch.spans) {
+      spans[i].first_chunk = launch.chunks;
+      launch.chunks += (spans[i].size + chunk - 1) / chunk;
+    }
+    if (launch.chunks > kMaxGrid) throw std::invalid_argument("too many elements for one launch");
+    launch.blocks = sums ? std::min(launch.chunks, kSumBlocks) : launch.chunks;
+    blocks += launch.blocks;
+    launches.push_back(launch);
+  }
+  return launches;
+}
+
+inline int64_t total_blocks(const std::vector<Launch>& launches) {
+  return launches.empty() ? 0 : launches.back().first_block + launches.back().blocks;
+}
+
+}  // namespace lk

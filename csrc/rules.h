@@ -1,0 +1,215 @@
+// The mathematics of one element, once, for the CPU and for CUDA. docs/mathematics.md derives it.
+//
+// A rule's constructor runs once per span, in double precision. Its call operator runs per element
+// in T, with no fused multiply-add: the order of operations below fixes every bit of the result.
+// A stream that a span lacks reads as zero. A rule that returns a value is summed over elements.
+#pragma once
+
+#include <cfloat>
+
+#include "span.h"
+
+namespace lk {
+
+template <class V>
+using Element = V[kCorrection];
+
+// State that decays under a zero gradient would stick at a subnormal, which many CPUs handle a
+// hundred times slower.
+template <class T, class V>
+LK_INLINE V flush_subnormal(V x) {
+  constexpr T tiny = sizeof(T) == 4 ? FLT_MIN : DBL_MIN;
+  return (x < 0 ? -x : x) < tiny ? V{} : x;
+}
+
+// By squaring, because pow() differs in the last bit between platforms.
+LK_INLINE double power(double base, int64_t exponent) {
+  double result = 1;
+  for (; exponent > 0; exponent >>= 1, base *= base) {
+    if (exponent & 1) result *= base;
+  }
+  return result;
+}
+
+// The task's gradient as an optimizer sees it: unscaled, then with coupled weight decay.
+template <class T>
+struct TaskGradient {
+  T unscale, weight_decay;
+
+  LK_INLINE TaskGradient(const Call& call, bool maximize, double weight_decay)
+      : unscale((maximize ? -1 : 1) / call.grad_scale.value_or(1)), weight_decay(weight_decay) {}
+
+  template <class V>
+  LK_INLINE V operator()(const Element<V>& e) const {
+    const V g = e[kGrad] * unscale;
+    return weight_decay != 0 ? g + e[kWeight] * weight_decay : g;
+  }
+};
+
+// TensorFlow's ApplyMomentum, with the gradient of strength * importance * (theta - anchor)^2.
+template <class T>
+struct Momentum {
+  struct Settings {
+    double lr, momentum, dampening, weight_decay, nesterov, maximize;
+  };
+  static constexpr unsigned kWrites = stream_set(kWeight, kMomentum, kCorrection);
+  static constexpr unsigned kReads = kWrites | stream_set(kGrad, kImportance, kAnchor);
+
+  TaskGradient<T> task_gradient;
+  T lr, mu, admitted, two_lambda;
+  T lr_c, lr_d;  // one step moves theta by -(lr_c * g + lr_d * v)
+  bool nesterov, penalized;
+
+  LK_INLINE Momentum(const Settings& s, const Span& span, const Call& call)
+      : task_gradient(call, s.maximize, s.weight_decay) {
+    const double rate = span.lr.value_or(s.lr);
+    // As in torch.optim.SGD, the first gradient enters undamped.
+    const double share = s.momentum == 0 || span.steps() == 1 ? 1 : 1 - s.dampening;
+    lr = rate;
+    mu = s.momentum;
+    admitted = share;
+    two_lambda = 2 * call.strength;
+    nesterov = s.nesterov;
+    penalized = span.layout.has(kImportance);
+    lr_c = rate * (nesterov ? 1 + s.momentum * share : share);
+    lr_d = rate * (nesterov ? s.momentum * s.momentum : s.momentum);
+  }
+
+  template <class V>
+  LK_INLINE void operator()(Element<V>& e) const {
+    V &theta = e[kWeight], &v = e[kMomentum];
+    V g = task_gradient(e);
+    if (penalized) {
+      // A stiff weight would overshoot and diverge, so its penalty is taken at the new weight.
+      const V k = e[kImportance] * two_lambda, gap = theta - e[kAnchor];
+      g = k * lr <= T(0.5) ? g + k * gap : (g + k * (gap - v * lr_d)) / (k * lr_c + T(1));
+    }
+    v = flush_subnormal<T>(v * mu + g * admitted);
+    theta -= nesterov ? g * lr + (v * mu) * lr : v * lr;
+  }
+};
+
+// Adam and AdamW. The penalty's gradient joins the task's before the moments.
+template <class T>
+struct Adam {
+  struct Settings {
+    double lr, beta1, beta2, eps, weight_decay, decoupled, maximize;
+  };
+  static constexpr unsigned kWrites = stream_set(kWeight, kMomentum, kVariance, kCorrection);
+  static constexpr unsigned kReads = kWrites | stream_set(kGrad, kImportance, kAnchor);
+
+  TaskGradient<T> task_gradient;
+  T step_size, shrink, rest1, beta2, rest2, debias2, eps, two_lambda;
+  bool penalized;
+
+  LK_INLINE Adam(const Settings& s, const Span& span, const Call& call)
+      : task_gradient(call, s.maximize, s.decoupled ? 0 : s.weight_decay) {
+    const double rate = span.lr.value_or(s.lr);
+    const auto t = static_cast<int64_t>(fmin(span.steps(), 1e15));
+    step_size = rate / (1 - power(s.beta1, t));
+    shrink = s.decoupled ? 1 - rate * s.weight_decay : 1;
+    rest1 = 1 - s.beta1;
+    beta2 = s.beta2;
+    rest2 = 1 - s.beta2;
+    debias2 = 1 / sqrt(1 - power(s.beta2, t));
+    eps = s.eps;
+    two_lambda = 2 * call.strength;
+    penalized = span.layout.has(kImportance);
+  }
+
+  template <class V>
+  LK_INLINE void operator()(Element<V>& e) const {
+    V &theta = e[kWeight], &m = e[kMomentum], &v = e[kVariance];
+    V g = task_gradient(e);
+    if (penalized) g += e[kImportance] * two_lambda * (theta - e[kAnchor]);
+    m = flush_subnormal<T>(m + (g - m) * rest1);
+    v = flush_subnormal<T>(v * beta2 + g * rest2 * g);
+    theta = theta * shrink - m * step_size / (square_root(v) * debias2 + eps);
+  }
+};
+
+struct NoSettings {};
+
+// Adds the penalty's gradient, at the scale of the gradients that are already there.
+template <class T>
+struct PenaltyGrad {
+  using Settings = NoSettings;
+  static constexpr unsigned kWrites = stream_set(kGrad);
+  static constexpr unsigned kReads = kWrites | stream_set(kWeight, kImportance, kAnchor);
+
+  T two_lambda;
+
+  LK_INLINE PenaltyGrad(const Settings&, const Span&, const Call& call)
+      : two_lambda(2 * call.strength * call.grad_scale.value_or(1)) {}
+
+  template <class V>
+  LK_INLINE void operator()(Element<V>& e) const {
+    e[kGrad] += e[kImportance] * two_lambda * (e[kWeight] - e[kAnchor]);
+  }
+};
+
+template <class T>
+struct PenaltyValue {
+  using Settings = NoSettings;
+  static constexpr unsigned kWrites = 0;
+  static constexpr unsigned kReads = stream_set(kWeight, kImportance, kAnchor);
+
+  T lambda;
+
+  LK_INLINE PenaltyValue(const Settings&, const Span&, const Call& call) : lambda(call.strength) {}
+
+  template <class V>
+  LK_INLINE V operator()(Element<V>& e) const {
+    const V gap = e[kWeight] - e[kAnchor];
+    return e[kImportance] * lambda * gap * gap;
+  }
+};
+
+template <class T>
+struct SquaredNorm {
+  using Settings = NoSettings;
+  static constexpr unsigned kWrites = 0;
+  static constexpr unsigned kReads = stream_set(kWeight);
+
+  LK_INLINE SquaredNorm(const Settings&, const Span&, const Call&) {}
+
+  template <class V>
+  LK_INLINE V operator()(Element<V>& e) const {
+    return e[kWeight] * e[kWeight];
+  }
+};
+
+// Folds a new task, anchored at the current weights, into the pair (importance, anchor). Its
+// importance comes in the gradient's stream. Returns what completing the square leaves over.
+template <class T>
+struct Fold {
+  struct Settings {
+    double decay, online;
+  };
+  static constexpr unsigned kWrites = stream_set(kImportance, kAnchor);
+  static constexpr unsigned kReads = kWrites | stream_set(kWeight, kGrad);
+
+  T decay;
+  bool online;
+
+  LK_INLINE Fold(const Settings& s, const Span&, const Call&) : decay(s.decay), online(s.online) {}
+
+  template <class V>
+  LK_INLINE V operator()(Element<V>& e) const {
+    const V kept = e[kImportance] * decay, gap = e[kWeight] - e[kAnchor];
+    const V pull = online ? V{} : kept;  // what holds the anchor back
+    e[kImportance] = kept + e[kGrad];
+    const V share = pull > 0 ? e[kGrad] / e[kImportance] : V{};
+    e[kAnchor] = pull > 0 ? e[kAnchor] + share * gap : e[kWeight];
+    return pull * share * gap * gap;
+  }
+};
+
+#define LK_FOR_EACH_RULE(X) X(Momentum) X(Adam) X(PenaltyGrad) X(PenaltyValue) X(SquaredNorm) X(Fold)
+
+template <class Rule>
+constexpr bool kSums = false;
+template <template <class> class Rule, class T>
+constexpr bool kSums<Rule<T>> = std::is_same_v<std::invoke_result_t<Rule<T>, Element<T>&>, T>;
+
+}  // namespace lk

@@ -1,0 +1,80 @@
+// The plain data that a walker gets. Nothing here or in a walker knows about torch.
+#pragma once
+
+#include "lanes.h"
+
+namespace lk {
+
+// The arrays that a rule may use. All but the correction hold one value per element.
+enum Stream { kWeight, kGrad, kMomentum, kVariance, kImportance, kAnchor, kCorrection, kStreams };
+
+template <class... Streams>
+constexpr unsigned stream_set(Streams... streams) {
+  return (0u | ... | (1u << streams));
+}
+
+enum Format : uint32_t { kAbsent, kFloat32, kFloat64, kBFloat16, kFloat16, kInt16 };
+
+LK_INLINE constexpr int bytes_of(Format format) {
+  return format == kFloat64 ? 8 : format == kFloat32 ? 4 : 2;
+}
+
+// How a span is stored: four bits of Format per stream, then two flags.
+struct Layout {
+  static constexpr uint32_t kStochastic = 1u << 28;  // round to 16 bits at random
+  static constexpr uint32_t kMisaligned = 1u << 29;  // some stream is off a 16-byte boundary
+
+  uint32_t bits;
+
+  LK_INLINE constexpr Format format(int stream) const { return Format(bits >> 4 * stream & 15); }
+  LK_INLINE constexpr bool has(int stream) const { return format(stream) != kAbsent; }
+  LK_INLINE constexpr bool stochastic() const { return bits & kStochastic; }
+  LK_INLINE constexpr bool aligned() const { return !(bits & kMisaligned); }
+  LK_INLINE constexpr void add(int stream, Format format) { bits |= format << 4 * stream; }
+};
+
+// A number that is read from the device when the kernel runs, so that it needs no host sync and
+// stays live in a CUDA graph. At most one pointer is set.
+struct LiveScalar {
+  const float* as_float;
+  const double* as_double;
+
+  LK_INLINE double value_or(double fallback) const {
+    return as_float ? *as_float : as_double ? *as_double : fallback;
+  }
+};
+
+constexpr int kMaxSettings = 7;
+
+// One tensor's worth of work: `size` elements that pair by position across the streams.
+struct Span {
+  void* data[kStreams];
+  int64_t size;
+  int64_t first_chunk;  // its place in a GPU launch; see plan.h
+  double* step;         // counts the steps that were not skipped; may be null
+  LiveScalar lr;        // overrides the rate in `settings`
+  Layout layout;
+  uint32_t seed;                  // tells its rounding noise from that of other spans
+  double settings[kMaxSettings];  // the rule's Settings
+
+  LK_INLINE double steps() const { return step ? *step : 0.0; }
+
+  template <class Settings>
+  LK_INLINE Settings settings_as() const {
+    static_assert(sizeof(Settings) <= sizeof settings);
+    Settings result;
+    memcpy(&result, settings, sizeof result);
+    return result;
+  }
+};
+
+// What all spans of one op call share.
+struct Call {
+  double strength;
+  LiveScalar grad_scale;  // the factor by which the stored gradients are too large
+  LiveScalar found_inf;
+
+  LK_INLINE bool skipped() const { return found_inf.value_or(0.0) != 0.0; }
+};
+
+}  // namespace lk

@@ -1,0 +1,110 @@
+#include "view.h"
+
+#include <algorithm>
+
+namespace lk {
+namespace {
+
+struct Dtype {
+  int32_t code;
+  const char* name;
+  Format format;
+  int parts;
+};
+
+const Dtype kDtypes[] = {
+    {aoti_torch_dtype_float32(), "float32", kFloat32, 1},
+    {aoti_torch_dtype_bfloat16(), "bfloat16", kBFloat16, 1},
+    {aoti_torch_dtype_float64(), "float64", kFloat64, 1},
+    {aoti_torch_dtype_int16(), "int16", kInt16, 1},
+    {aoti_torch_dtype_float16(), "float16", kFloat16, 1},
+    {aoti_torch_dtype_complex64(), "complex64", kFloat32, 2},
+    {aoti_torch_dtype_complex128(), "complex128", kFloat64, 2},
+};
+const int32_t kBool = aoti_torch_dtype_bool(), kStrided = aoti_torch_layout_strided();
+
+const Dtype* find_dtype(int32_t code) { return std::ranges::find(kDtypes, code, &Dtype::code); }
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& out, Name name) {
+  out << name.argument;
+  return name.index < 0 ? out : out << '[' << name.index << ']';
+}
+
+std::ostream& operator<<(std::ostream& out, Place place) {
+  if (place.is_cuda()) return out << "cuda:" << place.index;
+  return out << (place.is_cpu() ? "cpu" : "a device that is neither cpu nor cuda");
+}
+
+std::ostream& operator<<(std::ostream& out, Dims dims) {
+  out << '(';
+  for (size_t d = 0; d < dims.size(); ++d) out << (d ? ", " : "") << dims[d];
+  return out << ')';
+}
+
+bool is_absent(Handle tensor) {
+  return query(aoti_torch_get_dtype, tensor) == kBool && query(aoti_torch_get_numel, tensor) == 0;
+}
+
+bool is_strided(Handle tensor) { return query(aoti_torch_get_layout, tensor) == kStrided; }
+
+View::View(Handle tensor, Name name)
+    : handle(tensor), name(name), dtype(query(aoti_torch_get_dtype, tensor)) {
+  const Dtype* known = find_dtype(dtype);
+  if (known == std::end(kDtypes)) {
+    refuse(name, " has an unsupported dtype; use float32, float64, bfloat16 or float16");
+  }
+  if (!is_strided(tensor)) refuse(name, " is sparse; pass a dense tensor");
+  format = known->format;
+  parts = known->parts;
+  place = Place::of(tensor);
+  const size_t dims = query(aoti_torch_get_dim, tensor);
+  sizes = {query(aoti_torch_get_sizes, tensor), dims};
+  strides = {query(aoti_torch_get_strides, tensor), dims};
+  count = query(aoti_torch_get_numel, tensor);
+  if (count == 0) return;
+
+  // A tensor keeps its shape when its storage is freed or shrunk, as FSDP does.
+  int64_t last = query(aoti_torch_get_storage_offset, tensor);
+  for (size_t d = 0; d < dims; ++d) last += (sizes[d] - 1) * strides[d];
+  const int bytes = bytes_of(format);
+  if ((last + 1) * parts * bytes > query(aoti_torch_get_storage_size, tensor)) {
+    refuse(name, " reaches past the end of its storage, which was freed or shrunk");
+  }
+  data = static_cast<char*>(query(aoti_torch_get_data_ptr, tensor));
+  if (!data || reinterpret_cast<uintptr_t>(data) & (bytes - 1)) {
+    refuse(name, " has no memory, or starts at an address that its dtype does not allow");
+  }
+}
+
+bool View::dense() const {
+  // Each round finds the dimension that steps over the block covered so far.
+  for (int64_t block = 1; block < count;) {
+    size_t d = sizes.size();
+    while (d > 0 && (sizes[d - 1] == 1 || strides[d - 1] != block)) --d;
+    if (d == 0) return false;
+    block *= sizes[d - 1];
+  }
+  return true;
+}
+
+bool View::repeats() const {
+  int64_t reach = 1;
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    if (sizes[d] > 1 && strides[d] == 0) return true;
+    reach += (sizes[d] - 1) * strides[d];
+  }
+  return reach < count;
+}
+
+bool View::has_strides(Dims other) const {
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    if (sizes[d] > 1 && strides[d] != other[d]) return false;
+  }
+  return true;
+}
+
+const char* View::dtype_name() const { return find_dtype(dtype)->name; }
+
+}  // namespace lk

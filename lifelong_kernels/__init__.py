@@ -1,0 +1,8 @@
+"""Fused optimizer steps with an EWC, MAS or SCP penalty, for PyTorch."""
+
+from . import ops
+from .flat import FlatParameters, flatten
+from .optim import SGD, Adam, AdamW
+from .penalty import Penalty
+
+__all__ = ["SGD", "Adam", "AdamW", "FlatParameters", "Penalty", "flatten", "ops"]

@@ -1,0 +1,31 @@
+from typing import Any
+
+import torch
+
+from .. import ops
+from .base import FusedOptimizer, Group
+from .state import Needs
+
+_PLAIN = Needs((), step=False)
+_MOMENTUM = Needs(("momentum_buffer",), step=False)
+_DAMPED = Needs(("momentum_buffer",), step=True)  # the first gradient enters undamped
+
+
+class SGD(FusedOptimizer, torch.optim.SGD):
+    """`torch.optim.SGD` with a penalty in the same pass, stable at any strength.
+
+    It takes all of torch's arguments, and `penalty`, `max_grad_norm`, `compact` and `backend`.
+    """
+
+    op = ops.registry.apply_momentum_
+    moments = ("momentum_buffer",)
+    required = ("lr", "momentum", "dampening")
+
+    def needs(self, group: Group) -> Needs:
+        return _PLAIN if not group["momentum"] else _DAMPED if group["dampening"] else _MOMENTUM
+
+    def settings(self, group: Group) -> tuple[Any, ...]:
+        return (
+            *(group["lr"], group["momentum"], group["dampening"], group["weight_decay"]),
+            *(float(group["nesterov"]), float(group["maximize"])),
+        )

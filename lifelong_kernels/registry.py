@@ -1,0 +1,39 @@
+"""Loads the compiled ops, and tells torch how they behave under autograd and tracing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+try:
+    from . import _C as _C  # torch must be loaded first
+except ImportError as error:
+    raise ImportError(
+        f"lifelong_kernels' compiled extension did not load ({error}). "
+        "In a checkout, build it with: pip install -e ."
+    ) from error
+
+_library = torch.library.Library("lifelong_kernels", "FRAGMENT")
+
+
+def _register(name: str, *, sums: bool = False) -> Callable[..., Any]:
+    def fake(first: list[Tensor], *others: Any) -> Tensor | None:
+        # One meta tensor sends a whole call here, which must not pass for an update.
+        lists = [first, *(other for other in others if isinstance(other, list))]
+        tensors = [t for entries in lists for t in entries if isinstance(t, Tensor)]
+        if len({t.is_meta for t in tensors if t.dtype != torch.bool}) > 1:
+            raise ValueError(f"{name} got tensors on the meta device together with real ones")
+        return first[0].new_empty((), dtype=torch.float64) if sums else None
+
+    torch.library.register_fake(f"lifelong_kernels::{name}", fake, lib=_library)
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # they never make a graph
+    return getattr(torch.ops.lifelong_kernels, name).default
+
+
+apply_momentum_ = _register("apply_momentum_")
+apply_adam_ = _register("apply_adam_")
+add_penalty_grad_ = _register("add_penalty_grad_")
+penalty_value = _register("penalty_value", sums=True)
+fold_ = _register("fold_", sums=True)
+squared_norm = _register("squared_norm", sums=True)

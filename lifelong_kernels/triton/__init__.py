@@ -1,0 +1,61 @@
+"""The Triton walker. The ops call it (see csrc/triton.cpp) with checked and planned spans."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError as error:
+    raise ImportError("the Triton back end needs Triton: pip install triton") from error
+
+from . import kernels
+from .rules import RULES
+from .storage import BFLOAT16, FLOAT64, format_of
+
+# Elements per program. They are fixed, because autotuning would repeat an in-place update.
+CHUNK, SUM_CHUNK = 2048, 16384
+WARPS, WIDTH = 4, 1
+# No fused multiply-add and no flushing of subnormals, as in the native kernels.
+OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+
+
+@cache
+def constants(name: str, layout: int, sums: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The compile-time arguments of `prepare` and of `update`."""
+    rule = RULES[name]
+    formats = [format_of(layout, stream) for stream in range(7)]
+    double = formats[0] == FLOAT64.value
+    narrowest = 8 if double else 2 if max(formats) >= BFLOAT16.value else 4
+    shared = {"COUNT": rule.coefficient_count, "T": tl.float64 if double else tl.float32, **OPTIONS}
+    return {**shared, "COEFFICIENTS": rule.coefficients, "num_warps": 1}, {
+        **shared,
+        "APPLY": rule.apply,
+        "WRITES": rule.writes,
+        "SUMS": sums,
+        "LAYOUT": layout,
+        "CHUNK": SUM_CHUNK if sums else CHUNK,
+        "BLOCK": WIDTH * WARPS * 32 * 16 // narrowest,  # 16 bytes per thread of the narrowest stream
+        "TAIL": WARPS * 32 * 2,
+        "num_warps": WARPS,
+    }
+
+
+def walk(name: str, records: bytearray, launches: list[tuple[int, ...]], device: int) -> None:
+    """Runs a rule. The caller has made `device` current; -1 is the CPU."""
+    if (device < 0) != triton.knobs.runtime.interpret:
+        raise ValueError(
+            "backend='triton' takes CUDA tensors, or else CPU tensors under TRITON_INTERPRET=1"
+        )
+    table = torch.frombuffer(records, dtype=torch.int64)
+    if device >= 0:
+        # Pinned memory makes the copy asynchronous, and torch keeps it for a CUDA graph's replays.
+        table = table.pin_memory().to(device, non_blocking=True)
+    tasks = table.new_empty(sum(launch[2] for launch in launches) * kernels.TASK.value)
+    for layout, first, spans, chunks, blocks, partial_sums in launches:
+        for_prepare, for_update = constants(name, layout, partial_sums != 0)
+        kernels.prepare[(spans,)](table, tasks, first, **for_prepare)
+        if blocks:
+            kernels.update[(blocks,)](table, tasks, first, spans, chunks, partial_sums, **for_update)

@@ -1,0 +1,44 @@
+"""Compiles the Triton kernels for a GPU that need not be there: compile_triton.py ARCH FOLDER
+
+A script of its own, because a process that interprets Triton cannot also compile it.
+"""
+
+import sys
+from pathlib import Path
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from lifelong_kernels.triton import constants, kernels
+
+# A hex digit of csrc/span.h's Format for each stream, the weight last.
+STEP_LAYOUTS = [0x0110111, 0x0220222, 0x5110133, 0x5110144, 0x10330333]
+LAYOUTS = {
+    "Momentum": STEP_LAYOUTS,
+    "Adam": [layout | (layout & 0xF00) << 4 for layout in STEP_LAYOUTS],
+    "PenaltyGrad": [0x110011, 0x110033],
+    "PenaltyValue": [0x110001, 0x330003],
+    "SquaredNorm": [0x1, 0x3],
+    "Fold": [0x110011, 0x330013],
+}
+TYPES = {"table": "*i64", "tasks": "*i64", "first": "i32", "spans": "i32"}
+
+
+def compile_kernel(kernel, arguments, arch):
+    fixed = {name: value for name, value in arguments.items() if name.isupper()}
+    options = {name: value for name, value in arguments.items() if name not in fixed}
+    types = {n: "constexpr" if n in fixed else TYPES.get(n, "i64") for n in kernel.arg_names}
+    source = ASTSource(kernel, types, fixed)
+    return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options).asm["cubin"]
+
+
+if __name__ == "__main__":
+    arch, folder = int(sys.argv[1]), Path(sys.argv[2])
+    for rule, layouts in LAYOUTS.items():
+        for layout in layouts:
+            sums = rule in ("PenaltyValue", "SquaredNorm", "Fold")
+            for_prepare, for_update = constants(rule, layout, sums)
+            compile_kernel(kernels.prepare, for_prepare, arch)
+            cubin = compile_kernel(kernels.update, for_update, arch)
+            (folder / f"{rule}_{layout:x}.cubin").write_bytes(cubin)
