@@ -47,4 +47,16 @@ LK_INLINE V square_root(V x) {
   }
 }
 
+template <class V>
+LK_INLINE V magnitude(V x) {
+  if constexpr (std::is_same_v<V, float>) {
+    return fabsf(x);
+  } else if constexpr (std::is_same_v<V, double>) {
+    return fabs(x);
+  } else {
+    using Bits = decltype(x < x);
+    return bit_cast<V>(bit_cast<Bits>(x) & ~bit_cast<Bits>(-V{}));
+  }
+}
+
 }  // namespace lk

@@ -12,14 +12,19 @@
 namespace lk {
 
 template <class V>
-using Element = V[kCorrection];
+struct Element {
+  V values[kCorrection];
+  bool penalized;  // whether it has an importance and an anchor
+
+  LK_INLINE V& operator[](int stream) { return values[stream]; }
+};
 
 // State that decays under a zero gradient would stick at a subnormal, which many CPUs handle a
 // hundred times slower.
 template <class T, class V>
 LK_INLINE V flush_subnormal(V x) {
   constexpr T tiny = sizeof(T) == 4 ? FLT_MIN : DBL_MIN;
-  return (x < 0 ? -x : x) < tiny ? V{} : x;
+  return magnitude(x) < tiny ? V{} : x;
 }
 
 // By squaring, because pow() differs in the last bit between platforms.
@@ -35,14 +40,15 @@ LK_INLINE double power(double base, int64_t exponent) {
 template <class T>
 struct TaskGradient {
   T unscale, weight_decay;
+  bool decays;
 
   LK_INLINE TaskGradient(const Call& call, bool maximize, double weight_decay)
-      : unscale((maximize ? -1 : 1) / call.grad_scale.value_or(1)), weight_decay(weight_decay) {}
+      : unscale((maximize ? -1 : 1) / call.grad_scale.value_or(1)), weight_decay(weight_decay), decays(this->weight_decay != 0) {}
 
   template <class V>
-  LK_INLINE V operator()(const Element<V>& e) const {
+  LK_INLINE V operator()(Element<V>& e) const {
     const V g = e[kGrad] * unscale;
-    return weight_decay != 0 ? g + e[kWeight] * weight_decay : g;
+    return decays ? g + e[kWeight] * weight_decay : g;
   }
 };
 
@@ -58,7 +64,7 @@ struct Momentum {
   TaskGradient<T> task_gradient;
   T lr, mu, admitted, two_lambda;
   T lr_c, lr_d;  // one step moves theta by -(lr_c * g + lr_d * v)
-  bool nesterov, penalized;
+  bool nesterov;
 
   LK_INLINE Momentum(const Settings& s, const Span& span, const Call& call)
       : task_gradient(call, s.maximize, s.weight_decay) {
@@ -70,7 +76,6 @@ struct Momentum {
     admitted = share;
     two_lambda = 2 * call.strength;
     nesterov = s.nesterov;
-    penalized = span.layout.has(kImportance);
     lr_c = rate * (nesterov ? 1 + s.momentum * share : share);
     lr_d = rate * (nesterov ? s.momentum * s.momentum : s.momentum);
   }
@@ -79,7 +84,7 @@ struct Momentum {
   LK_INLINE void operator()(Element<V>& e) const {
     V &theta = e[kWeight], &v = e[kMomentum];
     V g = task_gradient(e);
-    if (penalized) {
+    if (e.penalized) {
       // A stiff weight would overshoot and diverge, so its penalty is taken at the new weight.
       const V k = e[kImportance] * two_lambda, gap = theta - e[kAnchor];
       g = k * lr <= T(0.5) ? g + k * gap : (g + k * (gap - v * lr_d)) / (k * lr_c + T(1));
@@ -100,7 +105,6 @@ struct Adam {
 
   TaskGradient<T> task_gradient;
   T step_size, shrink, rest1, beta2, rest2, debias2, eps, two_lambda;
-  bool penalized;
 
   LK_INLINE Adam(const Settings& s, const Span& span, const Call& call)
       : task_gradient(call, s.maximize, s.decoupled ? 0 : s.weight_decay) {
@@ -114,14 +118,13 @@ struct Adam {
     debias2 = 1 / sqrt(1 - power(s.beta2, t));
     eps = s.eps;
     two_lambda = 2 * call.strength;
-    penalized = span.layout.has(kImportance);
   }
 
   template <class V>
   LK_INLINE void operator()(Element<V>& e) const {
     V &theta = e[kWeight], &m = e[kMomentum], &v = e[kVariance];
     V g = task_gradient(e);
-    if (penalized) g += e[kImportance] * two_lambda * (theta - e[kAnchor]);
+    if (e.penalized) g += e[kImportance] * two_lambda * (theta - e[kAnchor]);
     m = flush_subnormal<T>(m + (g - m) * rest1);
     v = flush_subnormal<T>(v * beta2 + g * rest2 * g);
     theta = theta * shrink - m * step_size / (square_root(v) * debias2 + eps);

@@ -39,6 +39,16 @@ struct FixedLayout : Layout {
     return stream == kCorrection ? kInt16 : stream <= kGrad ? kWeights : kState;
   }
 
+  // The layout that the optimizers make for these formats, given the streams of a rule.
+  static constexpr uint32_t usual(unsigned streams) {
+    constexpr bool compact = bytes_of(kState) == 2;
+    Layout layout{compact ? kStochastic : 0};
+    for (int s = 0; s < (kNarrowest == 2 && !compact ? kStreams : kCorrection); ++s) {
+      if (streams >> s & 1) layout.add(s, format(s));
+    }
+    return layout.bits;
+  }
+
   static constexpr bool describes(Layout layout) {
     for (int s = 0; s < kStreams; ++s) {
       if (layout.has(s) && layout.format(s) != format(s)) return false;
@@ -128,6 +138,7 @@ LK_INLINE void visit(const Task<Rule>& task, L layout, int64_t at, Sum& sum) {
 
   LK_UNROLL
   for (int i = 0; i < Pack::kLanes; ++i) {
+    elements[i].penalized = layout.has(kImportance);
     if constexpr (kSums<Rule>) {
       sum += task.rule(elements[i]);
     } else {

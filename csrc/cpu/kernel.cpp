@@ -80,7 +80,7 @@ constexpr int kSumParts = 16;
 
 // `task` is a copy so that its fields can stay in registers across the stores.
 template <class Rule, class L>
-double run(const Task<Rule> task, L layout, int64_t at, int64_t end) {
+LK_INLINE double run(const Task<Rule> task, L layout, int64_t at, int64_t end) {
   using T = typename L::T;
   constexpr int kWidth = Register<T>::kWidth;
   constexpr int kRegisters = kSums<Rule> ? kSumParts / kWidth : 1;
@@ -98,12 +98,25 @@ double run(const Task<Rule> task, L layout, int64_t at, int64_t end) {
   return sum;
 }
 
+// The usual layouts get a loop of their own, which does not ask at run time which streams exist.
+template <class Rule, class L>
+double specialize(const Task<Rule>& task, L layout, int64_t begin, int64_t end) {
+  if constexpr (!std::is_same_v<L, AnyLayout> && (Rule::kWrites >> kWeight & 1)) {
+    constexpr uint32_t kPenalized = L::usual(Rule::kReads);
+    constexpr uint32_t kPlain = L::usual(Rule::kReads & ~stream_set(kImportance, kAnchor));
+    const uint32_t bits = layout.bits & ~Layout::kMisaligned;
+    if (bits == kPenalized) return run(task, L{kPenalized}, begin, end);
+    if (bits == kPlain) return run(task, L{kPlain}, begin, end);
+  }
+  return run(task, layout, begin, end);
+}
+
 }  // namespace
 
 template <Isa isa, template <class> class Rule>
 double kernel(const Span& span, const Call& call, int64_t begin, int64_t end) {
   return with_layout(span.layout, [&]<class L>(L layout) {
-    return run(Task<Rule<typename L::T>>(span, call), layout, begin, end);
+    return specialize(Task<Rule<typename L::T>>(span, call), layout, begin, end);
   });
 }
 

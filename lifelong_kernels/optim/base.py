@@ -11,8 +11,9 @@ from torch import Tensor
 from .. import ops, shards
 from ..penalty import Penalty, saving
 from ..penalty.terms import check_number, is_frozen
-from ..penalty.watch import fingerprint
+from ..penalty.watch import Observation, Watch
 from . import checkpoint, plan, state
+from .lean import lean_step
 
 Group = dict[str, Any]
 _grad = attrgetter("grad")
@@ -71,8 +72,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _forget(self) -> None:
         self.grad_norm: Tensor | None = None
         self._batches: list[plan.Batch] = []
-        self._seen: list[Any] = []
-        self._kept: list[Any] = []  # what `_seen` has ids of
+        self._watch = Watch()
 
     def check_group(self, group: Group) -> None:
         for option in self.unsupported:
@@ -86,8 +86,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         self.param_groups[-1][checkpoint.FORMAT_KEY] = saving.FORMAT
 
-    # The step is one kernel already. Kept out of torch.compile, it never causes a recompilation.
-    @torch._disable_dynamo
+    @lean_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the weights, and leaves `.grad` as it is. Returns the closure's loss."""
         loss = None
@@ -97,25 +96,19 @@ class FusedOptimizer(torch.optim.Optimizer):
         priming = saving.is_priming_step(self)
         params = [*chain.from_iterable([group["params"] for group in self.param_groups])]
         grads = [*map(_grad, params)]
-        if self._observe(params, grads) != self._seen:
+        if not self._watch.unchanged(*self._observe(params, grads)):
             self._replan(params)
-            self._seen = self._observe(params, grads)
+            self._watch.remember(*self._observe(params, grads))
         if self._batches and not priming:
             self._update([batch.select(grads) for batch in self._batches])
         return loss
 
-    def _state_values(self) -> chain[Any]:
-        return chain.from_iterable(map(dict.values, self.state.values()))
-
-    def _observe(self, params: list[Tensor], grads: list[Any]) -> list[Any]:
+    def _observe(self, params: list[Tensor], grads: list[Any]) -> Observation:
         """Everything that the plan depends on."""
-        return [
-            fingerprint(params),
-            [*map(type, grads)],
-            [*map(id, self._state_values())],
-            [(len(group["params"]), self.needs(group)) for group in self.param_groups],
-            (self.penalty, self.penalty and self.penalty.version, self.compact),
-        ]
+        tensors = [tensor for entry in self.state.values() for tensor in entry.values()]
+        groups = [(len(group["params"]), self.needs(group)) for group in self.param_groups]
+        penalty = self.penalty, self.penalty and self.penalty.version
+        return params, tensors, ([*map(type, grads)], groups, penalty, self.compact)
 
     def _replan(self, params: list[Tensor]) -> None:
         bound = self.penalty.bind_for(params) if self.penalty else {}
@@ -138,7 +131,6 @@ class FusedOptimizer(torch.optim.Optimizer):
                 self.state.get(param, {}).pop(state.CORRECTION, None)
             members.append(plan.Member(position, group, param, entry, bound.get(param)))
         self._batches = plan.batches(type(self).op, self.moments, members)
-        self._kept = [params, *self._state_values()]
 
     def _update(self, grads: list[list[Tensor]]) -> None:
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)

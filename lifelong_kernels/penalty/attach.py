@@ -11,7 +11,7 @@ from .. import shards
 from . import saving
 from .gradient import PenaltyGradient
 from .terms import Bound, by_home
-from .watch import fingerprint
+from .watch import Watch
 
 if TYPE_CHECKING:
     from .core import Penalty
@@ -59,8 +59,7 @@ def _check_stability(group: dict[str, Any], stiffness: float) -> None:
 class _Hooks:
     def __init__(self, penalty: "Penalty") -> None:
         self.penalty = penalty
-        self._params: list[Tensor] = []
-        self._seen: list[Any] | None = None
+        self._watch = Watch()
         self._gradients: dict[bool, PenaltyGradient] = {}  # by the groups' `maximize`
         self._peaks: list[float] = []  # for each group of a stock SGD
         self._lent: list[Tensor] = []  # parameters that have a gradient for this step only
@@ -69,8 +68,8 @@ class _Hooks:
     def _refresh(self, optimizer: Optimizer) -> None:
         groups = optimizer.param_groups
         params = [param for group in groups for param in group["params"]]
-        seen = [*fingerprint(params), *(bool(group.get("maximize")) for group in groups)]
-        if [*seen, self.penalty.version] == self._seen:
+        signs = [(len(group["params"]), group.get("maximize")) for group in groups]
+        if self._watch.unchanged(params, [], (signs, self.penalty.version)):
             return
         bound = self.penalty.bind_for(params)
         own = [[bound[p] for p in g["params"] if p in bound and p.requires_grad] for g in groups]
@@ -79,7 +78,7 @@ class _Hooks:
             by_sign.setdefault(bool(group.get("maximize")), []).extend(entries)
         self._gradients = {sign: PenaltyGradient(entries) for sign, entries in by_sign.items()}
         self._peaks = list(map(_peak, own)) if isinstance(optimizer, torch.optim.SGD) else []
-        self._params, self._seen = params, [*seen, self.penalty.version]
+        self._watch.remember(params, [], (signs, self.penalty.version))
 
     def _add(self, optimizer: Optimizer) -> None:
         for maximize, gradient in self._gradients.items():

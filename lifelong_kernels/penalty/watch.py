@@ -1,25 +1,35 @@
-"""A cheap test of whether anything about a list of parameters has changed since the last step."""
+"""A cheap test of whether the argument lists that were made for the last step still hold."""
 
-from operator import attrgetter
+from operator import is_
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import shards
 
-_PLAIN = {Tensor, nn.Parameter}
-_dtype, _requires_grad = attrgetter("dtype"), attrgetter("requires_grad")
+# Parameters, objects to be compared by identity, and anything to be compared by value.
+Observation = tuple[list[Tensor], list[Any], Any]
 
 
-def fingerprint(params: list[Tensor]) -> list[Any]:
-    """Differs once a parameter is replaced, moved, cast, grown, frozen or unfrozen.
+class Watch:
+    """Notices a parameter that is replaced, moved, cast, grown, frozen or unfrozen."""
 
-    Whoever keeps a fingerprint must keep the parameters too, or their ids could be reused.
-    """
-    parts = params if _PLAIN.issuperset(map(type, params)) else list(map(shards.local, params))
-    return [
-        *map(id, parts),
-        *map(Tensor.data_ptr, parts),
-        *map(_dtype, parts),
-        *map(_requires_grad, params),
-    ]
+    def __init__(self) -> None:
+        self._sharded = False
+        self._objects: list[Any] = []
+        self._values: Any = None
+
+    def _look(self, params: list[Tensor], objects: list[Any], values: Any) -> tuple[list[Any], Any]:
+        parts = [*map(shards.local, params)] if self._sharded else params
+        kinds = [part.dtype for part in parts], [param.requires_grad for param in params]
+        return parts + objects, ([*map(Tensor.data_ptr, parts)], kinds, values)
+
+    def remember(self, params: list[Tensor], objects: list[Any], values: Any) -> None:
+        self._sharded = any(map(shards.is_sharded, params))
+        self._objects, self._values = self._look(params, objects, values)
+
+    def unchanged(self, params: list[Tensor], objects: list[Any], values: Any) -> bool:
+        if len(params) + len(objects) != len(self._objects):
+            return False
+        objects, values = self._look(params, objects, values)
+        return all(map(is_, objects, self._objects)) and values == self._values
