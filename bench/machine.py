@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from lifelong_kernels import _C
-from lifelong_kernels.timing import Action, interleaved
+from lifelong_kernels.timing import Action, Timing
 
 
 def describe(device: torch.device) -> str:
@@ -19,11 +19,20 @@ def describe(device: torch.device) -> str:
     return f"{processor}; {torch.get_num_threads()} threads; torch {torch.__version__}"
 
 
-def streaming_rate(device: torch.device) -> float:
-    """GB/s read plus written: the better of torch's copy and in-place add, on 1 GiB tensors."""
-    a, b = torch.rand(2, 1 << 28, device=device)
-    times = interleaved({"copy": lambda: a.copy_(b), "add": lambda: a.add_(b)}, device, rounds=5)
-    return max(2 / times["copy"].device, 3 / times["add"].device) * a.nbytes / 1e6
+class Streaming:
+    """The machine's streaming rate: the better of torch's copy and in-place add, on 512 MiB.
+
+    A shared machine's rate drifts, so the actions are timed in turns with the contenders.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        a, b = torch.rand(2, 1 << 27, device=device)
+        self.actions: dict[str, Action] = {"copy": lambda: a.copy_(b), "add": lambda: a.add_(b)}
+        self._bytes = a.nbytes
+
+    def rate(self, times: dict[str, Timing]) -> float:
+        """GB/s, read plus written. Takes its own entries out of `times`."""
+        return max(2 / times.pop("copy").device, 3 / times.pop("add").device) * self._bytes / 1e6
 
 
 def peak_megabytes(action: Action, device: torch.device) -> float:

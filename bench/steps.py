@@ -87,7 +87,7 @@ def check_agreement(steps: dict[str, Action], problems: dict[str, Problem]) -> N
             raise SystemExit(f"{name} disagrees with {next(iter(steps))}")
 
 
-def run_suite(shapes: str, suite: str, args: Any, rate: float, out: report.Report) -> None:
+def run_suite(shapes: str, suite: str, args: Any, stream: machine.Streaming, out: report.Report) -> None:
     entrants = {
         name: contender
         for name, contender in contenders(suite, args.device).items()
@@ -98,7 +98,8 @@ def run_suite(shapes: str, suite: str, args: Any, rate: float, out: report.Repor
     problems = {name: by_dtype[contender.dtype] for name, contender in entrants.items()}
     steps = {name: contender.make(problems[name]) for name, contender in entrants.items()}
     check_agreement(steps, problems)
-    times = interleaved(steps, args.device, args.rounds, lambda: [p.reset() for p in by_dtype.values()])
+    times = interleaved(steps | stream.actions, args.device, args.rounds, lambda: [p.reset() for p in by_dtype.values()])
+    rate = stream.rate(times)
     for name, time in times.items():
         moved = entrants[name].bytes_moved
         speed = moved and moved * problems[name].count / time.device / 1e6
@@ -118,10 +119,9 @@ def main() -> None:
     parser.add_argument("--suites", nargs="+", default=SUITES, choices=SUITES)
     parser.add_argument("--skip", nargs="+", default=[], help="contenders, such as 'compile*'")
     args = parser.parse_args()
-    out, rate = report.Report(args.csv, args.device), machine.streaming_rate(args.device)
-    print(f"streaming rate: {rate:.1f} GB/s")
+    out, stream = report.Report(args.csv, args.device), machine.Streaming(args.device)
     for shapes in args.shapes:
         for suite in args.suites:
-            run_suite(shapes, suite, args, rate, out)
+            run_suite(shapes, suite, args, stream, out)
             torch.compiler.reset()
             gc.collect()

@@ -2,7 +2,8 @@
 
 from . import ops
 from .flat import FlatParameters, flatten
+from .importance import causal_lm, ewc, mas, scp
 from .optim import SGD, Adam, AdamW
 from .penalty import Penalty
 
-__all__ = ["SGD", "Adam", "AdamW", "FlatParameters", "Penalty", "flatten", "ops"]
+__all__ = ["SGD", "Adam", "AdamW", "FlatParameters", "Penalty", "causal_lm", "ewc", "flatten", "mas", "ops", "scp"]

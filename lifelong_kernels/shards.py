@@ -94,3 +94,17 @@ def total(parts: Iterable[Tensor]) -> Tensor:
 def fsdp_modules(model: nn.Module) -> list[Any]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return [m for m in model.modules() if isinstance(m, fsdp.FSDPModule)] if fsdp else []
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass alone, FSDP2 shows gathered copies in place of the parameters."""
+    for module in fsdp_modules(model):
+        module.reshard()
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The module inside DDP, DataParallel and torch.compile."""
+    replicators = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+    while isinstance(model, replicators) or "_orig_mod" in model._modules:
+        model = next(model.children())
+    return model

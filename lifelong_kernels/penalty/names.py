@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from .. import shards
 
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
-_REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def _without_wrappers(name: str) -> str:
@@ -18,14 +17,11 @@ class Names:
     """A model's parameters as they are now. A tied one goes by its first name."""
 
     def __init__(self, model: nn.Module) -> None:
-        while isinstance(model, _REPLICATORS) or hasattr(model, "_orig_mod"):
-            model = next(model.children())
-        for module in shards.fsdp_modules(model):
-            module.reshard()  # after a forward pass alone, FSDP2 shows gathered stand-ins
+        shards.reshard(model)
         self.params: dict[str, Tensor] = {}
         self.of: dict[Tensor, str] = {}
         self._aliases: dict[str, str] = {}
-        for raw, param in model.named_parameters(remove_duplicate=False):
+        for raw, param in shards.unwrap(model).named_parameters(remove_duplicate=False):
             name = _without_wrappers(raw)
             first = self._aliases[name] = self.of.setdefault(param, name)
             self.params[first] = param
