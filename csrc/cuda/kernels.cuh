@@ -12,10 +12,10 @@
 #define TUNE_THREADS 256
 #endif
 #ifndef TUNE_LD
-#define TUNE_LD(p) (*(p))
+#define TUNE_LD(p) __ldca(p)
 #endif
 #ifndef TUNE_ST
-#define TUNE_ST(p, v) (*(p) = (v))
+#define TUNE_ST(p, v) __stwb(p, v)
 #endif
 #ifndef TUNE_MINB
 #define TUNE_MINB 1

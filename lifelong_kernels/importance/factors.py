@@ -87,8 +87,8 @@ def accumulate(total: Tensor, factors: Sequence[Factor], power: int) -> None:
     outer, lookup = _joined(outers), _joined(lookups)
     if not others and lookup is None and outer.left.shape[1] == 1:
         # One row for each sample: the power of an outer product is the product of the powers.
-        left, right = (_power(t[:, 0].to(total.dtype, copy=True), power) for t in outer)
-        total.addmm_(left.T, right)
+        left, right = (t[:, 0].to(total.dtype) for t in outer)
+        total.addmm_(*((left.abs().T, right.abs()) if power == 1 else (left.square().T, right.square())))
     elif not others and outer is None:
         _accumulate_rows(total, lookup, power)
     else:

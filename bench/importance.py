@@ -1,0 +1,172 @@
+"""Times the estimators beside every exact peer, after checking that the results agree.
+
+`ms` is for one batch, with set-up included. `ratio` is a row's time over ours. `peak_mb` includes
+the result, whose size is `result_mb`. A peer that cannot run a model is left out, with its error.
+"""
+
+import copy
+import warnings
+from collections.abc import Callable
+from fnmatch import fnmatch
+from functools import cache, partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import lifelong_kernels as lk
+from lifelong_kernels.timing import interleaved
+
+from . import machine, report
+from .models import WORKLOADS, Batch, Logits, summed_loss
+
+Sums = list[Tensor]
+SLICES = 100
+STEP = "forward + backward"
+
+
+def objective(method: str, output: Tensor, targets: Tensor) -> Tensor:
+    return summed_loss(output, targets) if method == "ewc" else output.square().sum()
+
+
+def ours(model: nn.Module, data: list[Batch], method: str) -> Sums:
+    return list(getattr(lk, method)(model, data, forward=lambda m, b: (m(b[0]), b[1])).values())
+
+
+def ordinary(model: nn.Module, data: list[Batch], method: str) -> Sums:
+    for x, y in data:
+        summed_loss(model(x), y).backward()
+        model.zero_grad()
+    return []
+
+
+def mean(sums: Sums, data: list[Batch]) -> Sums:
+    return [total.div_(sum(len(x) for x, _ in data)) for total in sums]
+
+
+def loop(model: nn.Module, data: list[Batch], method: str) -> Sums:
+    params = list(model.parameters())
+    sums = [torch.zeros_like(param) for param in params]
+    for x, y in data:
+        for sample, target in zip(x.split(1), y.split(1), strict=True):
+            grads = list(torch.autograd.grad(objective(method, model(sample), target), params))
+            if method == "ewc":
+                torch._foreach_addcmul_(sums, grads, grads)
+            else:
+                torch._foreach_abs_(grads)
+                torch._foreach_add_(sums, grads)
+    return mean(sums, data)
+
+
+def vmap(model: nn.Module, data: list[Batch], method: str) -> Sums:
+    params = {name: param.detach() for name, param in model.named_parameters()}
+
+    def one(params: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
+        return objective(method, torch.func.functional_call(model, params, x[None]), y[None])
+
+    sums = [torch.zeros_like(param) for param in params.values()]
+    for x, y in data:
+        grads = torch.func.vmap(torch.func.grad(one), (None, 0, 0))(params, x, y)
+        for total, grad in zip(sums, grads.values(), strict=True):
+            total += (grad.square() if method == "ewc" else grad.abs()).sum(0)
+    return mean(sums, data)
+
+
+@cache
+def _extended(model: nn.Module) -> nn.Module:
+    from backpack import extend
+
+    if isinstance(model, Logits):
+        raise NotImplementedError("it has no rules for the layers of Hugging Face's models")
+    twin = copy.deepcopy(model)
+    for module in twin.modules():
+        if isinstance(module, nn.ReLU):
+            module.inplace = False
+    # Its converter rewrites residual connections, which its hooks cannot follow.
+    return extend(twin, use_converter=not isinstance(model, nn.Sequential)).eval()  # type: ignore[no-any-return]
+
+
+def with_backpack(model: nn.Module, data: list[Batch], method: str) -> Sums:
+    from backpack import backpack, extensions
+
+    extended = _extended(model)
+    sums = [torch.zeros_like(param) for param in extended.parameters()]
+    for x, y in data:
+        with backpack(extensions.SumGradSquared() if method == "ewc" else extensions.BatchGrad()):
+            objective(method, extended(x), y).backward()
+        for total, p in zip(sums, extended.parameters(), strict=True):
+            total += p.sum_grad_squared if method == "ewc" else p.grad_batch.abs_().sum(0)
+        extended.zero_grad()
+    return mean(sums, data)
+
+
+def loop_over_slices(model: nn.Module, data: list[Batch], method: str) -> Sums:
+    """One forward pass over all the data, whose graph serves every slice."""
+    params = list(model.parameters())
+    phi = torch.cat([model(x) for x, _ in data]).mean(0)
+    sums = [torch.zeros_like(param) for param in params]
+    # Random rotations of the basis: random unit vectors, whose mean is the limit that we compute.
+    bases = torch.linalg.qr(torch.randn(SLICES // len(phi), len(phi), len(phi))).Q.flatten(0, 1)
+    for direction in F.normalize(bases).to(phi):
+        grads = torch.autograd.grad(direction @ phi, params, retain_graph=True)
+        torch._foreach_addcmul_(sums, grads, grads, 1 / SLICES)
+    return sums
+
+
+def distance(actual: Sums, expected: Sums) -> float:
+    flat = [torch.cat([tensor.flatten() for tensor in sums]) for sums in (actual, expected)]
+    return float((flat[0] - flat[1]).norm() / flat[1].norm())
+
+
+def runnable(
+    model: nn.Module, data: list[Batch], method: str, skip: list[str]
+) -> dict[str, Callable[[], Sums]]:
+    peers = {"loop": loop, "vmap": vmap, "BackPACK": with_backpack}
+    found = {"lk": partial(ours, model, data, method), STEP: partial(ordinary, model, data, method)}
+    expected = ours(model, data[:1], method)
+    for name, peer in ({"loop over slices": loop_over_slices} if method == "scp" else peers).items():
+        if any(fnmatch(name, pattern) for pattern in skip):
+            continue
+        try:
+            actual = peer(model, data[:1], method)
+        except (RuntimeError, NotImplementedError, AttributeError, ImportError) as error:
+            print(f"{name} cannot run this: {str(error).splitlines()[0][:100]}")
+            continue
+        if distance(actual, expected) > 1e-3:
+            raise SystemExit(f"{name} disagrees with ours by {distance(actual, expected):.1e}")
+        found[name] = partial(peer, model, data, method)
+    return dict(found)
+
+
+def main() -> None:
+    parser = report.parser(__doc__, "importance", rounds=3)
+    parser.add_argument("--models", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
+    parser.add_argument("--methods", nargs="+", default=["ewc", "mas", "scp"])
+    parser.add_argument("--skip", nargs="+", default=[], help="peers")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore", UserWarning)  # the peers' notes on hooks and slow fallbacks
+    torch.backends.cudnn.allow_tf32 = False  # or no two contenders would agree
+    out = report.Report(args.csv, args.device)
+    for name in args.models:
+        torch.manual_seed(0)
+        workload = WORKLOADS[name]
+        model = workload.model().to(args.device).eval()
+        draws = (workload.batch() for _ in range(workload.batches))
+        data = [(x.to(args.device), y.to(args.device)) for x, y in draws]
+        for method in args.methods:
+            if method == "scp" and name not in ("mlp", "cnn"):
+                continue
+            runs = runnable(model, data, method, args.skip)
+            times = interleaved(runs, args.device, args.rounds)
+            for contender, time in times.items():
+                out.add(
+                    **{"model": name, "method": method, "contender": contender},
+                    ms=time.total / len(data),
+                    ratio=time.total / times["lk"].total,
+                    peak_mb=machine.peak_megabytes(runs[contender], args.device),
+                    result_mb=sum(param.nbytes for param in model.parameters()) / 1e6,
+                )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""Permuted MNIST as in homework 14 of Hung-yi Lee's 2021 machine learning course: five tasks, ten
+epochs each, and a new Adam for each task. Importances are taken on training data."""
+
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+import lifelong_kernels as lk
+
+from . import mnist
+from .mnist import Run
+from .models import Batch, mlp
+
+TASKS, EPOCHS, BATCH, LR, IMPORTANCE_SAMPLES = 5, 10, 128, 1e-4, 10_000
+STRENGTHS = {"ewc": (10.0, 100.0), "mas": (1e-3, 1e-2), "scp": (1.0, 10.0)}
+SEEDS = range(3)
+
+
+def train(run: Run, folder: Path) -> mnist.Scores:
+    """A method such as "mas compact" has bfloat16 weights, optimizer state and penalty."""
+    torch.manual_seed(run.seed)
+    method, *storage = run.method.split()
+    compact, dtype = bool(storage), torch.bfloat16 if storage else torch.float32
+    splits = mnist.load(folder)
+    pixels = [torch.arange(784), *(torch.randperm(784) for _ in range(TASKS - 1))]
+    model = mlp(784, 1024, 512, 256, 10).to(dtype)
+    penalty = lk.Penalty(model, run.strength, compact=compact)
+
+    def part(split: Batch, task: int) -> Batch:
+        return ((split[0][:, pixels[task]] - 0.1307) / 0.3081).to(dtype), split[1]
+
+    for task in range(TASKS):
+        x, y = part(splits.train, task)
+        optimizer = lk.Adam(model.parameters(), run.lr, penalty=penalty, compact=compact)
+        for _ in range(EPOCHS):
+            for chosen in torch.randperm(len(x)).split(BATCH):
+                optimizer.zero_grad()
+                F.cross_entropy(model(x[chosen]).float(), y[chosen]).backward()
+                optimizer.step()
+        if method != "none" and task < TASKS - 1:
+            batches = list(zip(x.split(500), y.split(500), strict=True))
+            penalty.consolidate(getattr(lk, method)(model, batches, max_samples=IMPORTANCE_SAMPLES))
+
+    def score(split: Batch) -> float:
+        parts = (part(split, task) for task in range(TASKS))
+        return 100 / TASKS * sum((model(x).argmax(1) == y).float().mean().item() for x, y in parts)
+
+    return score(splits.validation), score(splits.test)
+
+
+def main() -> None:
+    args = mnist.parser(__doc__, "permuted_mnist").parse_args()
+    runs = [Run(method, s, LR, 0) for method, strengths in STRENGTHS.items() for s in strengths]
+    results = mnist.complete(runs + [Run("none", 0.0, lr, 0) for lr in (LR, 2e-5)], train, args)
+    print("Seed 0, chosen on validation data:")
+    mnist.show(results, Run("none", 0.0, LR, 0))
+    for method in ("none", *STRENGTHS):
+        mnist.show(results, mnist.best(results, method))
+    mnist.plot(results, list(STRENGTHS), "Permuted MNIST", args.csv.with_suffix(".png"))
+
+    print(f"float32 and compact storage, {len(SEEDS)} seeds:")
+    pair = [mnist.best(results, "ewc")._replace(method=method) for method in ("ewc", "ewc compact")]
+    results = mnist.complete([run._replace(seed=seed) for run in pair for seed in SEEDS], train, args)
+    for run in pair:
+        mnist.show(results, run)
+
+
+if __name__ == "__main__":
+    main()

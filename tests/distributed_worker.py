@@ -1,0 +1,157 @@
+"""One of two ranks over gloo: distributed_worker.py RANK FOLDER. It runs every check below.
+
+Each rank also trains a plain model on all the data, which the distributed one must equal.
+"""
+
+import copy
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from oracle import assert_same
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+import lifelong_kernels as lk
+from lifelong_kernels.shards import is_sharded, whole
+
+
+def build():
+    """Over two ranks, 7 rows make uneven shards and 1 row an empty one."""
+    torch.manual_seed(0)
+    layers = nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 1), nn.Linear(1, 3)
+    return nn.Sequential(*layers).double()
+
+
+def shard(model):
+    mesh = init_device_mesh("cpu", (2,))
+    fully_shard(model[0], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def data(seed):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(8, 5, generator=generator).double(), torch.randint(3, (8,), generator=generator)
+
+
+def train(model, optimizer, seeds, rank=None):
+    for seed in seeds:
+        x, y = data(seed) if rank is None else (t.chunk(2)[rank] for t in data(seed))
+        nn.functional.cross_entropy(model(x.to(next(model.parameters()).dtype)), y).backward()
+        optimizer.step(), optimizer.zero_grad()
+
+
+def gathered(tensors):
+    return [whole(tensor).detach() for tensor in tensors]
+
+
+def make_attached(model, penalty):
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9)
+    penalty.attach(optimizer)
+    return optimizer
+
+
+MAKERS = {
+    "SGD": lambda m, p: lk.SGD(m.parameters(), 0.05, 0.9, 0.1, penalty=p, max_grad_norm=0.1),
+    "AdamW": lambda m, p: lk.AdamW(m.parameters(), 0.05, penalty=p, max_grad_norm=0.1),
+    "attached": make_attached,
+}
+
+
+def two_tasks(wrap, make, rank=None):
+    model = build()
+    penalty = lk.Penalty(model, 2.0)
+    penalty.consolidate(0.1)  # before the parameters are replaced
+    wrapped = wrap(model)
+    optimizer = make(wrapped, penalty)
+    for task in range(2):
+        train(wrapped, optimizer, range(3 * task, 3 * task + 3), rank)
+        x, y = data(9)
+        own = slice(None) if rank is None else (slice(0, 3), slice(3, 8))[rank]
+        penalty.consolidate(lk.ewc(wrapped, zip(x[own].split(2), y[own].split(2), strict=True)))
+    train(wrapped, optimizer, [7], rank)
+    return model, penalty, optimizer
+
+
+def check_training(rank, folder):
+    for make in MAKERS.values():
+        plain, plain_penalty, plain_optimizer = two_tasks(lambda model: model, make)
+        for wrap in (DistributedDataParallel, shard):
+            model, penalty, optimizer = two_tasks(wrap, make, rank)
+            with torch.no_grad():
+                model(data(0)[0])  # which leaves FSDP2's root gathered
+            assert_close(penalty.value(), plain_penalty.value())
+            assert_close(gathered(model.parameters()), gathered(plain.parameters()))
+            assert_close(dict(penalty.summary()), dict(plain_penalty.summary()))
+            assert_close(*(getattr(each, "grad_norm", 0) for each in (optimizer, plain_optimizer)))
+            for entry in optimizer.state_dict()["state"].values():
+                assert all(is_sharded(t) == (wrap is shard) for t in entry.values() if t.dim())
+
+
+def check_importance(rank, folder):
+    batches = [data(seed) for seed in range(3)]
+    for wrap in (DistributedDataParallel, shard):
+        for own in (batches[rank::2], [] if rank else batches):
+            for method, options in ((lk.ewc, {}), (lk.mas, {}), (lk.scp, {}), (lk.scp, {"slices": 2})):
+                expected = method(build(), batches, **options)
+                model = wrap(build())
+                torch.manual_seed(1) if rank else None
+                actual = method(model, own, **options)
+                assert_close(gathered(actual.values()), list(expected.values()))
+                assert all(is_sharded(tensor) == (wrap is shard) for tensor in actual.values())
+
+
+def check_compact_replicas(rank, folder):
+    model = DistributedDataParallel(build().bfloat16())
+    torch.manual_seed(rank), torch.set_num_threads(1 + rank)
+    train(model, lk.AdamW(model.parameters(), compact=True), range(10), rank)
+    both = [None, None]
+    dist.all_gather_object(both, gathered(model.parameters()))
+    assert_same(*both)
+
+
+def resume(model, make, folder, **options):
+    penalty = lk.Penalty(model, 0.0)
+    optimizer = make(model, penalty)
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.load(state, checkpoint_id=folder, **options)
+    set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    return model, penalty, optimizer
+
+
+def check_distributed_checkpoint(rank, folder):
+    def snapshot(model, penalty, optimizer):
+        entries = optimizer.state_dict()["state"].items()
+        state = {key: dict(zip(e, gathered(e.values()), strict=True)) for key, e in entries}
+        return copy.deepcopy([gathered(model.parameters()), state, penalty.strength])
+
+    for name, make in MAKERS.items():
+        run = model, penalty, optimizer = two_tasks(shard, make, rank)
+        state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+        dcp.save(state, checkpoint_id=folder / name)
+        on_two = resume(shard(build()), make, folder / name)
+        on_one = resume(build(), make, folder / name, no_dist=True)
+        assert_same(snapshot(*on_one), snapshot(*run))
+        assert_close(on_one[1].value(), penalty.value())
+        train(model, optimizer, [8], rank), train(on_two[0], on_two[2], [8], rank)
+        assert_same(snapshot(*on_two), snapshot(*run))
+
+
+CHECKS = [check_training, check_importance, check_compact_replicas, check_distributed_checkpoint]
+
+if __name__ == "__main__":
+    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
+    store = f"file://{folder}/store"
+    dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
+    for check in CHECKS:
+        check(rank, folder)
+        (folder / f"{check.__name__}.{rank}").touch()
+    dist.barrier()
+    dist.destroy_process_group()

@@ -1,0 +1,50 @@
+// Just enough of the CUDA runtime to compile csrc/cuda for the host. A launch runs its threads one
+// after another, which is faithful because the kernels have no barrier, shuffle or shared memory.
+#pragma once
+
+#include <cstdint>
+#include <cstdlib>
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+struct dim3 {
+  unsigned x;
+  explicit dim3(unsigned x = 1) : x(x) {}
+};
+inline dim3 gridDim, blockDim, blockIdx, threadIdx;
+
+// The alignment lets UBSan see a 16-byte access that would fault on a GPU.
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+inline uint4 __ldca(const uint4* from) { return *from; }
+inline void __stwb(uint4* to, uint4 value) { *to = value; }
+
+using cudaStream_t = void*;
+enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
+inline const char* cudaGetErrorString(cudaError_t) { return "invalid configuration"; }
+inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  cudaStream_t stream;
+};
+
+template <class... Parameters, class... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               const Arguments&... arguments) {
+  static_assert((sizeof(Parameters) + ...) <= 32764);
+  gridDim = config->gridDim;
+  blockDim = config->blockDim;
+  if (gridDim.x == 0 || gridDim.x > INT32_MAX || blockDim.x > 1024) {
+    return cudaErrorInvalidConfiguration;
+  }
+  for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) {
+    for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) kernel(arguments...);
+  }
+  return cudaSuccess;
+}

@@ -1,0 +1,43 @@
+"""DDP, FSDP2 and distributed checkpoints, with two real processes."""
+
+import os
+import subprocess
+import sys
+
+import distributed_worker
+import pytest
+import torch
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+from training import protected
+
+import lifelong_kernels as lk
+
+
+def test_two_ranks_equal_one_process(tmp_path):
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, distributed_worker.__file__]
+    ranks = [subprocess.Popen([*command, str(n), tmp_path], env=environment) for n in range(2)]
+    assert [rank.wait() for rank in ranks] == [0, 0]
+    assert len(list(tmp_path.glob("check_*"))) == 2 * len(distributed_worker.CHECKS)
+
+
+@pytest.mark.parametrize("kind", [lk.AdamW, torch.optim.AdamW])
+def test_the_step_that_primes_a_checkpoint_keeps_the_penalty_out_of_the_moments(kind):
+    model, penalty, *_ = protected()
+    optimizer = kind(model.parameters())
+    penalty.attach(optimizer)
+    state = get_optimizer_state_dict(model, optimizer)["state"]
+    assert len(state) == 4 and not any(entry["exp_avg"].any() for entry in state.values())
+
+
+def test_a_flattened_state_dict_cannot_lose_the_penalty_in_silence():
+    model, penalty, *_ = protected()
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    saved = get_optimizer_state_dict(model, lk.AdamW(model.parameters(), penalty=penalty), options=options)
+    fresh = lk.AdamW(model.parameters(), penalty=lk.Penalty(model, 0.0))
+    with pytest.raises((ValueError, KeyError), match="penalty"):
+        set_optimizer_state_dict(model, fresh, saved, options=options)

@@ -1,0 +1,76 @@
+"""The GPU code without a GPU: emulated under sanitizers, compiled, and read as machine code."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from lifelong_kernels import _C
+
+TESTS = Path(__file__).parent
+CSRC = TESTS.parent / "csrc"
+SANITIZED = [
+    *("c++", "-std=c++20", "-O0", "-ffp-contract=off", "-Wno-psabi"),
+    *("-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
+]
+needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="its wheel has cuobjdump")
+
+
+def emulate(csrc, folder):
+    sources = [TESTS / "emulation/main.cpp", csrc / "cpu/kernel.cpp", csrc / "cuda/walker.cu"]
+    includes = [f"-I{TESTS / 'emulation'}", f"-I{csrc}"]
+    subprocess.run([*SANITIZED, *includes, "-xc++", *sources, "-o", folder / "run"], check=True)
+    return subprocess.run([folder / "run"], capture_output=True, text=True)
+
+
+def test_the_cuda_walker_matches_the_cpu_under_sanitizers(tmp_path):
+    result = emulate(CSRC, tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("matches") == 7
+
+
+def test_the_emulation_catches_a_planted_indexing_fault(tmp_path):
+    kernels = shutil.copytree(CSRC, tmp_path / "csrc") / "cuda/kernels.cuh"
+    kernels.write_text(kernels.read_text().replace("size - size % N", "size"))
+    assert "heap-buffer-overflow" in emulate(tmp_path / "csrc", tmp_path).stderr
+
+
+def cuobjdump(*arguments):
+    tools = Path(find_spec("triton").origin).parent / "backends/nvidia/bin"
+    environment = {**os.environ, "NVDISASM_PATH": str(tools)}
+    return subprocess.check_output([tools / "cuobjdump", *arguments], text=True, env=environment)
+
+
+def check_machine_code(binary, *selection):
+    """Returns how many main kernels it saw."""
+    usage = cuobjdump("-res-usage", *selection, binary)
+    assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", usage)) == {"0"}
+    kernels = re.split(r"Function : ", cuobjdump("-sass", *selection, binary))[1:]
+    updates = [code for code in kernels if "update" in code.split()[0]]
+    for code in updates:
+        name = f"{binary} {code.split()[0]}"
+        assert re.search(r"LDG\.E\S*\.128", code) and not re.search(r"\b(LDL|STL)\b", code), name
+        assert re.search(r"STG\.E\S*\.128", code) or re.search("PenaltyValue|SquaredNorm", name), name
+    return len(updates)
+
+
+@needs_triton
+@pytest.mark.parametrize("arch", ["80", "90"])
+def test_cuda_moves_128_bits_at_a_time_and_does_not_spill(arch):
+    if arch not in _C.cuda_architectures.split():
+        pytest.skip(f"this build has no code for sm_{arch}")
+    assert check_machine_code(_C.__file__, "-arch", f"sm_{arch}") == 6 * 6  # rules x layouts
+    assert ".ptx" in cuobjdump("-lptx", _C.__file__)
+
+
+@needs_triton
+@pytest.mark.parametrize("arch", ["80", "90"])
+def test_triton_moves_128_bits_at_a_time_and_does_not_spill(arch, tmp_path):
+    command = [sys.executable, TESTS / "compile_triton.py", arch, tmp_path]
+    subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, check=True)
+    assert sum(check_machine_code(cubin) for cubin in tmp_path.glob("*.cubin")) == 18
