@@ -81,7 +81,12 @@ def write_build_file(path: Path, target: Path) -> None:
     torch = torch_folder()
     compiler = from_environment("CXX", "c++")
     includes = (torch / "include", pybind11.get_include(), sysconfig.get_path("include"))
-    cxx = [*compiler, *CXX_FLAGS, *(f"-isystem{i}" for i in includes), *from_environment("CXXFLAGS")]
+    cxx = [
+        *compiler,
+        *CXX_FLAGS,
+        *(f"-isystem{i}" for i in includes),
+        *from_environment("CXXFLAGS"),
+    ]
     libraries = [f"-L{torch / 'lib'}", "-ltorch_cpu", "-ldl", *from_environment("LDFLAGS")]
 
     units: dict[str, tuple[Path, list[str]]] = {}

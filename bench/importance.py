@@ -124,7 +124,9 @@ def runnable(
     peers = {"loop": loop, "vmap": vmap, "BackPACK": with_backpack}
     found = {"lk": partial(ours, model, data, method), STEP: partial(ordinary, model, data, method)}
     expected = ours(model, data[:1], method)
-    for name, peer in ({"loop over slices": loop_over_slices} if method == "scp" else peers).items():
+    for name, peer in (
+        {"loop over slices": loop_over_slices} if method == "scp" else peers
+    ).items():
         if any(fnmatch(name, pattern) for pattern in skip):
             continue
         try:
@@ -160,7 +162,7 @@ def main() -> None:
             times = interleaved(runs, args.device, args.rounds)
             for contender, time in times.items():
                 out.add(
-                    **{"model": name, "method": method, "contender": contender},
+                    model=name, method=method, contender=contender,
                     ms=time.total / len(data),
                     ratio=time.total / times["lk"].total,
                     peak_mb=machine.peak_megabytes(runs[contender], args.device),

@@ -19,7 +19,11 @@ from .models import Batch
 
 MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist"
 DEFAULT_FOLDER = Path("results/mnist")
-FILES = [f"{part}-{kind}-ubyte.gz" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
+FILES = [
+    f"{part}-{kind}-ubyte.gz"
+    for part in ("train", "t10k")
+    for kind in ("images-idx3", "labels-idx1")
+]
 VALIDATION = 5000  # the last of the training digits
 
 
@@ -34,11 +38,15 @@ def load(folder: Path) -> Splits:
     """Pixels in [0, 1], as rows of 784."""
 
     def read(name: str) -> Tensor:
-        values = torch.frombuffer(bytearray(gzip.decompress((folder / name).read_bytes())), dtype=torch.uint8)
+        values = torch.frombuffer(
+            bytearray(gzip.decompress((folder / name).read_bytes())), dtype=torch.uint8
+        )
         return values[16:].view(-1, 784) / 255 if "images" in name else values[8:].long()
 
     x, y, *test = map(read, FILES)
-    return Splits((x[:-VALIDATION], y[:-VALIDATION]), (x[-VALIDATION:], y[-VALIDATION:]), (test[0], test[1]))
+    return Splits(
+        (x[:-VALIDATION], y[:-VALIDATION]), (x[-VALIDATION:], y[-VALIDATION:]), (test[0], test[1])
+    )
 
 
 class Run(NamedTuple):
@@ -54,8 +62,12 @@ Results = dict[Run, Scores]
 
 def parser(description: str | None, name: str) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
-    result.add_argument("--data", type=Path, help=f"the idx files (default: fetch to {DEFAULT_FOLDER})")
-    result.add_argument("--csv", type=Path, default=f"results/{name}.csv", help="runs in it are not repeated")
+    result.add_argument(
+        "--data", type=Path, help=f"the idx files (default: fetch to {DEFAULT_FOLDER})"
+    )
+    result.add_argument(
+        "--csv", type=Path, default=f"results/{name}.csv", help="runs in it are not repeated"
+    )
     result.add_argument("--workers", type=int, default=torch.get_num_threads())
     return result
 
@@ -69,15 +81,23 @@ def fetch() -> Path:
     return DEFAULT_FOLDER
 
 
-def complete(runs: Sequence[Run], train: Callable[[Run, Path], Scores], args: argparse.Namespace) -> Results:
+def complete(
+    runs: Sequence[Run], train: Callable[[Run, Path], Scores], args: argparse.Namespace
+) -> Results:
     """The scores of `runs`, training those that the CSV file lacks."""
     if not args.csv.exists():
         args.csv.parent.mkdir(parents=True, exist_ok=True)
         args.csv.write_text(",".join([*Run._fields, "validation", "test"]) + "\n")
     _, *rows = csv.reader(args.csv.read_text().splitlines())
-    known = {Run(m, float(s), float(lr), int(n)): (float(v), float(t)) for m, s, lr, n, v, t in rows}
-    with ProcessPoolExecutor(args.workers, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
-        jobs = {pool.submit(train, run, args.data or fetch()): run for run in runs if run not in known}
+    known = {
+        Run(m, float(s), float(lr), int(n)): (float(v), float(t)) for m, s, lr, n, v, t in rows
+    }
+    with ProcessPoolExecutor(
+        args.workers, get_context("spawn"), torch.set_num_threads, (1,)
+    ) as pool:
+        jobs = {
+            pool.submit(train, run, args.data or fetch()): run for run in runs if run not in known
+        }
         for job in as_completed(jobs):
             known[jobs[job]] = scores = job.result()
             with args.csv.open("a") as file:
@@ -99,7 +119,9 @@ def best(results: Results, method: str) -> Run:
 
 def show(results: Results, run: Run) -> None:
     score, error = over_seeds(results, run, 1)
-    print(f"{run.method:12} strength {run.strength:<8g} lr {run.lr:<7g} test {score:.2f} ± {error:.2f}")
+    print(
+        f"{run.method:12} strength {run.strength:<8g} lr {run.lr:<7g} test {score:.2f} ± {error:.2f}"
+    )
 
 
 def plot(results: Results, methods: Sequence[str], title: str, path: Path) -> None:

@@ -39,7 +39,9 @@ def in_the_loss(problem: Problem, kind: str, tasks: int) -> Action:
 def add_in_a_loop(problem: Problem) -> Action:
     scratch = problem.params[0].new_empty(max(p.numel() for p in problem.params))
     gaps = [scratch[: p.numel()].view_as(p) for p in problem.params]
-    rows = list(zip(problem.params, problem.grads, problem.importances, problem.anchors, gaps, strict=True))
+    rows = list(
+        zip(problem.params, problem.grads, problem.importances, problem.anchors, gaps, strict=True)
+    )
 
     def add() -> None:
         for p, g, b, a, gap in rows:
@@ -59,7 +61,9 @@ def add_with_foreach(problem: Problem) -> Action:
     return add
 
 
-def eager(problem: Problem, kind: str, adder: Callable[[Problem], Action], clip: bool = False) -> Action:
+def eager(
+    problem: Problem, kind: str, adder: Callable[[Problem], Action], clip: bool = False
+) -> Action:
     add, update = adder(problem), stock(problem, kind, fused=True)
 
     @torch.no_grad()

@@ -61,7 +61,9 @@ def main() -> None:
 
     print(f"float32 and compact storage, {len(SEEDS)} seeds:")
     pair = [mnist.best(results, "ewc")._replace(method=method) for method in ("ewc", "ewc compact")]
-    results = mnist.complete([run._replace(seed=seed) for run in pair for seed in SEEDS], train, args)
+    results = mnist.complete(
+        [run._replace(seed=seed) for run in pair for seed in SEEDS], train, args
+    )
     for run in pair:
         mnist.show(results, run)
 

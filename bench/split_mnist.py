@@ -42,13 +42,18 @@ def train(run: Run, folder: Path) -> mnist.Scores:
         if run.method != "none" and task < 4:
             batches = zip(x.split(512), y.split(512), strict=True)
             fisher = lk.ewc(
-                model, batches, labels=run.method, forward=lambda m, b, t=task: (head(m, b[0], t), b[1])  # type: ignore[misc]
+                model,
+                batches,
+                labels=run.method,
+                forward=lambda m, b, t=task: (head(m, b[0], t), b[1]),  # type: ignore[misc]
             )
             penalty.consolidate(fisher, online=True)
 
     def score(split: Batch) -> float:
         parts = [(task, *part(split, task)) for task in range(5)]
-        return 20 * sum((head(model, x, t).argmax(1) == y).float().mean().item() for t, x, y in parts)
+        return 20 * sum(
+            (head(model, x, t).argmax(1) == y).float().mean().item() for t, x, y in parts
+        )
 
     return score(splits.validation), score(splits.test)
 

@@ -87,7 +87,9 @@ def check_agreement(steps: dict[str, Action], problems: dict[str, Problem]) -> N
             raise SystemExit(f"{name} disagrees with {next(iter(steps))}")
 
 
-def run_suite(shapes: str, suite: str, args: Any, stream: machine.Streaming, out: report.Report) -> None:
+def run_suite(
+    shapes: str, suite: str, args: Any, stream: machine.Streaming, out: report.Report
+) -> None:
     entrants = {
         name: contender
         for name, contender in contenders(suite, args.device).items()
@@ -98,12 +100,19 @@ def run_suite(shapes: str, suite: str, args: Any, stream: machine.Streaming, out
     problems = {name: by_dtype[contender.dtype] for name, contender in entrants.items()}
     steps = {name: contender.make(problems[name]) for name, contender in entrants.items()}
     check_agreement(steps, problems)
-    times = interleaved(steps | stream.actions, args.device, args.rounds, lambda: [p.reset() for p in by_dtype.values()])
+    times = interleaved(
+        steps | stream.actions,
+        args.device,
+        args.rounds,
+        lambda: [p.reset() for p in by_dtype.values()],
+    )
     rate = stream.rate(times)
     for name, time in times.items():
         moved = entrants[name].bytes_moved
         speed = moved and moved * problems[name].count / time.device / 1e6
-        split = {"host_ms": time.host, "device_ms": time.device} if args.device.type == "cuda" else {}
+        split = (
+            {"host_ms": time.host, "device_ms": time.device} if args.device.type == "cuda" else {}
+        )
         out.add(
             **{"shapes": shapes, "suite": suite, "contender": name, "ms": time.total, **split},
             ratio=time.total / next(iter(times.values())).total,
@@ -115,7 +124,9 @@ def run_suite(shapes: str, suite: str, args: Any, stream: machine.Streaming, out
 
 def main() -> None:
     parser = report.parser(__doc__, "steps", rounds=9)
-    parser.add_argument("--shapes", nargs="+", default=["mlp", "lora", "resnet50", "gpt2"], help=shapes_of.__doc__)
+    parser.add_argument(
+        "--shapes", nargs="+", default=["mlp", "lora", "resnet50", "gpt2"], help=shapes_of.__doc__
+    )
     parser.add_argument("--suites", nargs="+", default=SUITES, choices=SUITES)
     parser.add_argument("--skip", nargs="+", default=[], help="contenders, such as 'compile*'")
     args = parser.parse_args()

@@ -18,7 +18,9 @@ from .models import Batch, gpt2, summed_loss, tokens
 Task = list[tuple[Tensor, Tensor, Tensor]]  # parameter, importance, anchor
 
 
-def step(model: nn.Module, batch: Batch, optimizer: torch.optim.Optimizer, tasks: list[Task]) -> None:
+def step(
+    model: nn.Module, batch: Batch, optimizer: torch.optim.Optimizer, tasks: list[Task]
+) -> None:
     x, y = batch
     with torch.autocast("cuda", torch.bfloat16, enabled=x.is_cuda):
         loss = summed_loss(model(x), y) / y.numel()
@@ -31,7 +33,9 @@ def step(model: nn.Module, batch: Batch, optimizer: torch.optim.Optimizer, tasks
 
 def main() -> None:
     parser = report.parser(__doc__, "training", rounds=5)
-    parser.add_argument("--batch", type=int, nargs=2, default=(4, 128), metavar=("SAMPLES", "TOKENS"))
+    parser.add_argument(
+        "--batch", type=int, nargs=2, default=(4, 128), metavar=("SAMPLES", "TOKENS")
+    )
     args = parser.parse_args()
     model = gpt2(12).to(args.device)
     params = list(model.parameters())

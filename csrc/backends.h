@@ -33,7 +33,8 @@ inline bool uses_triton(const std::string& backend, Place place) {
   const bool native = place.is_cpu() || kHasCuda;
   if (backend == "triton") return true;
   if (backend == "auto") return !native;
-  if (backend != "native") refuse("backend must be 'auto', 'native' or 'triton', not '", backend, "'");
+  if (backend != "native")
+    refuse("backend must be 'auto', 'native' or 'triton', not '", backend, "'");
   if (!native) {
     refuse("backend='native' needs CUDA code, and this build has none; use backend='auto', or ",
            "reinstall with nvcc on PATH");
@@ -75,8 +76,9 @@ auto run(const Request& request, const std::string& backend) {
     const double sum = cpu::walk<Rule>(spans.list, spans.call);
     if (sums) *allocate_sums(1) = sum;
   } else if constexpr (kHasCuda) {
-    cuda::walk<Rule>(spans.list, spans.call,
-                     {place.index, current_cuda_stream(place.index), allocate_scratch, allocate_sums});
+    cuda::walk<Rule>(
+        spans.list, spans.call,
+        {place.index, current_cuda_stream(place.index), allocate_scratch, allocate_sums});
   }
   spans.finish();
   if constexpr (sums) return torch::stable::sum(*partials);

@@ -31,9 +31,9 @@ void check_settings(const Request& request, const Setting (&row)[kWidth]) {
 }
 
 // An optimizer's op takes its own state, then these arguments.
-#define LK_STEP_SCHEMA                                                                         \
-  "Tensor[] importances, Tensor[] anchors, Tensor(y!)[] corrections, Tensor(z!)[] steps, "     \
-  "Tensor[] lrs, float[] settings, int[] group_sizes, float strength, Tensor? grad_scale, "    \
+#define LK_STEP_SCHEMA                                                                      \
+  "Tensor[] importances, Tensor[] anchors, Tensor(y!)[] corrections, Tensor(z!)[] steps, "  \
+  "Tensor[] lrs, float[] settings, int[] group_sizes, float strength, Tensor? grad_scale, " \
   "Tensor? found_inf, bool stochastic, str backend) -> ()"
 
 template <template <class> class Rule, void (*describe)(Request&), class... State>
@@ -62,8 +62,12 @@ void step(List params, List grads, const State&... state, List importances, List
 }
 
 void describe_momentum(Request& request) {
-  check_settings<Momentum>(request, {{"lr"}, {"momentum"}, {"dampening", -DBL_MAX},
-                                     {"weight_decay"}, {"nesterov"}, {"maximize"}});
+  check_settings<Momentum>(request, {{"lr"},
+                                     {"momentum"},
+                                     {"dampening", -DBL_MAX},
+                                     {"weight_decay"},
+                                     {"nesterov"},
+                                     {"maximize"}});
   bool coasts = true, damped = false;  // in every group, and in any
   for (size_t row = 0; row < request.settings.size(); row += 6) {
     coasts &= request.settings[row + 1] != 0;
@@ -75,8 +79,13 @@ void describe_momentum(Request& request) {
 }
 
 void describe_adam(Request& request) {
-  check_settings<Adam>(request, {{"lr"}, {"beta1", 0, 1}, {"beta2", 0, 1}, {"eps"},
-                                 {"weight_decay"}, {"decoupled"}, {"maximize"}});
+  check_settings<Adam>(request, {{"lr"},
+                                 {"beta1", 0, 1},
+                                 {"beta2", 0, 1},
+                                 {"eps"},
+                                 {"weight_decay"},
+                                 {"decoupled"},
+                                 {"maximize"}});
   request.streams[kMomentum].name = "exp_avgs";
   request.streams[kVariance].name = "exp_avg_sqs";
   request.steps.optional = false;
@@ -125,7 +134,8 @@ Tensor squared_norm(List tensors, const std::string& backend) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY(lifelong_kernels, m) {
-  m.def("apply_momentum_(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] accums, " LK_STEP_SCHEMA);
+  m.def(
+      "apply_momentum_(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] accums, " LK_STEP_SCHEMA);
   m.def(
       "apply_adam_(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] exp_avgs, "
       "Tensor(c!)[] exp_avg_sqs, " LK_STEP_SCHEMA);

@@ -43,7 +43,9 @@ struct TaskGradient {
   bool decays;
 
   LK_INLINE TaskGradient(const Call& call, bool maximize, double weight_decay)
-      : unscale((maximize ? -1 : 1) / call.grad_scale.value_or(1)), weight_decay(weight_decay), decays(this->weight_decay != 0) {}
+      : unscale((maximize ? -1 : 1) / call.grad_scale.value_or(1)),
+        weight_decay(weight_decay),
+        decays(this->weight_decay != 0) {}
 
   template <class V>
   LK_INLINE V operator()(Element<V>& e) const {
@@ -208,7 +210,8 @@ struct Fold {
   }
 };
 
-#define LK_FOR_EACH_RULE(X) X(Momentum) X(Adam) X(PenaltyGrad) X(PenaltyValue) X(SquaredNorm) X(Fold)
+#define LK_FOR_EACH_RULE(X) \
+  X(Momentum) X(Adam) X(PenaltyGrad) X(PenaltyValue) X(SquaredNorm) X(Fold)
 
 template <class Rule>
 constexpr bool kSums = false;

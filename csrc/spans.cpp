@@ -16,15 +16,17 @@ void copy(Handle to, Handle from) {
 }
 
 Tensor to_dense(Handle sparse) {
-  StableIValue stack[] = {reinterpret_cast<StableIValue>(query(aoti_torch_new_tensor_handle, sparse)),
-                          /*dtype=*/0, /*masked_grad=*/0};
+  StableIValue stack[] = {
+      reinterpret_cast<StableIValue>(query(aoti_torch_new_tensor_handle, sparse)),
+      /*dtype=*/0, /*masked_grad=*/0};
   TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::to_dense", "", stack, TORCH_ABI_VERSION));
   return Tensor(reinterpret_cast<Handle>(stack[0]));
 }
 
 std::vector<int64_t> row_major(Dims sizes) {
   std::vector<int64_t> strides(sizes.size());
-  std::exclusive_scan(sizes.rbegin(), sizes.rend(), strides.rbegin(), int64_t{1}, std::multiplies());
+  std::exclusive_scan(sizes.rbegin(), sizes.rend(), strides.rbegin(), int64_t{1},
+                      std::multiplies());
   return strides;
 }
 
@@ -146,7 +148,8 @@ void Spans::add(const Request& request, size_t index, Span& span) {
     check_place(view);
     check_dtype(view, s, weight);
     if (!std::ranges::equal(view.sizes, weight.sizes)) {
-      refuse(view.name, " has shape ", view.sizes, " but ", weight.name, " has shape ", weight.sizes);
+      refuse(view.name, " has shape ", view.sizes, " but ", weight.name, " has shape ",
+             weight.sizes);
     }
     if (ranges_[s].empty()) ranges_[s].reserve(list.capacity());
     span.data[s] = address(view, order, writes_ >> s & 1, ranges_[s]);

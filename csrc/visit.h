@@ -105,7 +105,8 @@ LK_INLINE void visit(const Task<Rule>& task, L layout, int64_t at, Sum& sum) {
   using Real = typename Pack::Real;
   using Word = typename Pack::Word;
   constexpr bool kMayBeNarrow = L::kNarrowest == 2;
-  const bool corrected = kMayBeNarrow && (Rule::kReads >> kCorrection & 1) && layout.has(kCorrection);
+  const bool corrected =
+      kMayBeNarrow && (Rule::kReads >> kCorrection & 1) && layout.has(kCorrection);
 
   // Every load is issued before the first is used.
   Pack packs[kStreams] = {};

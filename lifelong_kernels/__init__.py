@@ -6,4 +6,16 @@ from .importance import causal_lm, ewc, mas, scp
 from .optim import SGD, Adam, AdamW
 from .penalty import Penalty
 
-__all__ = ["SGD", "Adam", "AdamW", "FlatParameters", "Penalty", "causal_lm", "ewc", "flatten", "mas", "ops", "scp"]
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "FlatParameters",
+    "Penalty",
+    "causal_lm",
+    "ewc",
+    "flatten",
+    "mas",
+    "ops",
+    "scp",
+]

@@ -78,7 +78,9 @@ def allocate(slots: Sequence[Slot]) -> list[Tensor]:
         storage = zero_bytes(end, home.device).untyped_storage()
         for i, like, start, size in zip(positions, likes, starts, sizes, strict=True):
             # A slice of the storage, not a view, so that saving one tensor saves only its bytes.
-            own = storage[start : start + size] if size else torch.UntypedStorage(device=home.device)
+            own = (
+                storage[start : start + size] if size else torch.UntypedStorage(device=home.device)
+            )
             part = like.new_empty(0, dtype=slots[i].dtype)
             part.set_(own, 0, like.shape, dense_strides(like))
             _fill(part, slots[i])

@@ -199,7 +199,12 @@ def _sum(op: Callable[..., Tensor], tensors: tuple[Tensors | None, ...], *option
 
 
 def penalty_value(
-    params: Tensors, importances: Tensors, anchors: Tensors, *, strength: float, backend: str = "auto"
+    params: Tensors,
+    importances: Tensors,
+    anchors: Tensors,
+    *,
+    strength: float,
+    backend: str = "auto",
 ) -> Tensor:
     """`strength * sum(importance * (param - anchor)**2)`, summed in float64 in a fixed order."""
     return _sum(registry.penalty_value, (params, importances, anchors), strength, backend)

@@ -11,7 +11,12 @@ from torch.utils.checkpoint import checkpoint
 import lifelong_kernels as lk
 
 SAMPLES, TOKENS, VOCABULARY, CLASSES = 4, 8, 23, 5
-SMALL = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+SMALL = {
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
 
 
 class Case(NamedTuple):
@@ -51,7 +56,9 @@ def llama_model():
 
 
 def resnet():
-    config = hf.ResNetConfig(embedding_size=4, hidden_sizes=[8, 8], depths=[1, 1], num_labels=CLASSES)
+    config = hf.ResNetConfig(
+        embedding_size=4, hidden_sizes=[8, 8], depths=[1, 1], num_labels=CLASSES
+    )
     model = hf.ResNetForImageClassification(config)
     model(torch.randn(8, 3, 12, 12))  # running statistics that are not 0 and 1
     return Case(model, images())
@@ -117,7 +124,9 @@ def lstm():
 def time_first():
     """As many steps as samples, so that no shape gives the order away."""
     parts = {"layer": nn.TransformerEncoderLayer(6, 2, 8), "head": nn.Linear(6, CLASSES)}
-    return Case(Net(lambda m, x: m.head(m.layer(x.transpose(0, 1)).mean(0)), **parts), features(SAMPLES, 6))
+    return Case(
+        Net(lambda m, x: m.head(m.layer(x.transpose(0, 1)).mean(0)), **parts), features(SAMPLES, 6)
+    )
 
 
 def convolutions():
@@ -144,9 +153,17 @@ def tied_and_functional():
         return m.head(h.mean(1)) * m.odd.exp()
 
     parts = {"a": nn.Linear(6, 6), "head": nn.Linear(6, CLASSES), "unused": nn.Linear(2, 2)}
-    shapes = {"positions": (1, 5, 6), "gain": (3, 1), "scalar": (), "flat": (36,), "odd": (CLASSES,)}
+    shapes = {
+        "positions": (1, 5, 6),
+        "gain": (3, 1),
+        "scalar": (),
+        "flat": (36,),
+        "odd": (CLASSES,),
+    }
     tensors = {name: torch.randn(shape) for name, shape in shapes.items()}
-    return Case(Net(function, norm=nn.RMSNorm(6), **parts, **tensors), features(3, 6), general="odd")
+    return Case(
+        Net(function, norm=nn.RMSNorm(6), **parts, **tensors), features(3, 6), general="odd"
+    )
 
 
 def routed_rows():
@@ -165,7 +182,9 @@ def shared_rows():
     """A layer that runs on as many prototypes as there are samples."""
     parts = {"prototypes": torch.randn(SAMPLES, 6), "layer": nn.Linear(6, 6)}
     return Case(
-        Net(lambda m, x: F.pad(x @ m.layer(m.prototypes).T, (0, 1)), **parts), features(6), general="."
+        Net(lambda m, x: F.pad(x @ m.layer(m.prototypes).T, (0, 1)), **parts),
+        features(6),
+        general=".",
     )
 
 

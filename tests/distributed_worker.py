@@ -38,7 +38,9 @@ def shard(model):
 
 def data(seed):
     generator = torch.Generator().manual_seed(seed)
-    return torch.randn(8, 5, generator=generator).double(), torch.randint(3, (8,), generator=generator)
+    return torch.randn(8, 5, generator=generator).double(), torch.randint(
+        3, (8,), generator=generator
+    )
 
 
 def train(model, optimizer, seeds, rank=None):
@@ -99,7 +101,12 @@ def check_importance(rank, folder):
     batches = [data(seed) for seed in range(3)]
     for wrap in (DistributedDataParallel, shard):
         for own in (batches[rank::2], [] if rank else batches):
-            for method, options in ((lk.ewc, {}), (lk.mas, {}), (lk.scp, {}), (lk.scp, {"slices": 2})):
+            for method, options in (
+                (lk.ewc, {}),
+                (lk.mas, {}),
+                (lk.scp, {}),
+                (lk.scp, {"slices": 2}),
+            ):
                 expected = method(build(), batches, **options)
                 model = wrap(build())
                 torch.manual_seed(1) if rank else None
@@ -122,7 +129,9 @@ def resume(model, make, folder, **options):
     optimizer = make(model, penalty)
     state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
     dcp.load(state, checkpoint_id=folder, **options)
-    set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
     return model, penalty, optimizer
 
 

@@ -17,7 +17,9 @@ def by_loop(model, batch, method):
     params = {name: p for name, p in model.named_parameters() if p.requires_grad}
     sums = {name: torch.zeros_like(p) for name, p in params.items()}
     for n in range(architectures.SAMPLES):
-        sample = {k: (v.double() if v.is_floating_point() else v)[n : n + 1] for k, v in batch.items()}
+        sample = {
+            k: (v.double() if v.is_floating_point() else v)[n : n + 1] for k, v in batch.items()
+        }
         if "labels" in sample:
             targets, output = sample.pop("labels"), model(**sample)
             output = getattr(output, "logits", output)
@@ -66,7 +68,9 @@ def test_equals_the_loop(device, build, method, looped):
 def test_tiles_smaller_than_the_weights(build, monkeypatch):
     monkeypatch.setitem(factors._TILE, "cpu", 50)
     model, batch, forward, _ = build()
-    assert_close(lk.ewc(model.double(), [batch], forward=forward), by_loop(model, batch, lk.ewc), 1e-9)
+    assert_close(
+        lk.ewc(model.double(), [batch], forward=forward), by_loop(model, batch, lk.ewc), 1e-9
+    )
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16", "autocast"])

@@ -77,7 +77,9 @@ def test_a_resume_in_a_new_process(tmp_path):
     optimizer = lk.AdamW(model.parameters(), 0.01, penalty=penalty)
     train(model, optimizer, 3)
     torch.save([model.state_dict(), optimizer.state_dict()], tmp_path / "run.pt")
-    subprocess.run([sys.executable, "-c", RESUME, tmp_path / "run.pt"], cwd=FIXTURES.parent, check=True)
+    subprocess.run(
+        [sys.executable, "-c", RESUME, tmp_path / "run.pt"], cwd=FIXTURES.parent, check=True
+    )
     train(model, optimizer, 3)
     assert_same(torch.load(tmp_path / "run.pt"), model.state_dict())
 

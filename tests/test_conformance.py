@@ -53,7 +53,9 @@ def test_equals_tensorflow_bit_for_bit(target, dtype, nesterov):
     )
     param, accum = start, torch.zeros_like(start)
     for grad, expected in zip(grads, history, strict=True):
-        ops.apply_momentum_(param, grad, accum, **settings, nesterov=nesterov, backend=target.backend)
+        ops.apply_momentum_(
+            param, grad, accum, **settings, nesterov=nesterov, backend=target.backend
+        )
         assert_same(torch.stack([param, accum]), expected)
 
 

@@ -37,7 +37,9 @@ def test_the_step_that_primes_a_checkpoint_keeps_the_penalty_out_of_the_moments(
 def test_a_flattened_state_dict_cannot_lose_the_penalty_in_silence():
     model, penalty, *_ = protected()
     options = StateDictOptions(flatten_optimizer_state_dict=True)
-    saved = get_optimizer_state_dict(model, lk.AdamW(model.parameters(), penalty=penalty), options=options)
+    saved = get_optimizer_state_dict(
+        model, lk.AdamW(model.parameters(), penalty=penalty), options=options
+    )
     fresh = lk.AdamW(model.parameters(), penalty=lk.Penalty(model, 0.0))
     with pytest.raises((ValueError, KeyError), match="penalty"):
         set_optimizer_state_dict(model, fresh, saved, options=options)

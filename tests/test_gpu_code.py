@@ -55,7 +55,9 @@ def check_machine_code(binary, *selection):
     for code in updates:
         name = f"{binary} {code.split()[0]}"
         assert re.search(r"LDG\.E\S*\.128", code) and not re.search(r"\b(LDL|STL)\b", code), name
-        assert re.search(r"STG\.E\S*\.128", code) or re.search("PenaltyValue|SquaredNorm", name), name
+        assert re.search(r"STG\.E\S*\.128", code) or re.search("PenaltyValue|SquaredNorm", name), (
+            name
+        )
     return len(updates)
 
 

@@ -102,7 +102,9 @@ def test_the_expected_fisher_of_a_sequence_sums_over_all_label_sequences():
     joint = (log_p[:, 0, :, None] + log_p[:, 1, None, :]).flatten()
     expected = squared_gradients(model, joint * (joint.detach().exp() / 2).sqrt())
     targets = torch.tensor([[0, 0, -100]] * 2)
-    assert_close(lk.ewc(model, [x], forward=lambda m, x: (m(x), targets), labels="expected"), expected)
+    assert_close(
+        lk.ewc(model, [x], forward=lambda m, x: (m(x), targets), labels="expected"), expected
+    )
 
 
 def test_a_batch_that_cannot_be_cut_into_samples(data):
@@ -215,7 +217,11 @@ X, Y = torch.ones(2, 5), torch.zeros(2)
         ([X.double()], {"log_prob": lambda m, x: m(x)}, "one number for each sample"),
         ([X.double()], {"log_prob": lambda m, x: m(x).sum()}, "samples along dimension 0"),
         ([X.double()], {"forward": lambda m, x: (m(x)[:, :1], Y)}, "no classes"),
-        ([X.double()], {"forward": lambda m, x: m(x).repeat(1, 2000), "labels": "expected"}, "limit"),
+        (
+            [X.double()],
+            {"forward": lambda m, x: m(x).repeat(1, 2000), "labels": "expected"},
+            "limit",
+        ),
     ],
 )
 def test_bad_input_names_the_cause(batches, options, message):

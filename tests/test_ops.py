@@ -23,14 +23,23 @@ def test_opcheck(device):
     rest = ([], 2.0, None, None, False, "auto")
     calls = {
         "apply_momentum_": (*lists(5, device), [], [], [], [0.1, 0.9, 0.0, 0.0, 1.0, 0.0], *rest),
-        "apply_adam_": (*lists(6, device), [], steps(device), [], [0.1, 0.9, 0.9, 0.1, 0.0, 0.0, 0.0], *rest),
+        "apply_adam_": (
+            *lists(6, device),
+            [],
+            steps(device),
+            [],
+            [0.1, 0.9, 0.9, 0.1, 0.0, 0.0, 0.0],
+            *rest,
+        ),
         "add_penalty_grad_": (*lists(4, device), 2.0, None, "auto"),
         "penalty_value": (*lists(3, device), 2.0, "auto"),
         "fold_": (*lists(4, device), 0.5, False, "auto"),
         "squared_norm": (*lists(1, device), "auto"),
     }
     for name, arguments in calls.items():
-        assert set(torch.library.opcheck(getattr(REGISTERED, name), arguments).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(getattr(REGISTERED, name), arguments).values()) == {
+            "SUCCESS"
+        }
 
 
 def test_the_ops_compile_whole_and_a_tensor_lr_does_not_recompile(target):
@@ -98,7 +107,9 @@ def test_bad_input_is_named_before_any_write(message):
 def test_inputs_may_share_memory_and_lists_may_be_empty():
     (param, _), (shared, _) = lists(2)
     expected = param - shared
-    lk.ops.apply_momentum_(param, shared, None, lr=1.0, momentum=0.0, importances=shared, anchors=shared)
+    lk.ops.apply_momentum_(
+        param, shared, None, lr=1.0, momentum=0.0, importances=shared, anchors=shared
+    )
     lk.ops.apply_momentum_([], [], [], lr=1.0, momentum=0.9)
     assert_same(param, expected)
     assert lk.ops.penalty_value([], [], [], strength=1.0) == 0
@@ -120,7 +131,11 @@ def test_a_flat_buffer_trains_like_its_tensors(device):
 
 
 def test_flatten_keeps_values_layouts_and_alignment():
-    values = [torch.randn(3), torch.randn(64), torch.randn(2, 3, 2, 2).to(memory_format=torch.channels_last)]
+    values = [
+        torch.randn(3),
+        torch.randn(64),
+        torch.randn(2, 3, 2, 2).to(memory_format=torch.channels_last),
+    ]
     params = [nn.Parameter(value.bfloat16()) for value in values]
     flat = lk.flatten([*params, params[0]])
     for param, value, view in zip(params, values, flat.views(flat.data), strict=True):

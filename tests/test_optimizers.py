@@ -300,7 +300,9 @@ def test_complex_weights(device, ours, theirs, settings):
     for _ in range(3):
         layer.zero_grad(), twin.zero_grad()
         layer(x).abs().sum().backward()
-        gaps = [(p - a).abs().square().sum() for p, a in zip(twin.parameters(), anchor, strict=True)]
+        gaps = [
+            (p - a).abs().square().sum() for p, a in zip(twin.parameters(), anchor, strict=True)
+        ]
         (twin(x).abs().sum() + sum(gaps)).backward()
         optimizer.step(), reference.step()
     assert_close(layer, twin)

@@ -36,7 +36,9 @@ def assert_equals_in_loss(model, penalty, in_loss, **tolerances):
     torch.testing.assert_close(penalty.value(), in_loss().double(), **tolerances)
 
 
-@pytest.mark.parametrize(("decay", "online"), [(1.0, False), (0.5, False), (0.5, True), (0.0, False)])
+@pytest.mark.parametrize(
+    ("decay", "online"), [(1.0, False), (0.5, False), (0.5, True), (0.0, False)]
+)
 def test_folded_tasks_equal_their_sum(target, decay, online):
     model = mlp(device=target.device)
     penalty, in_loss = lk.Penalty(model, 3.0, backend=target.backend), InLoss(model, 3.0)
@@ -45,7 +47,9 @@ def test_folded_tasks_equal_their_sum(target, decay, online):
         if task:
             del importance[list(importance)[task]]
         penalty.consolidate(importance, decay=decay, online=online)
-        in_loss.tasks = [(p, b * decay, p.data.clone() if online else a) for p, b, a in in_loss.tasks]
+        in_loss.tasks = [
+            (p, b * decay, p.data.clone() if online else a) for p, b, a in in_loss.tasks
+        ]
         in_loss.consolidate(importance)
         wander(model)
     assert_equals_in_loss(model, penalty, in_loss)
@@ -77,7 +81,13 @@ def test_importance_of_any_layout_and_dtype():
     model = mlp()
     penalties = [lk.Penalty(model, 1.0) for _ in range(5)]
     b = torch.randint(3, (7, 5))
-    forms = b.double(), b, b.half().T.contiguous().T, b.float().to_sparse(), b.float().requires_grad_()
+    forms = (
+        b.double(),
+        b,
+        b.half().T.contiguous().T,
+        b.float().to_sparse(),
+        b.float().requires_grad_(),
+    )
     for penalty, form in zip(penalties, forms, strict=True):
         penalty.consolidate({"0.weight": form})
         assert_same(penalty.state_dict()["importance"], {"0.weight": b.double()})
@@ -119,7 +129,9 @@ def test_a_parameter_that_left_must_be_released():
 
 
 def test_names_match_across_wrappers_and_ties():
-    model = nn.ModuleDict({"module": nn.Linear(2, 2, bias=False), "tied": nn.Linear(2, 2, bias=False)})
+    model = nn.ModuleDict(
+        {"module": nn.Linear(2, 2, bias=False), "tied": nn.Linear(2, 2, bias=False)}
+    )
     model.tied.weight = model.module.weight
     names = ("module.weight", "tied.weight", "_orig_mod.module.module.weight", "module.tied.weight")
     for wrapped in (model, torch.compile(model), nn.DataParallel(model)):
@@ -132,7 +144,9 @@ def test_names_match_across_wrappers_and_ties():
 def test_summary():
     model = nn.Linear(2, 2)
     penalty = lk.Penalty(model, 1.0)
-    penalty.consolidate({"weight": torch.tensor([[1.0, 2], [0, 0]]), "bias": torch.tensor([0.5, 0.5])})
+    penalty.consolidate(
+        {"weight": torch.tensor([[1.0, 2], [0, 0]]), "bias": torch.tensor([0.5, 0.5])}
+    )
     model.weight.data += torch.tensor([[2.0, -2], [9, 9]])
     summary = penalty.summary()
     assert summary == {"weight": pytest.approx((0.75, 0.5, 2)), "bias": (0.25, 0, 0)}
@@ -142,7 +156,10 @@ def test_summary():
 @pytest.mark.parametrize(
     ("importance", "message"),
     [
-        *(({"2.bias": torch.tensor([1, bad, 1])}, "'2.bias'.*NaN") for bad in (torch.nan, torch.inf, -1)),
+        *(
+            ({"2.bias": torch.tensor([1, bad, 1])}, "'2.bias'.*NaN")
+            for bad in (torch.nan, torch.inf, -1)
+        ),
         ({"2.bias": torch.full((3,), 1e300, dtype=torch.float64)}, "'2.bias'"),
         ({"2.bias": torch.ones(2)}, r"'2.bias'.*shape \(2,\)"),
         ({"2.bais": torch.ones(3)}, "'2.bais'.*did you mean '2.bias'"),

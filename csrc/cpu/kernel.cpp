@@ -88,7 +88,8 @@ LK_INLINE double run(const Task<Rule> task, L layout, int64_t at, int64_t end) {
   RegisterSum<T> parts[kRegisters] = {};
   for (; at + kRegisters * kWidth <= end; at += kRegisters * kWidth) {
     LK_UNROLL
-    for (int r = 0; r < kRegisters; ++r) visit<Register<T>>(task, layout, at + r * kWidth, parts[r]);
+    for (int r = 0; r < kRegisters; ++r)
+      visit<Register<T>>(task, layout, at + r * kWidth, parts[r]);
   }
   double sum = 0;
   for (; at < end; ++at) visit<Single<T>>(task, layout, at, sum);

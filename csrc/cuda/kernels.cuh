@@ -25,7 +25,8 @@ namespace lk::cuda {
 
 constexpr int kThreads = TUNE_THREADS;
 
-// Spans travel as kernel arguments: that needs no pinned memory, and a CUDA graph keeps its own copy.
+// Spans travel as kernel arguments: that needs no pinned memory, and a CUDA graph keeps its own
+// copy.
 template <int kCapacity>
 struct Parcel {
   Call call;
@@ -102,8 +103,8 @@ __device__ const Task<Rule>& owner(const Task<Rule>* tasks, int count, int64_t c
 
 template <class Rule, class L>
 __global__ void __launch_bounds__(kThreads, TUNE_MINB)
-    update(const Task<Rule>* __restrict__ tasks, int count, L layout, int chunk_size, int64_t chunks,
-           double* partial_sums) {
+    update(const Task<Rule>* __restrict__ tasks, int count, L layout, int chunk_size,
+           int64_t chunks, double* partial_sums) {
   using T = typename L::T;
   constexpr int N = 16 / L::kNarrowest;
   double sum = 0;

@@ -88,7 +88,9 @@ def accumulate(total: Tensor, factors: Sequence[Factor], power: int) -> None:
     if not others and lookup is None and outer.left.shape[1] == 1:
         # One row for each sample: the power of an outer product is the product of the powers.
         left, right = (t[:, 0].to(total.dtype) for t in outer)
-        total.addmm_(*((left.abs().T, right.abs()) if power == 1 else (left.square().T, right.square())))
+        total.addmm_(
+            *((left.abs().T, right.abs()) if power == 1 else (left.square().T, right.square()))
+        )
     elif not others and outer is None:
         _accumulate_rows(total, lookup, power)
     else:

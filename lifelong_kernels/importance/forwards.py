@@ -33,7 +33,9 @@ def run(forward: Forward, model: nn.Module, batch: Any) -> Result:
     output, targets = returned if paired else (returned, None)
     output = _logits(output)
     if not (isinstance(output, Tensor) and output.is_floating_point() and output.dim()):
-        kind = f"{output.dtype} {tuple(output.shape)}" if isinstance(output, Tensor) else type(output)
+        kind = (
+            f"{output.dtype} {tuple(output.shape)}" if isinstance(output, Tensor) else type(output)
+        )
         raise ValueError(
             f"the output must be a floating-point tensor with samples along dimension 0, not {kind};"
             " pass forward=, which returns output or (output, targets)"

@@ -64,7 +64,10 @@ def uses_by_parameter(
 
 
 def _follow(
-    graph: Mapping[Node, list[tuple[Node, int]]], source: Node, views: tuple[Any, ...], transposed: bool
+    graph: Mapping[Node, list[tuple[Node, int]]],
+    source: Node,
+    views: tuple[Any, ...],
+    transposed: bool,
 ) -> Iterable[Use | None]:
     """Walks from a parameter through whatever only rearranges it."""
     operand = shape_of(source)

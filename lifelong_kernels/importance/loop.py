@@ -19,7 +19,9 @@ class Cotangents(NamedTuple):
     of: Callable[[slice], Iterator[Tensor]]  # for a range of samples
 
 
-def backward(output: Tensor, cotangent: Tensor, params: Sequence[Tensor], opaque: bool, keep: bool = True) -> None:
+def backward(
+    output: Tensor, cotangent: Tensor, params: Sequence[Tensor], opaque: bool, keep: bool = True
+) -> None:
     """Fills `.grad`. Python's autograd functions may run a backward pass of their own inside, as
     reentrant checkpointing does, and so with one of them (`opaque`) nothing can be left out."""
     with torch.autocast(output.device.type, enabled=False):
@@ -54,7 +56,11 @@ def _alone(data: Any, n: int, output: Tensor, rerun: Callable[[Any], Result]) ->
     """The output for sample `n` on its own, if cutting it out of the batch reproduces it."""
 
     def cut(item: Any) -> Any:
-        return item[n : n + 1] if isinstance(item, Tensor) and item.shape[:1] == output.shape[:1] else item
+        return (
+            item[n : n + 1]
+            if isinstance(item, Tensor) and item.shape[:1] == output.shape[:1]
+            else item
+        )
 
     if len(output) == 1:
         return output

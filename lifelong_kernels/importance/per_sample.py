@@ -100,7 +100,9 @@ def _single(cotangent: Tensor) -> loop.Cotangents:
 def _ones(batch: Batch) -> loop.Cotangents:
     output = batch.result.output
     if output.numel() != len(output):
-        raise ValueError(f"log_prob must give one number for each sample, not {tuple(output.shape)}")
+        raise ValueError(
+            f"log_prob must give one number for each sample, not {tuple(output.shape)}"
+        )
     return _single(masked(torch.ones_like(output), batch.taken))
 
 
@@ -130,16 +132,20 @@ def _softmax_scores(
 def _true_classes(result: forwards.Result) -> Tensor:
     output, targets = result
     if targets is None:
-        raise ValueError("labels='true' needs targets, and the batch has none; try labels='sampled'")
+        raise ValueError(
+            "labels='true' needs targets, and the batch has none; try labels='sampled'"
+        )
     if targets.shape != output.shape[:-1]:
         raise ValueError(
             f"targets of shape {tuple(targets.shape)} are not one class for each row of the output, "
             f"of shape {tuple(output.shape)}; for other likelihoods pass log_prob="
         )
     classes = targets.long()
-    if ((classes != targets) | (classes < 0) | (classes >= output.shape[-1])).logical_and(
-        classes != forwards.IGNORED
-    ).any():
+    if (
+        ((classes != targets) | (classes < 0) | (classes >= output.shape[-1]))
+        .logical_and(classes != forwards.IGNORED)
+        .any()
+    ):
         raise ValueError(f"targets must be classes from 0 to {output.shape[-1] - 1}, or -100")
     return classes.clamp(min=0)
 

@@ -17,7 +17,16 @@ from torch.autograd.graph import GradientEdge
 from .graph import Node, Use, shape_of
 from .layers import BySample
 
-_ROUTING = ("Index", "Gather", "Scatter", "Take", "Sort", "Topk", "MaskedSelect", "RepeatInterleave")
+_ROUTING = (
+    "Index",
+    "Gather",
+    "Scatter",
+    "Take",
+    "Sort",
+    "Topk",
+    "MaskedSelect",
+    "RepeatInterleave",
+)
 
 
 def listen(

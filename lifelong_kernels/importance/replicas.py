@@ -60,7 +60,9 @@ def gather(model: nn.Module, undo: ExitStack) -> dict[Tensor, Tensor]:
                 undo.callback(module._parameters.__setitem__, name, param)
         for attribute in ("_forward_pre_hooks", "_forward_hooks"):
             hooks = getattr(module, attribute)
-            others = type(hooks)((key, hook) for key, hook in hooks.items() if not _is_fsdp_hook(hook))
+            others = type(hooks)(
+                (key, hook) for key, hook in hooks.items() if not _is_fsdp_hook(hook)
+            )
             setattr(module, attribute, others)
             undo.callback(setattr, module, attribute, hooks)
     return stand_ins

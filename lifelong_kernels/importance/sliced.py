@@ -87,7 +87,10 @@ def _add_pass(
     importances: dict[Tensor, Tensor], directions: Tensor, stream: Iterable[Batch], survey: Survey
 ) -> None:
     sums = [
-        {p: torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32)) for p in importances}
+        {
+            p: torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32))
+            for p in importances
+        }
         for _ in directions
     ]
     count = 0

@@ -28,7 +28,11 @@ class Survey:
         if not self._originals:
             raise ValueError("the model has no trainable parameter")
         first = next(iter(self._originals.values()))
-        device = torch.device(first.device_mesh.device_type) if shards.is_sharded(first) else first.device  # type: ignore[attr-defined]
+        device = (
+            torch.device(first.device_mesh.device_type)
+            if shards.is_sharded(first)
+            else first.device
+        )  # type: ignore[attr-defined]
         self.replicas = replicas.Replicas(model, group, device)
         stand_ins = replicas.gather(model, undo)
         self.model = shards.unwrap(model)
@@ -48,7 +52,9 @@ class Survey:
     def zeros(self) -> dict[Tensor, Tensor]:
         """A sum for each parameter, in at least float32."""
         return {
-            p: torch.zeros(p.shape, dtype=torch.promote_types(p.real.dtype, torch.float32), device=p.device)
+            p: torch.zeros(
+                p.shape, dtype=torch.promote_types(p.real.dtype, torch.float32), device=p.device
+            )
             for p in self.params
         }
 
@@ -57,7 +63,9 @@ class Survey:
     ) -> Iterator[Batch]:
         """One pass over the data, with the model run on each batch."""
         if isinstance(batches, Tensor | Mapping):
-            raise TypeError("batches must be an iterable of batches; for a single one, pass [batch]")
+            raise TypeError(
+                "batches must be an iterable of batches; for a single one, pass [batch]"
+            )
         if max_samples is not None and max_samples < 1:
             raise ValueError(f"max_samples must be at least 1, not {max_samples}")
         limit = sys.maxsize if max_samples is None else self.replicas.share(max_samples)
@@ -71,7 +79,9 @@ class Survey:
                 taken = torch.ones(size, dtype=torch.bool, device=result.output.device)
             if taken is not None and size:
                 counts = taken.reshape(size, -1).any(1).cumsum(0)
-                taken = taken & (counts <= limit - self.samples).reshape(-1, *[1] * (taken.dim() - 1))
+                taken = taken & (counts <= limit - self.samples).reshape(
+                    -1, *[1] * (taken.dim() - 1)
+                )
                 size = min(int(counts[-1]), limit - self.samples)
             self.samples += size
             if size:

@@ -58,7 +58,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     ) -> None:
         if penalty is not None and not isinstance(penalty, Penalty):
             raise TypeError(f"penalty must be an lk.Penalty, not {type(penalty).__name__}")
-        if max_grad_norm not in (None, torch.inf) and not check_number("max_grad_norm", max_grad_norm):
+        if max_grad_norm not in (None, torch.inf) and not check_number(
+            "max_grad_norm", max_grad_norm
+        ):
             raise ValueError("max_grad_norm must be above 0, or None for no clipping")
         self.penalty: Penalty | None = None
         self.max_grad_norm = max_grad_norm
@@ -124,7 +126,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             for _, group, param in active
         ]
         members = []
-        for (position, group, param), entry in zip(active, state.build(wanted, copy=False), strict=True):
+        for (position, group, param), entry in zip(
+            active, state.build(wanted, copy=False), strict=True
+        ):
             if entry:
                 self.state[param].update(entry)
             if state.CORRECTION not in entry:

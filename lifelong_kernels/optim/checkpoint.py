@@ -12,18 +12,24 @@ FORMAT_KEY = "lifelong_format"
 
 
 def complete(optimizer: Any, packed: dict[str, Any]) -> None:
-    """Adds the penalty to a new state dict."""
-    if optimizer.penalty is None:
-        return
-    # torch.optim.Adam takes any entry for a complete one, so each that gets the penalty must be.
-    wanted = {
-        key: state.slots_for(param, optimizer.needs(group), optimizer.compact, {})
-        for group, saved in zip(optimizer.param_groups, packed["param_groups"], strict=True)
-        for key, param in zip(saved["params"], group["params"], strict=True)
-        if param.requires_grad and not packed["state"].get(key)
-    }
+    """Brings a new state dict up to date with the parameters, and adds the penalty."""
+    wanted = {}
+    for group, saved in zip(optimizer.param_groups, packed["param_groups"], strict=True):
+        for key, param in zip(saved["params"], group["params"], strict=True):
+            entry = packed["state"].get(key, {})
+            grown = any(entry.get(m, param).shape != param.shape for m in _shaped(optimizer))
+            # torch.optim.Adam takes any entry for a complete one, so one with a penalty must be.
+            if grown or (optimizer.penalty and param.requires_grad and not entry):
+                needs = optimizer.needs(group)
+                wanted[key] = state.slots_for(param, needs, optimizer.compact, entry)
     packed["state"].update(zip(wanted, state.build([*wanted.values()], copy=True), strict=True))
-    saving.embed(optimizer.penalty, optimizer, packed)
+    if optimizer.penalty:
+        saving.embed(optimizer.penalty, optimizer, packed)
+
+
+def _shaped(optimizer: Any) -> tuple[str, ...]:
+    """The keys of the state that has its parameter's shape."""
+    return *optimizer.moments, state.CORRECTION
 
 
 class Load:
@@ -42,7 +48,9 @@ class Load:
             for key in saved["params"]:
                 if entry := rest["state"].get(key):
                     needs = _check_entry(optimizer, groups[-1], key, entry, params[key])
-                    wanted[params[key]] = state.slots_for(params[key], needs, optimizer.compact, entry)
+                    wanted[params[key]] = state.slots_for(
+                        params[key], needs, optimizer.compact, entry
+                    )
         self._state = dict(zip(wanted, state.build([*wanted.values()], copy=True), strict=True))
         self._rates = [group["lr"] for group in optimizer.param_groups]
         return {"state": {}, "param_groups": groups}
@@ -71,7 +79,7 @@ def _check_entry(
 ) -> state.Needs:
     """Returns what must be kept of a parameter's saved state."""
     label = f"the saved state of parameter {key!r}"
-    if unknown := entry.keys() - {*optimizer.moments, state.STEP, state.CORRECTION}:
+    if unknown := entry.keys() - {*_shaped(optimizer), state.STEP}:
         raise ValueError(f"{label} has {min(unknown)!r}, which {type(optimizer).__name__} does not")
     if missing := [field for field in optimizer.required_state if entry.get(field) is None]:
         raise ValueError(f"{label} is incomplete: it has no {missing[0]!r}")
@@ -80,6 +88,8 @@ def _check_entry(
             if torch.as_tensor(value).numel() != 1 or not 0 <= float(value) < torch.inf:
                 raise ValueError(f"{label} has the step count {value}")
         elif value is not None and getattr(value, "shape", None) != param.shape:
-            raise ValueError(f"{label} has no {field} of the parameter's shape {tuple(param.shape)}")
+            raise ValueError(
+                f"{label} has no {field} of the parameter's shape {tuple(param.shape)}"
+            )
     moments = tuple(field for field in optimizer.moments if entry.get(field) is not None)
     return state.Needs(moments, state.STEP in entry or optimizer.needs(group).step)

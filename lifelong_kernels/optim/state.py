@@ -23,7 +23,9 @@ def slots_for(
 ) -> dict[str, buffers.Slot]:
     """The state that `param` needs, holding what `entry` has of it."""
     if not (param.is_floating_point() or param.is_complex()):
-        raise ValueError(f"a parameter of shape {tuple(param.shape)} is {param.dtype}, not floating")
+        raise ValueError(
+            f"a parameter of shape {tuple(param.shape)} is {param.dtype}, not floating"
+        )
     dtype = buffers.state_dtype(param, compact)
     slots = {key: buffers.Slot(param, dtype, entry.get(key)) for key in needs.moments}
     if param.itemsize == 2 and not compact:

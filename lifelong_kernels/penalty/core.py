@@ -68,7 +68,9 @@ class Penalty:
         for home, entries in by_home(bound):
             # One call for each tensor, so that a conversion's scratch memory is one tensor's.
             leftovers = [self._fold(e, additions.get(e.name), decay, online) for e in entries]
-            for entry, new in zip(entries, home.reduce(torch.stack(leftovers)).tolist(), strict=True):
+            for entry, new in zip(
+                entries, home.reduce(torch.stack(leftovers)).tolist(), strict=True
+            ):
                 old = 0.0 if online else decay * self.terms[entry.name].constant
                 self.terms[entry.name] = Term(entry.importance, entry.anchor, old + new)
         self.version += 1

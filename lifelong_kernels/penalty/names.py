@@ -31,6 +31,10 @@ class Names:
         while name not in self._aliases and name.startswith("module."):
             name = name.removeprefix("module.")
         if name not in self._aliases:
-            hint = "".join(f"; did you mean {c!r}?" for c in get_close_matches(name, self._aliases, 1))
-            raise ValueError(f"{argument} names {given!r}, which is no parameter of the model{hint}")
+            hint = "".join(
+                f"; did you mean {c!r}?" for c in get_close_matches(name, self._aliases, 1)
+            )
+            raise ValueError(
+                f"{argument} names {given!r}, which is no parameter of the model{hint}"
+            )
         return self._aliases[name]

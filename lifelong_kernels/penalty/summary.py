@@ -31,7 +31,9 @@ def summarize(bound: Sequence[Bound]) -> Summary:
     for entry in bound:
         param, importance, anchor = map(shards.local, entry[1:])
         protected = importance != 0
-        gap = (param.to(torch.promote_types(anchor.dtype, torch.float32)) - anchor).abs() * protected
+        gap = (
+            param.to(torch.promote_types(anchor.dtype, torch.float32)) - anchor
+        ).abs() * protected
         parts = (importance.real, protected, gap.square_())
         local = torch.stack([part.sum(dtype=torch.float64) for part in parts])
         sums.append(shards.Home.of(entry.param).reduce(local).tolist())

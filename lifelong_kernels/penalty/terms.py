@@ -66,7 +66,9 @@ def check_values(tensors: Mapping[str, Tensor], *, signed: bool = False) -> None
         for row, i in zip(extremes, positions, strict=True):
             part = shards.local(values[i]).detach()
             if part.numel():
-                row.copy_(torch.stack((torch.view_as_real(part) if part.is_complex() else part).aminmax()))
+                row.copy_(
+                    torch.stack((torch.view_as_real(part) if part.is_complex() else part).aminmax())
+                )
         limit = torch.finfo(torch.float32).max
         good = (extremes[:, 0] >= (-limit if signed else 0)) & (extremes[:, 1] <= limit)
         for i, fine in zip(positions, home.reduce(good.int(), "MIN").tolist(), strict=True):
@@ -86,7 +88,9 @@ def read_importance(importance: Any, names: Names) -> dict[str, Tensor]:
         for given, tensor in importance.items():
             name, label = names.resolve(given, "importance"), f"importance[{given!r}]"
             if name in found:
-                raise ValueError(f"importance names the parameter {name!r} twice, once as {given!r}")
+                raise ValueError(
+                    f"importance names the parameter {name!r} twice, once as {given!r}"
+                )
             if not isinstance(tensor, Tensor) or tensor.is_complex():
                 raise TypeError(f"{label} must be a real tensor")
             if tensor.shape != names.params[name].shape:

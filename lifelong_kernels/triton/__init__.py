@@ -37,7 +37,11 @@ def constants(name: str, layout: int, sums: bool) -> tuple[dict[str, Any], dict[
         "SUMS": sums,
         "LAYOUT": layout,
         "CHUNK": SUM_CHUNK if sums else CHUNK,
-        "BLOCK": WIDTH * WARPS * 32 * 16 // narrowest,  # 16 bytes per thread of the narrowest stream
+        "BLOCK": WIDTH
+        * WARPS
+        * 32
+        * 16
+        // narrowest,  # 16 bytes per thread of the narrowest stream
         "TAIL": WARPS * 32 * 2,
         "num_warps": WARPS,
     }
@@ -58,4 +62,6 @@ def walk(name: str, records: bytearray, launches: list[tuple[int, ...]], device:
         for_prepare, for_update = constants(name, layout, partial_sums != 0)
         kernels.prepare[(spans,)](table, tasks, first, **for_prepare)
         if blocks:
-            kernels.update[(blocks,)](table, tasks, first, spans, chunks, partial_sums, **for_update)
+            kernels.update[(blocks,)](
+                table, tasks, first, spans, chunks, partial_sums, **for_update
+            )

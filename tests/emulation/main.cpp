@@ -8,8 +8,8 @@
 
 #include "cpu/kernel.h"
 #include "cuda/walker.h"
-#include "storage.h"
 #include "rules.h"
+#include "storage.h"
 
 using namespace lk;
 
@@ -44,7 +44,11 @@ struct Data {
           const double wide = (random() % 4096) / 4096.0;
           const float single = wide;
           const uint16_t half = to_word<uint32_t>(format, single) >> 16;
-          memcpy(data + i * bytes, bytes == 8 ? (void*)&wide : bytes == 4 ? (void*)&single : (void*)&half, bytes);
+          memcpy(data + i * bytes,
+                 bytes == 8   ? (void*)&wide
+                 : bytes == 4 ? (void*)&single
+                              : (void*)&half,
+                 bytes);
         }
         span.data[s] = data;
         span.layout.add(s, format);
@@ -80,7 +84,8 @@ bool matches(const char* name, const std::vector<Shape>& shapes, std::vector<dou
 
 int main() {
   std::vector<Shape> shapes;
-  for (uint32_t formats : {0x111111, 0x1111, 0x222222, 0x5111133, 0x5111144, 0x10333333, 0x10333311}) {
+  for (uint32_t formats :
+       {0x111111, 0x1111, 0x222222, 0x5111133, 0x5111144, 0x10333333, 0x10333311}) {
     for (int64_t size : {0, 1, 7, 8, 9, 0, 1023, 4096, 4097, 40001, 0}) {
       for (int offset : {0, 1}) shapes.push_back({size, formats, offset});
     }

@@ -1,0 +1,158 @@
+"""Times every public call but the estimators beside the nearest PyTorch, to find slow corners.
+
+The shapes are not those of any model, and not the ones that the kernels were tuned on.
+"""
+
+import io
+import subprocess
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+import lifelong_kernels as lk
+from lifelong_kernels.timing import Action, interleaved
+
+from . import peers, report
+from .problem import STRENGTH, Problem
+from .shapes import shapes_of
+
+Case = tuple[str, Action, list[Action]]  # a name, ours, and the peers
+SHAPES = ["1x1000", "1x100003", "1x1e7", "300x1001", "100x300007", "10000x101"]
+OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
+    "SGD": ("SGD", {}),
+    "SGD, momentum": ("SGD", {"momentum": 0.9}),
+    "SGD, all options": (
+        "SGD",
+        {"momentum": 0.9, "dampening": 0.1, "weight_decay": 0.1, "maximize": True},
+    ),
+    "Adam, decay": ("Adam", {"weight_decay": 0.1}),
+    "AdamW": ("AdamW", {}),
+}
+
+
+def versus_stock(name: str, params: Any, kind: str, **options: Any) -> Case:
+    def step(library: Any, **mode: Any) -> Action:
+        return getattr(library, kind)(params(), 1e-5, **options, **mode).step  # type: ignore[no-any-return]
+
+    modes = ({"foreach": False}, {"foreach": True}, {"fused": True})
+    return name, step(lk), [step(torch.optim, **mode) for mode in modes]
+
+
+def optimizer_cases(problem: Problem) -> Iterator[Case]:
+    for name, (kind, options) in OPTIONS.items():
+        yield versus_stock(name, lambda: problem.params, kind, **options)
+    groups = lambda: [{"params": [param]} for param in problem.params]  # noqa: E731
+    yield versus_stock("AdamW, a group each", groups, "AdamW")
+    for dtype in (torch.float64, torch.bfloat16, torch.float16):
+        other = Problem(problem.shapes, problem.device, dtype)
+        for kind, options in (("SGD", {"momentum": 0.9}), ("AdamW", {})):
+            yield versus_stock(f"{kind}, {str(dtype)[6:]}", other.model.parameters, kind, **options)
+            if dtype == torch.bfloat16:
+                compact = getattr(lk, kind)(other.params, 1e-5, **options, compact=True).step
+                yield (
+                    f"{kind}, compact",
+                    compact,
+                    versus_stock("", other.model.parameters, kind, **options)[2],
+                )
+    convs = Problem([(max(s[0] // 72, 1), 8, 3, 3) for s in problem.shapes], problem.device)
+    convs.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    yield versus_stock("AdamW, channels_last", convs.model.parameters, "AdamW")
+
+    idle = Problem(problem.shapes, problem.device)
+    case = versus_stock("SGD, long idle", idle.model.parameters, "SGD", momentum=0.9)
+    torch._foreach_mul_(idle.grads, 1e-38)  # the momentum that some 800 idle steps leave
+    for step in (case[1], *case[2]):
+        step()
+    torch._foreach_zero_(idle.grads)
+    yield case
+
+
+def penalty_cases(problem: Problem) -> Iterator[Case]:
+    params, grads, b, anchors = problem.params, problem.grads, problem.importances, problem.anchors
+    data, named = [p.detach() for p in params], {str(i): t for i, t in enumerate(b)}
+    adders = [
+        torch.no_grad()(make(problem)) for make in (peers.add_in_a_loop, peers.add_with_foreach)
+    ]
+    eager = [
+        peers.eager(problem, "SGD", make) for make in (peers.add_in_a_loop, peers.add_with_foreach)
+    ]
+    penalty, pair = problem.penalty(), {"importances": b, "anchors": anchors, "strength": STRENGTH}
+
+    def value() -> None:
+        gaps = torch._foreach_sub(data, anchors)
+        torch.stack([(w * gap).dot(gap) for w, gap in zip(b, gaps, strict=True)]).sum()
+
+    accums = [torch.zeros_like(t) for t in data]
+    op = partial(lk.ops.apply_momentum_, params, grads, accums, **pair, **peers.SETTINGS["SGD"])  # type: ignore[arg-type]
+    yield "ops.apply_momentum_", op, eager
+    yield "ops.add_penalty_grad_", partial(lk.ops.add_penalty_grad_, params, grads, **pair), adders  # type: ignore[arg-type]
+    yield "ops.penalty_value", partial(lk.ops.penalty_value, params, **pair), [value]  # type: ignore[arg-type]
+    yield (
+        "ops.squared_norm",
+        partial(lk.ops.squared_norm, grads),
+        [partial(nn.utils.get_total_norm, grads, foreach=True)],
+    )
+    yield "value", penalty.value, [value]
+    yield "add_to_grads", penalty.add_to_grads, adders
+    stock = torch.optim.SGD(params, **peers.SETTINGS["SGD"], fused=True)
+    problem.penalty().attach(stock)
+    yield "attach", stock.step, eager
+
+    totals, centres = [t.clone() for t in b], [t.clone() for t in anchors]
+
+    def fold() -> None:  # with no checks, and no constant
+        torch._foreach_add_(totals, b)
+        torch._foreach_lerp_(centres, data, torch._foreach_div(b, totals))
+
+    yield "consolidate", partial(penalty.consolidate, named), [fold]
+
+
+def state_cases(problem: Problem) -> Iterator[Case]:
+    def save(optimizer: torch.optim.Optimizer) -> bytes:
+        torch.save(optimizer.state_dict(), file := io.BytesIO())
+        return file.getvalue()
+
+    def load(optimizer: torch.optim.Optimizer, saved: bytes) -> None:
+        optimizer.load_state_dict(torch.load(io.BytesIO(saved)))
+
+    ours, theirs = lk.AdamW(problem.params), torch.optim.AdamW(problem.params)
+    ours.step(), theirs.step()
+    yield "save", partial(save, ours), [partial(save, theirs)]
+    yield "load", partial(load, ours, save(ours)), [partial(load, theirs, save(theirs))]
+
+    @torch.no_grad()
+    def flatten() -> None:
+        for tensors in (problem.params, problem.grads):
+            nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(tensors), tensors)
+
+    yield "flatten", partial(lk.flatten, problem.params), [flatten]
+
+
+def main() -> None:
+    parser = report.parser(__doc__, "calls", rounds=5)
+    parser.add_argument("--shapes", nargs="+", default=SHAPES, help=shapes_of.__doc__)
+    args = parser.parse_args()
+    out = report.Report(args.csv, args.device)
+
+    def measure(shapes: str, name: str, ours: Action, others: list[Action]) -> None:
+        actions = {str(i): action for i, action in enumerate([ours, *others])}
+        own, *rest = (t.total for t in interleaved(actions, args.device, args.rounds).values())
+        out.add(shapes=shapes, call=name, ms=own, best_peer_ms=min(rest), ratio=min(rest) / own)
+
+    imports = [
+        partial(subprocess.run, [sys.executable, "-c", f"import {n}"])
+        for n in (lk.__name__, "torch")
+    ]
+    measure("-", "import", imports[0], [imports[1]])
+    for shapes in args.shapes:
+        for cases in (optimizer_cases, penalty_cases, state_cases):
+            for case in cases(Problem(shapes_of(shapes), args.device)):
+                measure(shapes, *case)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""The code in the docs runs, and the recipes do what they say with the real clients."""
+
+import copy
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from architectures import VOCABULARY, llama_model
+from oracle import assert_same
+from training import weights
+
+ROOT = Path(__file__).parent.parent
+PAGES = [
+    ROOT / "README.md",
+    *sorted(set((ROOT / "docs").glob("*.md")) - {ROOT / "docs/recipes.md"}),
+]
+
+
+def blocks(text):
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p.read_text())], ids=lambda p: p.name)
+def test_a_pages_blocks_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in blocks(page.read_text()):
+        exec(block, names)
+    assert "lk" in names
+
+
+def run_recipe(heading, model, **names):
+    ids = torch.randint(1, VOCABULARY, (64, 6), generator=torch.Generator().manual_seed(0))
+    batches = [{"input_ids": part, "labels": part} for part in ids.split(16)]
+    names |= {
+        "model": copy.deepcopy(model),
+        "old_batches": batches[:1],
+        "new_batches": torch.utils.data.DataLoader(batches[1:], batch_size=None),
+        "new_data": [{"input_ids": row, "labels": row} for row in ids],
+        "tasks": [batches[:2], batches[2:]],
+    }
+    (code,) = blocks(
+        (ROOT / "docs/recipes.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    )
+    exec(code, names)
+    return names
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("heading", "halfway"),
+    [("Hugging Face Trainer", "checkpoint-2"), ("Lightning", "epoch=0.ckpt")],
+)
+def test_a_trainer_resumes_bit_for_bit(heading, halfway, dtype, tmp_path):
+    pytest.importorskip("lightning")
+    model = llama_model().to(dtype)
+    whole = run_recipe(heading, model, folder=str(tmp_path / "a"), checkpoint=None)
+    saved = str(tmp_path / "a" / halfway)
+    resumed = run_recipe(heading, model, folder=str(tmp_path / "b"), checkpoint=saved)
+    values = [(run.get("penalty") or run["task"].penalty).value() for run in (whole, resumed)]
+    assert values[0] == values[1] > 0
+    assert_same(weights(resumed["model"]), weights(whole["model"]))
+
+
+def test_lora_protects_its_factors_and_nothing_else():
+    run = run_recipe("PEFT LoRA", llama_model())
+    factors = {name for name, _ in run["model"].named_parameters() if "lora_" in name}
+    assert set(run["penalty"].summary()) == factors and len(run["optimizer"].state) == len(factors)
+    assert run["penalty"].value() > 0
+
+
+def test_mixed_precision():
+    run = run_recipe("Mixed precision and clipping", llama_model())
+    assert 0 < run["optimizer"].grad_norm < 100 and run["penalty"].value() > 0
+
+
+def test_the_digits_example_forgets_less_with_each_method(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", "--plot", str(tmp_path / "plot.png")])
+    runpy.run_path(str(ROOT / "examples/permuted_digits.py"), run_name="__main__")
+    unprotected, *kept = map(float, re.findall(r"([\d.]+)%\n", capsys.readouterr().out))
+    assert len(kept) == 3 and min(kept) > unprotected + 10
+    assert (tmp_path / "plot.png").stat().st_size
+
+
+def test_the_self_check_passes(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_module("lifelong_kernels", run_name="__main__")
+    assert "native on cpu: ok" in capsys.readouterr().out
