@@ -107,12 +107,12 @@ def write_build_file(path: Path, target: Path) -> None:
         return ninja.escape(shlex.join(words))
 
     with path.open("w") as file:
-        build = ninja.Writer(file)
+        build = ninja.Writer(file)  # type: ignore[arg-type]
         build.rule("compile", "$tool -MD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
         build.rule("link", f"{quoted(compiler)} -shared $in -o $out {quoted(libraries)}")
         for name, (source, tool) in units.items():
-            build.build(name, "compile", str(source), variables={"tool": quoted(tool)})
-        build.build(str(target), "link", list(units))
+            build.build([name], "compile", [str(source)], variables={"tool": quoted(tool)})
+        build.build([str(target)], "link", list(units))
 
 
 class BuildWithNinja(build_ext):

@@ -36,7 +36,7 @@ OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
 
 def versus_stock(name: str, params: Any, kind: str, **options: Any) -> Case:
     def step(library: Any, **mode: Any) -> Action:
-        return getattr(library, kind)(params(), 1e-5, **options, **mode).step  # type: ignore[no-any-return]
+        return getattr(library, kind)(params(), 1e-5, **options, **mode).step
 
     modes = ({"foreach": False}, {"foreach": True}, {"fused": True})
     return name, step(lk), [step(torch.optim, **mode) for mode in modes]
@@ -59,7 +59,7 @@ def optimizer_cases(problem: Problem) -> Iterator[Case]:
                     versus_stock("", other.model.parameters, kind, **options)[2],
                 )
     convs = Problem([(max(s[0] // 72, 1), 8, 3, 3) for s in problem.shapes], problem.device)
-    convs.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    convs.model.to(memory_format=torch.channels_last)
     yield versus_stock("AdamW, channels_last", convs.model.parameters, "AdamW")
 
     idle = Problem(problem.shapes, problem.device)

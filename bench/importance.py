@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 from fnmatch import fnmatch
 from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -73,7 +74,7 @@ def vmap(model: nn.Module, data: list[Batch], method: str) -> Sums:
 
 
 @cache
-def _extended(model: nn.Module) -> nn.Module:
+def _extended(model: nn.Module) -> Any:
     from backpack import extend
 
     if isinstance(model, Logits):
@@ -83,7 +84,7 @@ def _extended(model: nn.Module) -> nn.Module:
         if isinstance(module, nn.ReLU):
             module.inplace = False
     # Its converter rewrites residual connections, which its hooks cannot follow.
-    return extend(twin, use_converter=not isinstance(model, nn.Sequential)).eval()  # type: ignore[no-any-return]
+    return extend(twin, use_converter=not isinstance(model, nn.Sequential)).eval()
 
 
 def with_backpack(model: nn.Module, data: list[Batch], method: str) -> Sums:
@@ -162,7 +163,9 @@ def main() -> None:
             times = interleaved(runs, args.device, args.rounds)
             for contender, time in times.items():
                 out.add(
-                    model=name, method=method, contender=contender,
+                    model=name,
+                    method=method,
+                    contender=contender,
                     ms=time.total / len(data),
                     ratio=time.total / times["lk"].total,
                     peak_mb=machine.peak_megabytes(runs[contender], args.device),

@@ -44,6 +44,6 @@ def peak_megabytes(action: Action, device: torch.device) -> float:
         return (torch.cuda.max_memory_allocated(device) - before) / 1e6
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         action()
-    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]  # type: ignore[union-attr]
+    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
     sizes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
     return max(accumulate(sizes, initial=0)) / 1e6

@@ -119,9 +119,7 @@ def best(results: Results, method: str) -> Run:
 
 def show(results: Results, run: Run) -> None:
     score, error = over_seeds(results, run, 1)
-    print(
-        f"{run.method:12} strength {run.strength:<8g} lr {run.lr:<7g} test {score:.2f} ± {error:.2f}"
-    )
+    print(f"{run.method:12} strength {run.strength:<8g} lr {run.lr:<7g} {score:.2f} ± {error:.2f}")
 
 
 def plot(results: Results, methods: Sequence[str], title: str, path: Path) -> None:

@@ -26,7 +26,7 @@ def _cnn() -> nn.Module:
 def _resnet18() -> nn.Module:
     from torchvision.models import resnet18
 
-    return resnet18(num_classes=10)  # type: ignore[no-any-return]
+    return resnet18(num_classes=10)
 
 
 class Logits(nn.Module):
@@ -37,7 +37,7 @@ class Logits(nn.Module):
         self.model = model
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.model(ids, use_cache=False).logits  # type: ignore[no-any-return]
+        return self.model(ids, use_cache=False).logits
 
 
 def gpt2(layers: int) -> nn.Module:

@@ -18,7 +18,7 @@ MAX_NORM = 1.0
 
 
 def stock(problem: Problem, kind: str, **mode: Any) -> Action:
-    return getattr(torch.optim, kind)(problem.params, **SETTINGS[kind], **mode).step  # type: ignore[no-any-return]
+    return getattr(torch.optim, kind)(problem.params, **SETTINGS[kind], **mode).step
 
 
 def in_the_loss(problem: Problem, kind: str, tasks: int) -> Action:
@@ -29,8 +29,8 @@ def in_the_loss(problem: Problem, kind: str, tasks: int) -> Action:
     update = stock(problem, kind, fused=True)
 
     def step() -> None:
-        loss = sum((b * (p - a) ** 2).sum() for p, b, a in triples)
-        (STRENGTH * loss).backward()  # type: ignore[attr-defined]
+        loss = torch.stack([(b * (p - a) ** 2).sum() for p, b, a in triples]).sum()
+        (STRENGTH * loss).backward()
         update()
 
     return step

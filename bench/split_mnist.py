@@ -30,7 +30,7 @@ def train(run: Run, folder: Path) -> mnist.Scores:
         return split[0][classes // 2 == task], classes[classes // 2 == task] % 2
 
     def head(model: nn.Module, x: Tensor, task: int) -> Tensor:
-        return model(x)[:, 2 * task : 2 * task + 2]  # type: ignore[no-any-return]
+        return model(x)[:, 2 * task : 2 * task + 2]
 
     for task in range(5):
         x, y = part(splits.train, task)

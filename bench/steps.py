@@ -36,7 +36,7 @@ def ours(suite: str, dtype: torch.dtype = torch.float32, **options: Any) -> Cont
         penalty = problem.penalty(compact) if "penalty" in extras else None
         clip = peers.MAX_NORM if "clip" in extras else None
         settings = {**peers.SETTINGS[kind], "penalty": penalty, "max_grad_norm": clip, **options}
-        return getattr(lk, kind)(problem.params, **settings).step  # type: ignore[no-any-return]
+        return getattr(lk, kind)(problem.params, **settings).step
 
     weight = dtype.itemsize if compact else max(dtype.itemsize, 4)  # with its correction
     state_passes = (2 if kind == "SGD" else 4) + 2 * ("penalty" in extras)

@@ -3,7 +3,6 @@
 `total_mb` is what the weights, the optimizer and the penalty hold, plus the peak of one step.
 """
 
-import copy
 from functools import partial
 
 import torch
@@ -38,18 +37,17 @@ def main() -> None:
     )
     args = parser.parse_args()
     model = gpt2(12).to(args.device)
-    params = list(model.parameters())
+    params: list[Tensor] = list(model.parameters())
     x, y = (tensor.to(args.device) for tensor in tokens(50257, *args.batch))
     penalty = lk.Penalty(model, 1.0)
     penalty.consolidate(1e-3)
-    task = [(p, torch.full_like(p, 1e-3), p.detach().clone()) for p in params]
-    tasks = [task, *([(p, *copy.deepcopy(pair)) for p, *pair in task] for _ in range(4))]
+    tasks = [[(p, torch.full_like(p, 1e-3), p.detach().clone()) for p in params] for _ in range(5)]
     stock = torch.optim.AdamW(params, 1e-5, fused=True)
     runs: dict[str, tuple[torch.optim.Optimizer, list[Task], int]] = {  # with copies of the weights
         "lk, any number of tasks": (lk.AdamW(params, 1e-5, penalty=penalty), [], 5),
         "no penalty": (stock, [], 3),
         "in the loss, 1 task": (stock, tasks[:1], 5),
-        "in the loss, 5 tasks": (stock, tasks, 13),  # type: ignore[dict-item]
+        "in the loss, 5 tasks": (stock, tasks, 13),
     }
     steps = {name: partial(step, model, (x, y), *run[:2]) for name, run in runs.items()}
     out, times = report.Report(args.csv, args.device), interleaved(steps, args.device, args.rounds)

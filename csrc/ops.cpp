@@ -30,76 +30,68 @@ void check_settings(const Request& request, const Setting (&row)[kWidth]) {
   }
 }
 
-// An optimizer's op takes its own state, then these arguments.
+Request penalty_request(List params, List importances, List anchors, double strength,
+                        bool optional = false) {
+  Request request{.strength = strength};
+  request.streams[kWeight] = {"params", &params};
+  request.streams[kImportance] = {"importances", &importances, optional};
+  request.streams[kAnchor] = {"anchors", &anchors, optional};
+  return request;
+}
+
+// An optimizer's op takes params, grads and its own state, and then these arguments.
 #define LK_STEP_SCHEMA                                                                      \
   "Tensor[] importances, Tensor[] anchors, Tensor(y!)[] corrections, Tensor(z!)[] steps, "  \
   "Tensor[] lrs, float[] settings, int[] group_sizes, float strength, Tensor? grad_scale, " \
   "Tensor? found_inf, bool stochastic, str backend) -> ()"
+#define LK_STEP_PARAMETERS                                                                         \
+  List importances, List anchors, List corrections, List steps, List lrs,                          \
+      const std::vector<double>&settings, const std::vector<int64_t>&group_sizes, double strength, \
+      MaybeTensor grad_scale, MaybeTensor found_inf, bool stochastic
+#define LK_STEP_ARGUMENTS                                                                     \
+  importances, anchors, corrections, steps, lrs, settings, group_sizes, strength, grad_scale, \
+      found_inf, stochastic
 
-template <template <class> class Rule, void (*describe)(Request&), class... State>
-void step(List params, List grads, const State&... state, List importances, List anchors,
-          List corrections, List steps, List lrs, const std::vector<double>& settings,
-          const std::vector<int64_t>& group_sizes, double strength, MaybeTensor grad_scale,
-          MaybeTensor found_inf, bool stochastic, const std::string& backend) {
-  Request request{.steps = {"steps", &steps, kOptional},
-                  .lrs = &lrs,
-                  .settings = settings,
-                  .group_sizes = group_sizes,
-                  .strength = strength,
-                  .grad_scale = grad_scale,
-                  .found_inf = found_inf,
-                  .stochastic = stochastic};
-  request.streams[kWeight] = {"params", &params};
-  request.streams[kGrad] = {"grads", &grads, kOptional};
-  request.streams[kImportance] = {"importances", &importances, kOptional};
-  request.streams[kAnchor] = {"anchors", &anchors, kOptional};
+Request step_request(List params, List grads, LK_STEP_PARAMETERS) {
+  Request request = penalty_request(params, importances, anchors, strength, kOptional);
+  // Single gradients may be absent, but an empty list is a mistake.
+  request.streams[kGrad] = {"grads", &grads, /*optional=*/grads.size() != 0};
   request.streams[kCorrection] = {"corrections", &corrections, kOptional};
-  int stream = kMomentum;
-  ((request.streams[stream++].tensors = &state), ...);
-  if (grads.size() == 0) request.streams[kGrad].optional = false;
-  describe(request);
-  run<Rule>(request, backend);
-}
-
-void describe_momentum(Request& request) {
-  check_settings<Momentum>(request, {{"lr"},
-                                     {"momentum"},
-                                     {"dampening", -DBL_MAX},
-                                     {"weight_decay"},
-                                     {"nesterov"},
-                                     {"maximize"}});
-  bool coasts = true, damped = false;  // in every group, and in any
-  for (size_t row = 0; row < request.settings.size(); row += 6) {
-    coasts &= request.settings[row + 1] != 0;
-    damped |= request.settings[row + 2] != 0;
-  }
-  request.streams[kMomentum].name = "accums";
-  request.streams[kMomentum].optional = !coasts;
-  request.steps.optional = !(coasts && damped);
-}
-
-void describe_adam(Request& request) {
-  check_settings<Adam>(request, {{"lr"},
-                                 {"beta1", 0, 1},
-                                 {"beta2", 0, 1},
-                                 {"eps"},
-                                 {"weight_decay"},
-                                 {"decoupled"},
-                                 {"maximize"}});
-  request.streams[kMomentum].name = "exp_avgs";
-  request.streams[kVariance].name = "exp_avg_sqs";
-  request.steps.optional = false;
-}
-
-constexpr auto apply_momentum = step<Momentum, describe_momentum, TensorList>;
-constexpr auto apply_adam = step<Adam, describe_adam, TensorList, TensorList>;
-
-Request penalty_request(List params, List importances, List anchors, double strength) {
-  Request request{.strength = strength};
-  request.streams[kWeight] = {"params", &params};
-  request.streams[kImportance] = {"importances", &importances};
-  request.streams[kAnchor] = {"anchors", &anchors};
+  request.steps = {"steps", &steps, kOptional};
+  request.lrs = &lrs;
+  request.settings = settings;
+  request.group_sizes = group_sizes;
+  request.grad_scale = grad_scale;
+  request.found_inf = found_inf;
+  request.stochastic = stochastic;
   return request;
+}
+
+void apply_momentum(List params, List grads, List accums, LK_STEP_PARAMETERS,
+                    const std::string& backend) {
+  static const Setting kRow[] = {{"lr"},           {"momentum"}, {"dampening", -DBL_MAX},
+                                 {"weight_decay"}, {"nesterov"}, {"maximize"}};
+  Request request = step_request(params, grads, LK_STEP_ARGUMENTS);
+  check_settings<Momentum>(request, kRow);
+  request.streams[kMomentum] = {"accums", &accums, kOptional};
+  request.check_span = [](const Span& span, int64_t index) {
+    const auto s = span.settings_as<Momentum<float>::Settings>();
+    if (s.momentum && !span.layout.has(kMomentum)) refuse("momentum needs ", Name{"accums", index});
+    if (s.momentum && s.dampening && !span.step) refuse("dampening needs ", Name{"steps", index});
+  };
+  run<Momentum>(request, backend);
+}
+
+void apply_adam(List params, List grads, List exp_avgs, List exp_avg_sqs, LK_STEP_PARAMETERS,
+                const std::string& backend) {
+  static const Setting kRow[] = {{"lr"},           {"beta1", 0, 1}, {"beta2", 0, 1}, {"eps"},
+                                 {"weight_decay"}, {"decoupled"},   {"maximize"}};
+  Request request = step_request(params, grads, LK_STEP_ARGUMENTS);
+  check_settings<Adam>(request, kRow);
+  request.streams[kMomentum] = {"exp_avgs", &exp_avgs};
+  request.streams[kVariance] = {"exp_avg_sqs", &exp_avg_sqs};
+  request.steps.optional = false;
+  run<Adam>(request, backend);
 }
 
 void add_penalty_grad(List params, List grads, List importances, List anchors, double strength,
@@ -152,8 +144,8 @@ STABLE_TORCH_LIBRARY(lifelong_kernels, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(lifelong_kernels, CompositeExplicitAutograd, m) {
-  m.impl("apply_momentum_", TORCH_BOX(*apply_momentum));
-  m.impl("apply_adam_", TORCH_BOX(*apply_adam));
+  m.impl("apply_momentum_", TORCH_BOX(apply_momentum));
+  m.impl("apply_adam_", TORCH_BOX(apply_adam));
   m.impl("add_penalty_grad_", TORCH_BOX(add_penalty_grad));
   m.impl("penalty_value", TORCH_BOX(penalty_value));
   m.impl("fold_", TORCH_BOX(fold));

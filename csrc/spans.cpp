@@ -120,6 +120,7 @@ Spans::Spans(const Request& request, unsigned writes) : writes_(writes) {
       const size_t index = list.size();
       add(request, index, list.emplace_back(shared));
       add_step(request, index, list.back());
+      if (request.check_span) request.check_span(list.back(), index);
     }
   }
   check_overlaps();

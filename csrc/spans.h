@@ -24,6 +24,7 @@ struct Request {
   double strength = 0;
   std::optional<Tensor> grad_scale, found_inf;
   bool stochastic = false;
+  void (*check_span)(const Span&, int64_t index) = nullptr;  // for what the settings require
 };
 
 class Spans {

@@ -78,7 +78,7 @@ def main() -> None:
     def pretrained() -> nn.Module:
         dtype = torch.bfloat16 if args.compact else torch.float32
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
-        return model.to("cuda" if torch.cuda.is_available() else "cpu")  # type: ignore[arg-type]
+        return model.to("cuda" if torch.cuda.is_available() else "cpu")
 
     def show(label: str, model: nn.Module) -> None:
         print(

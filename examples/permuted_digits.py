@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ import lifelong_kernels as lk
 from lifelong_kernels.timing import interleaved
 
 TASKS, EPOCHS, BATCH, TRAINING_DIGITS = 5, 25, 32, 1300
-NESTEROV = {"lr": 0.05, "momentum": 0.9, "nesterov": True}
+NESTEROV: dict[str, Any] = {"lr": 0.05, "momentum": 0.9, "nesterov": True}
 # The strengths were chosen on 300 digits held out of the training data.
 METHODS = {
     "no protection": (None, 0.0),
@@ -46,7 +47,7 @@ def learn(tasks: list[tuple[Data, Data]], method: str) -> Tensor:
     estimate, strength = METHODS[method]
     model = network()
     penalty = lk.Penalty(model, strength)
-    optimizer = lk.SGD(model.parameters(), **NESTEROV, penalty=penalty)  # type: ignore[arg-type]
+    optimizer = lk.SGD(model.parameters(), **NESTEROV, penalty=penalty)
     history = []
     for (x, y), _ in tasks:
         for _ in range(EPOCHS):
@@ -67,7 +68,7 @@ def show_step_times() -> None:
     penalty = lk.Penalty(model, 1.0)
     penalty.consolidate(1.0)
     terms = [(p, torch.ones_like(p), p.detach().clone()) for _ in range(TASKS - 1) for p in params]
-    stock = torch.optim.SGD(params, **NESTEROV, fused=True)  # type: ignore[arg-type]
+    stock = torch.optim.SGD(params, **NESTEROV, fused=True)
     model(torch.zeros(64)).sum().mul(1e-6).backward()
 
     def in_the_loss() -> None:
@@ -80,7 +81,7 @@ def show_step_times() -> None:
         stock.step()
 
     steps = {
-        "lk.SGD": lk.SGD(params, **NESTEROV, penalty=penalty).step,  # type: ignore[arg-type]
+        "lk.SGD": lk.SGD(params, **NESTEROV, penalty=penalty).step,
         "PyTorch, tasks folded by hand": by_hand,
         "PyTorch, penalties in the loss": in_the_loss,
     }

@@ -2,6 +2,7 @@
 
 import sys
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,7 +11,7 @@ from . import SGD, AdamW, Penalty
 from .registry import _C
 from .timing import Action, interleaved
 
-NESTEROV = {"lr": 0.01, "momentum": 0.9, "nesterov": True}
+NESTEROV: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "nesterov": True}
 TIMED_SHAPES = [(1024, 1024), (1024,)] * 24
 
 
@@ -59,8 +60,8 @@ def largest_error(device: str, backend: str) -> float:
         (model, penalty), (twin, twin_penalty) = (
             problem([(3,), (300, 70)], device) for _ in range(2)
         )
-        optimizer = ours(model, **settings, penalty=penalty, backend=backend)  # type: ignore[arg-type]
-        reference = in_pytorch(twin, twin_penalty, theirs(twin, **settings), autograd=True)  # type: ignore[arg-type]
+        optimizer = ours(model, **settings, penalty=penalty, backend=backend)
+        reference = in_pytorch(twin, twin_penalty, theirs(twin, **settings), autograd=True)
         for _ in range(3):
             for param, other in zip(model, twin, strict=True):
                 other.grad = param.grad.clone()
@@ -72,27 +73,25 @@ def largest_error(device: str, backend: str) -> float:
 
 def show_times(device: str, backends: list[str]) -> None:
     model, penalty = problem(TIMED_SHAPES, device)
-    stock = torch.optim.SGD(model, **NESTEROV, fused=True)  # type: ignore[arg-type]
+    stock = torch.optim.SGD(model, **NESTEROV, fused=True)
     steps: dict[str, Action] = {
-        f"lk.SGD, {backend}": SGD(model, **NESTEROV, penalty=penalty, backend=backend).step  # type: ignore[arg-type]
+        f"lk.SGD, {backend}": SGD(model, **NESTEROV, penalty=penalty, backend=backend).step
         for backend in backends
     }
     steps["PyTorch, addcmul_ and fused SGD"] = in_pytorch(model, penalty, stock, autograd=False)
     steps["PyTorch, penalty in the loss"] = in_pytorch(model, penalty, stock, autograd=True)
     times = interleaved(steps, torch.device(device), rounds=7)
     print(f"\nNesterov + penalty on {device}, {sum(p.numel() for p in model) / 1e6:.0f} M weights:")
+    ours = next(iter(times.values())).total
     for name, time in times.items():
-        print(
-            f"  {name:32} {time.total:8.2f} ms {time.total / next(iter(times.values())).total:6.1f}x"
-        )
+        print(f"  {name:32} {time.total:8.2f} ms {time.total / ours:6.1f}x")
 
 
 def main() -> int:
+    architectures = ", ".join(f"sm_{number}" for number in _C.cuda_architectures.split())
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
     print(f"CPU kernels: {_C.instruction_set()}")
-    print(
-        f"CUDA kernels: {', '.join(f'sm_{a}' for a in _C.cuda_architectures.split()) or 'not built'}"
-    )
+    print(f"CUDA kernels: {architectures or 'not built'}")
     print(f"Triton: {'installed' if find_spec('triton') else 'not installed'}")
     print(f"GPU: {torch.cuda.get_device_name() if torch.cuda.is_available() else 'none'}\n")
     good, found = True, back_ends()

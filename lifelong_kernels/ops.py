@@ -119,7 +119,8 @@ def apply_momentum_(
 ) -> None:
     """TensorFlow's ApplyMomentum and the penalty's gradient, in one pass.
 
-        g      = grad / grad_scale + weight_decay * param + 2 * strength * importance * (param - anchor)
+        g      = grad / grad_scale + weight_decay * param
+                 + 2 * strength * importance * (param - anchor)
         accum  = accum * momentum + g * (1 - dampening)
         param -= g * lr + accum * momentum * lr   if nesterov else   accum * lr
 

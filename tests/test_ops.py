@@ -69,8 +69,8 @@ def freed():
 
 BAD = {
     "grads has 1 tensors but params has 2": lambda a: a["grads"].pop(),
-    "accums has 0 tensors": lambda a: a["accums"].clear(),
-    r"accums\[1\] is missing": lambda a: a["accums"].__setitem__(1, None),
+    r"momentum needs accums\[0\]": lambda a: a["accums"].clear(),
+    r"momentum needs accums\[1\]": lambda a: a["accums"].__setitem__(1, None),
     r"anchors\[1\] has shape \(3, 2\)": lambda a: a["anchors"][1].t_(),
     r"grads\[0\] has an unsupported dtype": lambda a: a["grads"].__setitem__(0, torch.arange(5)),
     r"grads\[0\] is float64 but": lambda a: a["grads"].__setitem__(0, torch.ones(5).double()),
@@ -82,7 +82,7 @@ BAD = {
     "both an importance and an anchor": lambda a: a.pop("anchors"),
     "a correction is int16": lambda a: a.update(corrections=[p.short() for p in a["params"]]),
     r"steps\[0\] must be one float64": lambda a: a.update(steps=[torch.zeros(())] * 2),
-    "steps has 0 tensors": lambda a: a.update(dampening=0.5),
+    "dampening needs steps": lambda a: a.update(dampening=0.5),
     "stochastic rounding needs": lambda a: a.update(stochastic=True),
     "lr must lie": lambda a: a.update(lr=-0.1),
     "lr must be finite": lambda a: a.update(lr=torch.tensor(torch.nan)),
@@ -142,5 +142,5 @@ def test_flatten_keeps_values_layouts_and_alignment():
         assert_same(param.data, value.bfloat16())
         assert param.stride() == value.stride() and param.data_ptr() == view.data_ptr()
         assert param.data_ptr() % 64 == 0
-    with pytest.raises(ValueError, match="parameter 1 is torch.float32"):
+    with pytest.raises(ValueError, match=r"parameter 1 is torch\.float32"):
         lk.flatten([params[0], nn.Parameter(values[0])])

@@ -60,6 +60,16 @@ def test_sgd_options(device, settings):
     assert_close(model, twin)
 
 
+def test_groups_that_need_different_state(device):
+    models = twins(device=device)
+    settings = [{"dampening": 0.5}, {}, {"momentum": 0.0}, {"nesterov": True}]
+    for count in (2, 4):
+        for model, kind in zip(models, (lk.SGD, torch.optim.SGD), strict=True):
+            groups = [{"params": p, **s} for p, s in zip(model.parameters(), settings, strict=True)]
+            train(model, kind(groups[:count], 0.05, 0.9), 3)
+    assert_close(*models)
+
+
 @each_optimizer
 def test_groups_schedulers_and_closures(device, ours, theirs, settings):
     models, losses = twins(device=device), []

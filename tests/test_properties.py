@@ -118,8 +118,13 @@ def test_a_malformed_call_raises_or_stays_within_its_tensors(name, data):
 
     usual = {
         **{key: [] for key in ("corrections", "lrs", "group_sizes")},
-        "grad_scale": None, "found_inf": None, "stochastic": False, "online": False,
-        "strength": 1.0, "decay": 1.0, "backend": "auto",
+        "grad_scale": None,
+        "found_inf": None,
+        "stochastic": False,
+        "online": False,
+        "strength": 1.0,
+        "decay": 1.0,
+        "backend": "auto",
         "steps": [torch.zeros((), dtype=torch.float64) for _ in range(2)],
         "settings": [0.5] * (7 if "adam" in name else 6),
     }

@@ -10,7 +10,7 @@ from training import assert_close, train, twins
 import lifelong_kernels as lk
 
 pytest.importorskip("expecttest")
-# Importing torch's test helpers forbids later changes to torch.backends' flags, unless this is kept.
+# On its own, this import would forbid later changes to the flags of torch.backends.
 with torch.backends.__allow_nonbracketed_mutation():
     from torch.testing._internal import common_optimizers
 

@@ -67,12 +67,12 @@ class Convolved(NamedTuple):
     def tile(self, samples: slice, rows: slice, total: Tensor) -> Tensor:
         """With each sample as a group of its own, the weight's gradient is every sample's."""
         count = len(self.grad[samples])
-        grad, inputs = (widen(t[samples]).transpose(0, 1).flatten(1, 2) for t in self[:2])  # type: ignore[index]
+        grad, inputs = (widen(t[samples]).transpose(0, 1).flatten(1, 2) for t in self[:2])
         weight = grad.new_empty(1).expand(count * len(total), *total.shape[1:])
         _, stacked, _ = torch.ops.aten.convolution_backward(
             grad, inputs, weight, None, *self[2:-1], self.groups * count, (False, True, False)
         )
-        return stacked.reshape(count, *total.shape)[:, rows]  # type: ignore[no-any-return]
+        return stacked.reshape(count, *total.shape)[:, rows]
 
 
 Factor = Outer | Rows | Dense | Convolved

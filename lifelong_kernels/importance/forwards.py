@@ -37,7 +37,7 @@ def run(forward: Forward, model: nn.Module, batch: Any) -> Result:
             f"{output.dtype} {tuple(output.shape)}" if isinstance(output, Tensor) else type(output)
         )
         raise ValueError(
-            f"the output must be a floating-point tensor with samples along dimension 0, not {kind};"
+            f"the output must be a floating tensor with samples along dimension 0, not {kind};"
             " pass forward=, which returns output or (output, targets)"
         )
     if targets is not None:
@@ -71,7 +71,7 @@ def default(model: nn.Module, batch: Any) -> tuple[Any, Any]:
     """Takes `(x, y, ...)`, a bare `x`, or a mapping of keyword arguments and labels."""
     inputs, targets = batch, None
     if isinstance(batch, tuple | list):
-        inputs, targets, *_ = *batch, None
+        inputs, targets = batch[0], batch[1] if len(batch) > 1 else None
     inputs = _to_model(model, inputs)
     if not isinstance(inputs, dict):
         output, first = _logits(model(inputs)), inputs
@@ -79,12 +79,12 @@ def default(model: nn.Module, batch: Any) -> tuple[Any, Any]:
         labels = [inputs.pop(key) for key in _TARGET_KEYS if key in inputs]
         targets = labels[0] if labels else targets
         output, first = _logits(model(**inputs)), inputs.get("input_ids")
-    if isinstance(first, Tensor) and not first.is_floating_point():
-        if isinstance(output, Tensor) and output.dim() > 2:
-            raise ValueError(
-                "the model gives an output for each token, and it is unclear which tokens count and "
-                "whether labels are shifted; pass forward=lk.causal_lm, or a forward of your own"
-            )
+    from_tokens = isinstance(first, Tensor) and not first.is_floating_point()
+    if from_tokens and isinstance(output, Tensor) and output.dim() > 2:
+        raise ValueError(
+            "the model gives an output for each token, and it is unclear which tokens count and "
+            "whether labels are shifted; pass forward=lk.causal_lm, or a forward of your own"
+        )
     return output, targets
 
 

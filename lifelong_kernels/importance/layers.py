@@ -33,7 +33,7 @@ def signed(saved: int) -> int:
 def rule_for(
     node: Any, argument: int, operand: Shape, result: Shape, transposed: bool
 ) -> tuple[int, Rule] | None:
-    """The number of rows and the rule, for a weight of shape `operand` in that argument of `node`."""
+    """The row count and the rule, for a weight of shape `operand` in that argument of `node`."""
     name = type(node).__name__
     if name == "AddmmBackward0" and not node._saved_alpha == node._saved_beta == 1:
         return None
@@ -109,7 +109,7 @@ def _layer_normalized(node: Any) -> Tensor:
 
 
 def _rms_normalized(node: Any) -> Tensor:
-    return widen(node._saved_input) * node._saved_result1  # type: ignore[no-any-return]
+    return widen(node._saved_input) * node._saved_result1
 
 
 def _group_normalized(node: Any) -> Tensor:

@@ -115,7 +115,7 @@ def _softmax_scores(
         raise ValueError("the output has no classes to take a softmax over; pass log_prob=")
     if guessed and logits.dim() > 2:
         raise ValueError(
-            f"an output of shape {tuple(logits.shape)} has several predictions for each sample; pass "
+            f"an output of shape {tuple(logits.shape)} has several predictions a sample; pass "
             "forward=lk.causal_lm, or a forward that returns (logits, targets) with classes last"
         )
     p = logits.softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
@@ -137,7 +137,7 @@ def _true_classes(result: forwards.Result) -> Tensor:
         )
     if targets.shape != output.shape[:-1]:
         raise ValueError(
-            f"targets of shape {tuple(targets.shape)} are not one class for each row of the output, "
+            f"targets of shape {tuple(targets.shape)} are not a class for each row of the output, "
             f"of shape {tuple(output.shape)}; for other likelihoods pass log_prob="
         )
     classes = targets.long()

@@ -17,17 +17,18 @@ from .. import shards
 class Replicas:
     """The ranks that hold different data: `group`, or those of a DDP or FSDP2 model."""
 
-    def __init__(self, model: nn.Module, group: Any, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, group: Any) -> None:
         self.groups = [] if group is None else [group]
-        sharded = next((p for p in model.parameters() if shards.is_sharded(p)), None)
+        self.device = next(model.parameters()).device
+        sharded: Any = next((p for p in model.parameters() if shards.is_sharded(p)), None)
         if sharded is not None:
             if not shards.fsdp_modules(model) or len(shards.Home.of(sharded).groups) > 1:
                 raise ValueError("the estimators support DDP and FSDP2, but not tensor parallelism")
-            self.groups = self.groups or sharded.device_mesh.get_all_groups()  # type: ignore[attr-defined]
+            self.groups = self.groups or sharded.device_mesh.get_all_groups()
+            self.device = torch.device(sharded.device_mesh.device_type)  # shards may be offloaded
         for module in model.modules():
             if isinstance(module, nn.parallel.DistributedDataParallel):
                 self.groups = self.groups or [module.process_group]
-        self.device = device
         self.rank, self.size = 0, 1
         for each in self.groups:
             self.rank = self.rank * dist.get_world_size(each) + dist.get_rank(each)

@@ -29,8 +29,8 @@ def scp(
     """Sliced Cramér Preservation, `mean_l (d (xi_l . phi) / d theta)**2`.
 
     `phi` is the mean output over all samples, or over all their valid positions if the targets mark
-    positions. The `xi_l` are `slices` random unit vectors from `generator`, or, with no more outputs
-    than that, the basis vectors, which give the exact limit. The other arguments are `ewc`'s.
+    positions. The `xi_l` are `slices` random unit vectors from `generator`, or the basis vectors,
+    which give the exact limit, if there are no more of them. The other arguments are `ewc`'s.
     """
     if slices < 1:
         raise ValueError(f"slices must be at least 1, not {slices}")
@@ -98,8 +98,8 @@ def _add_pass(
         rows = _rows(batch)
         if rows.shape[-1] != directions.shape[1]:
             raise ValueError(
-                "the size of the output changes between batches; for sequences, pass a forward that "
-                "returns (output, targets) with a target for each position"
+                "the size of the output changes between batches; for sequences, pass a forward "
+                "that returns (output, targets) with a target for each position"
             )
         weights = masked(rows.new_ones(*rows.shape[:-1], 1), batch.taken)
         count += int(weights.count_nonzero())

@@ -27,13 +27,7 @@ class Survey:
         self._originals = {name: p for name, p in model.named_parameters() if p.requires_grad}
         if not self._originals:
             raise ValueError("the model has no trainable parameter")
-        first = next(iter(self._originals.values()))
-        device = (
-            torch.device(first.device_mesh.device_type)
-            if shards.is_sharded(first)
-            else first.device
-        )  # type: ignore[attr-defined]
-        self.replicas = replicas.Replicas(model, group, device)
+        self.replicas = replicas.Replicas(model, group)
         stand_ins = replicas.gather(model, undo)
         self.model = shards.unwrap(model)
         self.params: list[Tensor] = [stand_ins.get(p, p) for p in self._originals.values()]

@@ -67,7 +67,7 @@ class Load:
 def _merge_group(optimizer: Any, own: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
     if missing := [key for key in optimizer.required if key not in saved]:
         raise ValueError(
-            f"the checkpoint is not one of {type(optimizer).__name__}: its groups lack {missing[0]!r}"
+            f"this is no saved {type(optimizer).__name__}: its groups lack {missing[0]!r}"
         )
     group = {**own, **saved, FORMAT_KEY: saving.FORMAT}
     optimizer.check_group(group)

@@ -101,7 +101,7 @@ class Penalty:
         return shards.total(parts) + constant
 
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
-        """Makes any torch optimizer add the penalty's gradient at each step, and save the penalty."""
+        """Makes any torch optimizer apply the penalty at each step, and save it with its state."""
         attach.attach(self, optimizer)
 
     def add_to_grads(self) -> None:
@@ -148,18 +148,18 @@ class Penalty:
                     f"shrunk or left the model; call penalty.release({name!r}) if that is meant"
                 )
         wanted = [name for name in params if name in self.terms or name in (add or ())]
-        old = [self.terms.get(name, (None, None, 0.0)) for name in wanted]
+        old: list[Any] = [self.terms.get(name, (None, None, 0.0)) for name in wanted]
         tensors = buffers.conform(
             [
-                self.slot(params[name], term[stream])
+                self.slot(params[name], held[stream])
                 for stream in (0, 1)
-                for name, term in zip(wanted, old, strict=True)
+                for name, held in zip(wanted, old, strict=True)
             ]
         )
         bound = []
-        for name, term, b, anchor in zip(wanted, old, tensors, tensors[len(old) :], strict=False):
-            if b is not term[0] or anchor is not term[1]:
-                self.terms[name] = Term(b, anchor, term[2])
+        for name, held, b, anchor in zip(wanted, old, tensors, tensors[len(old) :], strict=False):
+            if b is not held[0] or anchor is not held[1]:
+                self.terms[name] = Term(b, anchor, held[2])
                 self.version += 1
             bound.append(Bound(name, params[name], b, anchor))
         return bound
