@@ -107,18 +107,20 @@ Tensor penalty_value(List params, List importances, List anchors, double strengt
   return run<PenaltyValue>(penalty_request(params, importances, anchors, strength), backend);
 }
 
-Tensor fold(List params, List additions, List importances, List anchors, double decay, bool online,
-            const std::string& backend) {
+Tensor fold(List params, List additions, List importances, List anchors, List steps, double decay,
+            bool online, const std::string& backend) {
   Request request = penalty_request(params, importances, anchors, 0);
   request.streams[kGrad] = {"additions", &additions, kOptional};
+  request.steps = {"steps", &steps, kOptional};
+  request.stochastic = steps.size() != 0;
   const double settings[] = {decay, static_cast<double>(online)};
   request.settings = settings;
   check_settings<Fold>(request, {{"decay"}, {"online"}});
   return run<Fold>(request, backend);
 }
 
-Tensor squared_norm(List tensors, const std::string& backend) {
-  Request request;
+Tensor squared_norm(List tensors, MaybeTensor grad_scale, const std::string& backend) {
+  Request request{.grad_scale = grad_scale};
   request.streams[kWeight] = {"tensors", &tensors};
   return run<SquaredNorm>(request, backend);
 }
@@ -139,8 +141,8 @@ STABLE_TORCH_LIBRARY(lifelong_kernels, m) {
       "str backend) -> Tensor");
   m.def(
       "fold_(Tensor[] params, Tensor[] additions, Tensor(a!)[] importances, Tensor(b!)[] anchors, "
-      "float decay, bool online, str backend) -> Tensor");
-  m.def("squared_norm(Tensor[] tensors, str backend) -> Tensor");
+      "Tensor(c!)[] steps, float decay, bool online, str backend) -> Tensor");
+  m.def("squared_norm(Tensor[] tensors, Tensor? grad_scale, str backend) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(lifelong_kernels, CompositeExplicitAutograd, m) {

@@ -176,11 +176,15 @@ struct SquaredNorm {
   static constexpr unsigned kWrites = 0;
   static constexpr unsigned kReads = stream_set(kWeight);
 
-  LK_INLINE SquaredNorm(const Settings&, const Span&, const Call&) {}
+  T unscale;  // first, because the square of a scaled gradient may overflow
+
+  LK_INLINE SquaredNorm(const Settings&, const Span&, const Call& call)
+      : unscale(1 / call.grad_scale.value_or(1)) {}
 
   template <class V>
   LK_INLINE V operator()(Element<V>& e) const {
-    return e[kWeight] * e[kWeight];
+    const V x = e[kWeight] * unscale;
+    return x * x;
   }
 };
 

@@ -211,9 +211,11 @@ def penalty_value(
     return _sum(registry.penalty_value, (params, importances, anchors), strength, backend)
 
 
-def squared_norm(tensors: Tensors, *, backend: str = "auto") -> Tensor:
-    """`sum(tensor**2)` over all tensors, summed in float64 in a fixed order."""
-    return _sum(registry.squared_norm, (tensors,), backend)
+def squared_norm(
+    tensors: Tensors, *, grad_scale: Tensor | None = None, backend: str = "auto"
+) -> Tensor:
+    """`sum((tensor / grad_scale)**2)` over all tensors, summed in float64 in a fixed order."""
+    return _sum(registry.squared_norm, (tensors,), grad_scale, backend)
 
 
 def fold_(
@@ -224,6 +226,7 @@ def fold_(
     *,
     decay: float = 1.0,
     online: bool = False,
+    steps: Tensors | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """Folds a task of importance `additions`, anchored at `params`, into (importances, anchors).
@@ -233,5 +236,8 @@ def fold_(
         decay * b * (x - anchor)**2 + addition * (x - param)**2 == new_b * (x - new_anchor)**2 + c
 
     summed over the elements. `online` first moves the anchors to `params`, so `c` is zero.
+    With `steps`, as `apply_momentum_` takes them, 16-bit results are rounded stochastically.
     """
-    return _sum(registry.fold_, (params, additions, importances, anchors), decay, online, backend)
+    return _sum(
+        registry.fold_, (params, additions, importances, anchors, steps), decay, online, backend
+    )

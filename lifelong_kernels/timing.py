@@ -51,7 +51,10 @@ def interleaved(
     filler = torch.zeros(64 << 20, device=device) if device.type == "cuda" else None
 
     def measure(action: Action) -> Timing:
-        return _on_cpu(action) if filler is None else _on_cuda(action, filler)
+        if filler is None:
+            return _on_cpu(action)
+        with torch.cuda.device(device):
+            return _on_cuda(action, filler)
 
     for action in actions.values():
         action()

@@ -91,6 +91,12 @@ def bert():
     return Case(hf.BertForSequenceClassification(config), {**text(), "labels": labels()})
 
 
+def roberta():
+    """Its positions start after the padding token's number."""
+    config = hf.RobertaConfig(**SMALL, vocab_size=VOCABULARY, is_decoder=True, pad_token_id=0)
+    return Case(hf.RobertaForCausalLM(config), text(), lk.causal_lm)
+
+
 def mixture_of_experts():
     experts = {"num_local_experts": 3, "num_key_value_heads": 2, "experts_implementation": "eager"}
     model = hf.MixtralForCausalLM(hf.MixtralConfig(**SMALL, **experts, vocab_size=VOCABULARY))
@@ -166,6 +172,25 @@ def tied_and_functional():
     )
 
 
+def partly_covered():
+    def function(m, x):
+        h = m.a(x) / m.a.weight.norm(dim=1) + m.idle(x[:0]).sum()
+        return m.head(h @ m.b.T @ m.b.transpose(-1, -2))
+
+    parts = {"a": nn.Linear(6, 6), "idle": nn.Linear(6, 2), "head": nn.Linear(6, CLASSES)}
+    return Case(
+        Net(function, b=torch.randn(6, 6) / 3, **parts), features(6), general="^a.weight|idle"
+    )
+
+
+def instance_norm():
+    body = nn.Sequential(
+        nn.Conv2d(2, 4, 3), nn.InstanceNorm2d(4, affine=True), nn.Conv2d(4, CLASSES, 3)
+    )
+    model = Net(lambda m, x: m.body(x).mean((2, 3)), body=body)
+    return Case(model.to(memory_format=torch.channels_last), features(2, 8, 8), general="body.1")
+
+
 def routed_rows():
     """The rows divide evenly among the samples, but in an order that the data decides."""
 
@@ -226,5 +251,5 @@ def python_function():
 ALL = [
     *(resnet, vit, gpt2, gpt2_without_a_mask, llama, gemma, bert, mixture_of_experts, lora, lstm),
     *(time_first, convolutions, tied_and_functional, routed_rows, shared_rows),
-    *(checkpointed, reentrant, python_function),
+    *(roberta, partly_covered, instance_norm, checkpointed, reentrant, python_function),
 ]

@@ -14,6 +14,8 @@ from lifelong_kernels.importance import factors, loop
 
 def by_loop(model, batch, method):
     model = copy.deepcopy(model).to("cpu", torch.float64).eval()
+    for param in model.parameters():
+        param.data = param.data.contiguous()
     params = {name: p for name, p in model.named_parameters() if p.requires_grad}
     sums = {name: torch.zeros_like(p) for name, p in params.items()}
     for n in range(architectures.SAMPLES):

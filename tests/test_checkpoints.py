@@ -186,3 +186,14 @@ def test_a_saved_penalty_is_never_dropped_in_silence():
         lk.SGD(model.parameters()).load_state_dict(saved)
     with pytest.raises(ValueError, match="no saved penalty"):
         penalty.load_state_dict(model.state_dict())
+    empty = lk.SGD(model.parameters(), penalty=lk.Penalty(model, 1.0)).state_dict()
+    with pytest.raises(ValueError, match="would erase"):
+        lk.SGD(model.parameters(), penalty=penalty).load_state_dict(empty)
+
+
+def test_groups_that_share_a_tensor_lr_get_their_own_rates():
+    params = list(mlp().parameters())
+    saved = lk.SGD([{"params": params[0], "lr": 0.5}, {"params": params[1], "lr": 0.25}])
+    optimizer = lk.SGD([{"params": params[0]}, {"params": params[1]}], lr=torch.tensor(1.0))
+    optimizer.load_state_dict(saved.state_dict())
+    assert [group["lr"] for group in optimizer.param_groups] == [0.5, 0.25]

@@ -203,7 +203,8 @@ def run_everything(backend, device, dtype, state, rounding):
     ops.apply_momentum_(params, grads, m, steps=steps, dampening=0.1, **NESTEROV, **options)
     ops.apply_adam_(params, grads, m, v, steps, **ADAMW, **options)
     ops.add_penalty_grad_(params, grads, importances, anchors, strength=0.7, backend=backend)
-    ops.fold_(params, v, importances, anchors, decay=0.9, backend=backend)
+    counts = steps if options["stochastic"] else None
+    ops.fold_(params, v, importances, anchors, decay=0.9, steps=counts, backend=backend)
     return params, grads, m, v, importances, anchors, corrections
 
 

@@ -126,6 +126,63 @@ def test_an_order_that_one_time_step_hides_is_found_later(data):
     assert_close(lk.ewc(model, batches), lk.ewc(model, singles))
 
 
+def test_ragged_bags_that_once_divide_evenly(data):
+    model, x, y = mlp(), data[0][:8], data[1][:2]
+
+    def forward(model, batch):
+        rows, sizes, targets = batch
+        return torch.stack([model[2](bag.mean(0)) for bag in model[:2](rows).split(sizes)]), targets
+
+    batches = [(x, sizes, y) for sizes in ([4, 4], [2, 6])]
+    bags = [
+        (bag, [len(bag)], y[n : n + 1])
+        for _, sizes, _ in batches
+        for n, bag in enumerate(x.split(sizes))
+    ]
+    assert_close(lk.ewc(model, batches, forward=forward), lk.ewc(model, bags, forward=forward))
+
+
+def test_mas_of_large_float16_outputs():
+    model, x = (
+        nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1000)),
+        torch.randn(4, 64) * 3,
+    )
+    model[2].weight.data *= 100
+    expected = lk.mas(model, [(x, ("names", "are", "no", "targets"))])
+    actual = lk.mas(model.half(), [x])
+    assert all((actual[name] - b).norm() < 0.02 * b.norm() for name, b in expected.items())
+    with pytest.raises(ValueError, match="not finite"):
+        lk.mas(model, [x * torch.inf])
+
+
+@each_method
+def test_hooks_on_parameters_sleep(method, data):
+    model = nn.Sequential(mlp(), nn.PReLU().double())
+    expected, calls = method(model, [data]), []
+    for param in model.parameters():
+        (
+            param.register_hook(torch.zeros_like),
+            param.register_post_accumulate_grad_hook(calls.append),
+        )
+    assert_same(method(model, [data]), expected)
+    assert not calls
+    model(data[0]).sum().backward()
+    assert len(calls) == 5 and not model[1].weight.grad.any()
+
+
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_scp_reads_the_same_samples_in_every_pass(data, own_generator, monkeypatch):
+    model, results = mlp(), []
+    for pass_bytes in (1, 1 << 20):
+        monkeypatch.setattr(sliced, "PASS_BYTES", pass_bytes)
+        generator = (torch.Generator() if own_generator else torch.default_generator).manual_seed(0)
+        options = {"shuffle": True, "generator": generator if own_generator else None}
+        results.append(
+            lk.scp(model, torch.utils.data.DataLoader(data[0], 2, **options), max_samples=4)
+        )
+    assert_close(*results)
+
+
 @pytest.mark.parametrize("pass_bytes", [1, 1 << 20])
 def test_scp_squares_the_gradient_of_the_whole_data_sets_mean(data, pass_bytes, monkeypatch):
     monkeypatch.setattr(sliced, "PASS_BYTES", pass_bytes)
@@ -207,7 +264,7 @@ X, Y = torch.ones(2, 5), torch.zeros(2)
     [
         ([], {}, "no sample"),
         (X, {}, r"pass \[batch\]"),
-        ([X], {}, "needs targets"),
+        ([X], {}, "needs numeric targets"),
         ([(X, Y + 3)], {}, "classes from 0 to 2"),
         ([(X, Y + 0.5)], {}, "classes from 0 to 2"),
         ([(X, torch.ones(2, 3))], {}, "log_prob"),

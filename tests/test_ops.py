@@ -33,8 +33,8 @@ def test_opcheck(device):
         ),
         "add_penalty_grad_": (*lists(4, device), 2.0, None, "auto"),
         "penalty_value": (*lists(3, device), 2.0, "auto"),
-        "fold_": (*lists(4, device), 0.5, False, "auto"),
-        "squared_norm": (*lists(1, device), "auto"),
+        "fold_": (*lists(4, device), steps(device), 0.5, False, "auto"),
+        "squared_norm": (*lists(1, device), None, "auto"),
     }
     for name, arguments in calls.items():
         assert set(torch.library.opcheck(getattr(REGISTERED, name), arguments).values()) == {

@@ -1,6 +1,7 @@
 """The optimizers beside torch's, with and without the penalty."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -375,3 +376,29 @@ def test_a_penalty_on_another_model_is_an_error(consolidated):
     with pytest.raises(ValueError, match="protects none"):
         train(model, lk.SGD(model.parameters(), penalty=penalty), 1)
     assert_close(model, other)
+
+
+def test_clipping_survives_a_huge_loss_scale(target):
+    param = torch.ones(3, device=target.device, requires_grad=True)
+    optimizer = lk.SGD([param], 0.25, max_grad_norm=10.0, backend=target.backend)
+    scaler = torch.amp.GradScaler(target.device, init_scale=2.0**100)
+    scaler.scale(param.sum()).backward()
+    scaler.step(optimizer)
+    assert param.tolist() == [0.75] * 3
+
+
+def test_a_parameter_that_is_listed_twice_steps_once():
+    params = [torch.ones(3, requires_grad=True) for _ in range(2)]
+    sum(params).sum().backward()
+    with pytest.warns(UserWarning, match="duplicate"):
+        lk.SGD([*params, params[0]], 0.25, 0.5).step()
+    assert torch.cat(params).tolist() == [0.75] * 6
+
+
+def test_offloaded_state_is_freed():
+    model = mlp()
+    optimizer = lk.Adam(model.parameters())
+    train(model, optimizer, 1)
+    old = weakref.ref(optimizer.state[model[0].bias]["exp_avg"])
+    optimizer.state[model[0].bias]["exp_avg"] = old().clone()
+    assert old() is None

@@ -274,3 +274,27 @@ def test_the_penalty_cannot_count_twice():
     del optimizer
     penalty.add_to_grads()
     assert model[0].bias.grad.any()
+
+
+def test_attach_counts_once_where_a_subclass_calls_super():
+    class Subclass(torch.optim.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    model, penalty, twin, in_loss = protected()
+    reference, optimizer = (
+        torch.optim.SGD(twin.parameters(), 0.1),
+        Subclass(model.parameters(), 0.1),
+    )
+    penalty.attach(optimizer)
+    train(model, optimizer, 2), train(twin, reference, 2, in_loss)
+    assert_close(model, twin)
+    with pytest.raises(TypeError, match="would lose"):
+        copy.deepcopy(optimizer)
+
+
+def test_a_compact_penalty_keeps_small_tasks(device):
+    penalty = lk.Penalty(nn.Linear(50, 50, device=device), 1.0, compact=True)
+    for importance in [1.0] + [1e-3] * 100:
+        penalty.consolidate(importance)
+    assert penalty.terms["weight"].importance.float().mean().item() == pytest.approx(1.1, abs=0.003)

@@ -37,7 +37,8 @@ class BatchedPath:
         if rest:
             log.info("%d of %d parameters take the general path", len(rest), len(self._sums))
         for index, cotangent in enumerate(cotangents.of(slice(None)) if plan else ()):
-            self._pass(output, cotangent, plan, keep=bool(rest) or index + 1 < cotangents.passes)
+            keep = bool(rest) or index + 1 < cotangents.passes
+            self._pass(output, cotangent, cotangents.weight, plan, keep)
         return rest
 
     def _plan(
@@ -60,7 +61,9 @@ class BatchedPath:
             if param.grad is None and all(order for _, order in pairs)
         }
 
-    def _pass(self, output: Tensor, cotangent: Tensor, plan: Plan, keep: bool) -> None:
+    def _pass(
+        self, output: Tensor, cotangent: Tensor, weight: float, plan: Plan, keep: bool
+    ) -> None:
         factors: dict[Tensor, list[Factor]] = {param: [] for param in plan}
         waiting: dict[Node, list[tuple[Tensor, Use, BySample]]] = {}
         for param, pairs in plan.items():
@@ -75,7 +78,7 @@ class BatchedPath:
             for method, *arguments in plan[param][0][0].views:
                 total = getattr(total, method)(*arguments)
             if own := factors.pop(param):
-                accumulate(total, own, self._power)
+                accumulate(total, own, self._power, weight)
 
         def collect(node: Node, grads: tuple[Tensor | None, ...]) -> None:
             for param, use, order in waiting[node] if grads[0] is not None else ():

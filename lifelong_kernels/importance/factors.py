@@ -78,8 +78,8 @@ class Convolved(NamedTuple):
 Factor = Outer | Rows | Dense | Convolved
 
 
-def accumulate(total: Tensor, factors: Sequence[Factor], power: int) -> None:
-    """`total += sum_n |sum of the factors' gradients for sample n| ** power`"""
+def accumulate(total: Tensor, factors: Sequence[Factor], power: int, weight: float) -> None:
+    """`total += weight * sum_n |sum of the factors' gradients for sample n| ** power`"""
     total = torch.atleast_1d(total)
     outers = [factor for factor in factors if isinstance(factor, Outer)]
     lookups = [factor for factor in factors if isinstance(factor, Rows)]
@@ -87,14 +87,21 @@ def accumulate(total: Tensor, factors: Sequence[Factor], power: int) -> None:
     outer, lookup = _joined(outers), _joined(lookups)
     if not others and lookup is None and outer.left.shape[1] == 1:
         # One row for each sample: the power of an outer product is the product of the powers.
-        left, right = (t[:, 0].to(total.dtype) for t in outer)
-        total.addmm_(
-            *((left.abs().T, right.abs()) if power == 1 else (left.square().T, right.square()))
-        )
+        rows = (t[:, 0].to(total.dtype) for t in outer)
+        left, right = map(torch.abs if power == 1 else torch.square, rows)
+        total.addmm_(left.T, right, alpha=weight)
     elif not others and outer is None:
-        _accumulate_rows(total, lookup, power)
+        _accumulate_rows(total, lookup, power, weight)
     else:
-        _accumulate_tiles(total, [outer, *others] if outer else others, lookup, power)
+        _accumulate_tiles(total, [outer, *others] if outer else others, lookup, power, weight)
+
+
+def add_power(total: Tensor, grad: Tensor, power: int, weight: float) -> None:
+    """For one sample's gradient, which it may overwrite."""
+    if power == 1:
+        total.add_(grad.abs_(), alpha=weight)
+    else:
+        total.addcmul_(grad, grad, value=weight)
 
 
 def _joined(factors: Sequence[Any]) -> Any:
@@ -108,17 +115,21 @@ def _power(tensor: Tensor, power: int) -> Tensor:
     return tensor.abs_() if power == 1 else tensor.mul_(tensor)
 
 
-def _accumulate_rows(total: Tensor, lookup: Rows, power: int) -> None:
+def _accumulate_rows(total: Tensor, lookup: Rows, power: int, weight: float) -> None:
     """Touches only the rows that were looked up. A sample's repeats of a row are summed first."""
     samples = torch.arange(len(lookup.indices), device=total.device)[:, None]
     pairs, inverse = (samples * len(total) + lookup.indices).flatten().unique(return_inverse=True)
     sums = total.new_zeros(len(pairs), total.shape[1])
     sums.index_add_(0, inverse, lookup.values.flatten(0, 1).to(total.dtype))
-    total.index_add_(0, pairs % len(total), _power(sums, power))
+    total.index_add_(0, pairs % len(total), _power(sums, power), alpha=weight)
 
 
 def _accumulate_tiles(
-    total: Tensor, factors: Sequence[Outer | Dense | Convolved], lookup: Rows | None, power: int
+    total: Tensor,
+    factors: Sequence[Outer | Dense | Convolved],
+    lookup: Rows | None,
+    power: int,
+    weight: float,
 ) -> None:
     size = _TILE.get(total.device.type, _GPU_TILE)
     whole = any(isinstance(factor, Convolved) for factor in factors)
@@ -134,8 +145,6 @@ def _accumulate_tiles(
             if lookup is not None:
                 lookup.add_to(tile, samples, rows)
             if len(tile) > 1:
-                total[rows].add_(_power(tile, power).sum(0))
-            elif power == 2:
-                total[rows].addcmul_(tile[0], tile[0])
+                total[rows].add_(_power(tile, power).sum(0), alpha=weight)
             else:
-                total[rows].add_(tile[0].abs_())
+                add_power(total[rows], tile[0], power, weight)

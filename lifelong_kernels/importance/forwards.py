@@ -1,11 +1,11 @@
 """From a batch to the model's output and targets."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_map_only
 
 Forward = Callable[[nn.Module, Any], Any]
@@ -40,13 +40,17 @@ def run(forward: Forward, model: nn.Module, batch: Any) -> Result:
             f"the output must be a floating tensor with samples along dimension 0, not {kind};"
             " pass forward=, which returns output or (output, targets)"
         )
-    if targets is not None:
-        targets = torch.as_tensor(targets, device=output.device)
-        if not targets.is_floating_point():
-            targets = targets.long()
-        if targets.shape == (*output.shape[:-1], 1) and output.shape[-1] > 1:
-            targets = targets.squeeze(-1)
-    return Result(output, targets)
+    return Result(output, _as_targets(targets, output))
+
+
+def _as_targets(given: Any, output: Tensor) -> Tensor | None:
+    try:
+        targets = torch.as_tensor(given)
+    except (TypeError, ValueError, RuntimeError):
+        return None  # none, or names or the like, which only labels="true" would miss
+    targets = targets.to(output.device, None if targets.is_floating_point() else torch.int64)
+    column = targets.shape == (*output.shape[:-1], 1) and output.shape[-1] > 1
+    return targets.squeeze(-1) if column else targets
 
 
 def _logits(output: Any) -> Any:
@@ -61,14 +65,20 @@ def _to_model(model: nn.Module, inputs: Any) -> Any:
     dtypes = {param.dtype for param in params}
     dtype = params[0].dtype if len(dtypes) == 1 and params[0].is_floating_point() else None
 
-    def move(tensor: Tensor) -> Tensor:
-        return tensor.to(params[0].device, dtype if tensor.is_floating_point() else None)
+    def move(item: Any) -> Any:
+        return item.to(params[0].device, dtype if item.data.is_floating_point() else None)
 
-    return tree_map_only(Tensor, move, dict(inputs) if isinstance(inputs, Mapping) else inputs)
+    return tree_map_only(
+        (Tensor, PackedSequence),  # whose own `to` keeps the lengths on the CPU
+        move,
+        dict(inputs) if isinstance(inputs, Mapping) else inputs,
+        is_leaf=lambda item: isinstance(item, PackedSequence),
+    )
 
 
 def default(model: nn.Module, batch: Any) -> tuple[Any, Any]:
     """Takes `(x, y, ...)`, a bare `x`, or a mapping of keyword arguments and labels."""
+    _refuse_encoder_decoder(model)
     inputs, targets = batch, None
     if isinstance(batch, tuple | list):
         inputs, targets = batch[0], batch[1] if len(batch) > 1 else None
@@ -94,23 +104,35 @@ def causal_lm(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
     `batch` is a tensor of token ids, or a mapping with `input_ids` and optionally `attention_mask`
     and `labels` (unshifted, as Hugging Face has them).
     """
+    _refuse_encoder_decoder(model)
     if isinstance(batch, tuple | list) and len(batch) == 1:
         (batch,) = batch
     if not isinstance(batch, Tensor | Mapping):
         raise TypeError("lk.causal_lm takes a tensor of token ids, or a mapping with input_ids")
     inputs = _to_model(model, {"input_ids": batch} if isinstance(batch, Tensor) else batch)
-    ids = inputs.pop("input_ids").long()
-    labels, mask = inputs.pop("labels", ids).long(), inputs.get("attention_mask")
-    accepted = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters
-    open_ended = any(argument.kind is argument.VAR_KEYWORD for argument in accepted.values())
-    if open_ended or "use_cache" in accepted:
-        inputs.setdefault("use_cache", False)
-
-    targets = torch.full_like(labels, IGNORED)
-    targets[:, :-1] = labels[:, 1:]
+    inputs.setdefault("labels", inputs["input_ids"])
+    mask = inputs.get("attention_mask")
     if mask is not None:
-        real = mask.bool()
-        targets[:, :-1].masked_fill_(~(real[:, :-1] & real[:, 1:]), IGNORED)
-        if open_ended or "position_ids" in accepted:
-            inputs.setdefault("position_ids", (real.cumsum(1) - 1).clamp_(min=0))
-    return _logits(model(ids, **inputs)), targets
+        # With all padding on the right, every model numbers the positions as for a lone sample.
+        order = (mask == 0).byte().argsort(dim=1, stable=True)
+        for key, value in inputs.items():
+            if isinstance(value, Tensor) and value.shape == mask.shape:
+                inputs[key] = value.gather(1, order)
+        inputs["labels"] = (
+            inputs["labels"].long().masked_fill(inputs["attention_mask"] == 0, IGNORED)
+        )
+    ids, labels = inputs.pop("input_ids").long(), inputs.pop("labels").long()
+    if hasattr(getattr(model, "config", None), "use_cache"):
+        inputs.setdefault("use_cache", False)
+    logits = _logits(model(ids, **inputs))
+    if logits.shape[1] > ids.shape[1]:  # prompt tuning puts tokens of its own in front
+        logits = logits[:, -ids.shape[1] :]
+    return logits, nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+
+
+def _refuse_encoder_decoder(model: nn.Module) -> None:
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        raise ValueError(
+            "an encoder-decoder model needs its labels as input; "
+            "pass forward=lambda model, batch: (model(**batch).logits, batch['labels'])"
+        )

@@ -3,7 +3,6 @@
 The graph shows what module hooks miss: functional uses, tied weights and autocast's copies.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -48,18 +47,20 @@ class Use(NamedTuple):
     rows: int  # the result is this many rows, and each must belong to one sample
     rule: layers.Rule
     views: tuple[tuple[Any, ...], ...]  # Tensor methods, with arguments, that lead to the operand
+    shape: tuple[int, ...]  # of the result, as the model goes on to use it
 
 
 def uses_by_parameter(
     graph: Mapping[Node, list[tuple[Node, int]]],
 ) -> dict[Tensor, list[Use] | None]:
     """For each leaf of the graph, all its uses, or None if the rules do not cover them."""
-    found: dict[Tensor, list[Use] | None] = defaultdict(list)
+    found: dict[Tensor, list[Use] | None] = {}
     for node in graph:
         if type(node).__name__ == "AccumulateGrad":
             uses = list(_follow(graph, node, (), transposed=False))
-            covered = [use for use in uses if use is not None and use.views == uses[0].views]  # type: ignore[union-attr]
-            found[node.variable] = covered if len(covered) == len(uses) else None
+            covered = [use for use in uses if use is not None]
+            alike = len(covered) == len(uses) and len({use.views for use in covered}) == 1
+            found[node.variable] = covered if alike else None
     return found
 
 
@@ -75,9 +76,11 @@ def _follow(
         name = type(node).__name__
         if node is None or node._input_metadata[0].dtype.is_complex:
             yield None
+        elif 0 in shape_of(node):
+            continue  # as for an expert that got no rows
         elif name in _COPIES or _adds_a_constant(node, operand):
             yield from _follow(graph, node, views, transposed)
-        elif name == "TBackward0" and len(operand) == 2:
+        elif len(operand) == 2 and _transposes(node):
             yield from _follow(graph, node, views, not transposed)
         elif name in _RESHAPES and not transposed and all(view[0] == "view" for view in views):
             yield from _follow(graph, node, (("view", shape_of(node)),), transposed)
@@ -89,7 +92,22 @@ def _follow(
         else:
             listener = _broadcaster(graph, node) if name == "EmbeddingBackward0" else node
             found = layers.rule_for(node, argument, operand, shape_of(listener), transposed)
-            yield found and Use(listener, *found, views)
+            yield found and Use(listener, *found, views, _unflattened(graph, listener))
+
+
+def _transposes(node: Node) -> bool:
+    name = type(node).__name__
+    if name == "PermuteBackward0":
+        return bool(node._saved_dims[0] % 2)
+    if name == "TransposeBackward0":
+        return bool((node._saved_dim0 + node._saved_dim1) % 2)
+    return name == "TBackward0"
+
+
+def _unflattened(graph: Mapping[Node, list[tuple[Node, int]]], node: Node) -> tuple[int, ...]:
+    consumer, _ = graph[node][0]
+    flattened = len(shape_of(node)) == 2 and type(consumer).__name__ in _RESHAPES
+    return shape_of(consumer if flattened else node)
 
 
 def _adds_a_constant(node: Node, operand: tuple[int, ...]) -> bool:

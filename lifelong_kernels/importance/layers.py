@@ -40,7 +40,7 @@ def rule_for(
     if (name, argument) in (("MmBackward0", 1), ("AddmmBackward0", 2)):
         saved = "_saved_self" if name == "MmBackward0" else "_saved_mat1"
         return result[0], partial(_linear, node, saved, transposed)
-    if transposed or not result or not prod(result):
+    if transposed or not result:
         return None
     if name == "EmbeddingBackward0" and not node._saved_scale_grad_by_freq:
         return prod(result[:-1]), partial(_embedding, node)
@@ -70,7 +70,7 @@ def rule_for(
 
 
 def _linear(node: Any, saved: str, transposed: bool, grad: Tensor, by_sample: BySample) -> Factor:
-    inputs, grad = by_sample(getattr(node, saved)), by_sample(grad)
+    inputs, grad = by_sample(getattr(node, saved).to_dense()), by_sample(grad)
     return Outer(grad, inputs) if transposed else Outer(inputs, grad)
 
 

@@ -9,14 +9,16 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from . import graph
+from .factors import add_power
 from .forwards import Result
 
 
 class Cotangents(NamedTuple):
-    """What to send back through the output. The squares of the passes add up."""
+    """What to send back through the output. The powers from the passes add up."""
 
     passes: int
     of: Callable[[slice], Iterator[Tensor]]  # for a range of samples
+    weight: float = 1.0  # of the result, in the sum
 
 
 def backward(
@@ -41,6 +43,8 @@ def add(
         param.grad = None
     for n in range(len(output)):
         alone = _alone(data, n, output, rerun)
+        if alone is not None and alone.is_cpu:
+            _guard_batch_norms(alone)
         for cotangent in cotangents.of(slice(n, n + 1)):
             if alone is None:  # the whole batch's graph will do, at the whole batch's cost
                 cotangent = torch.zeros_like(output).slice_scatter(cotangent, 0, n, n + 1)
@@ -48,8 +52,17 @@ def add(
             for param, total in sums.items():
                 if param.grad is not None:
                     grad, param.grad = param.grad.to_dense(), None
-                    grad = grad.abs() if power == 1 or grad.is_complex() else grad.to(total.dtype)
-                    total.add_(grad) if power == 1 else total.addcmul_(grad, grad)
+                    grad = grad.abs() if grad.is_complex() else grad.to(total.dtype)
+                    add_power(total, grad, power, cotangents.weight)
+
+
+def _guard_batch_norms(output: Tensor) -> None:
+    """In InstanceNorm on one sample, torch's CPU kernel misreads a channels_last gradient."""
+    for node in graph.nodes(output):
+        if type(node).__name__ == "NativeBatchNormBackward0":
+            node.register_prehook(
+                lambda grads: (grads[0].flatten().view(grads[0].shape), *grads[1:])
+            )
 
 
 def _alone(data: Any, n: int, output: Tensor, rerun: Callable[[Any], Result]) -> Tensor | None:

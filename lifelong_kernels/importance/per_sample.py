@@ -64,10 +64,8 @@ def mas(
 ) -> dict[str, Tensor]:
     """Memory Aware Synapses, `mean_n |d ||f(x_n)||**2 / d theta|`. The arguments are `ewc`'s."""
 
-    def doubled(batch: Batch) -> loop.Cotangents:
-        return _single(masked(2 * batch.result.output.detach(), batch.taken))
-
-    return _mean(model, batches, forward or forwards.default, doubled, 1, max_samples, group, "MAS")
+    forward = forward or forwards.default
+    return _mean(model, batches, forward, _doubled, 1, max_samples, group, "MAS")
 
 
 def _mean(
@@ -95,6 +93,14 @@ def _mean(
 
 def _single(cotangent: Tensor) -> loop.Cotangents:
     return loop.Cotangents(1, lambda samples: iter([cotangent[samples]]))
+
+
+def _doubled(batch: Batch) -> loop.Cotangents:
+    output = masked(batch.result.output.detach().clone(), batch.taken)
+    # In float16 the gradients of large outputs would overflow, so they go back at a size near 1.
+    exponent = int(output.abs().max().frexp().exponent) if output.dtype == torch.float16 else 0
+    scale = 2.0 ** max(exponent, 0)
+    return _single(output.div_(scale) if scale > 1 else output)._replace(weight=2 * scale)
 
 
 def _ones(batch: Batch) -> loop.Cotangents:
@@ -133,7 +139,7 @@ def _true_classes(result: forwards.Result) -> Tensor:
     output, targets = result
     if targets is None:
         raise ValueError(
-            "labels='true' needs targets, and the batch has none; try labels='sampled'"
+            "labels='true' needs numeric targets, which the batch lacks; try labels='sampled'"
         )
     if targets.shape != output.shape[:-1]:
         raise ValueError(

@@ -48,7 +48,7 @@ def structure(graph: Iterable[Node], uses: Sequence[Use], samples: int) -> Any:
     kinds = [type(node).__name__ for node in graph]
     if any(word in kind for kind in set(kinds) for word in _ROUTING):
         return None
-    units = [tuple(size == 1 for size in shape_of(node)) for node in graph]
+    units = [tuple((size == 1, size == samples) for size in shape_of(node)) for node in graph]
     rows = [(use.rows == samples, use.rows % samples == 0) for use in uses]
     return samples, *kinds, *units, *rows
 
@@ -62,7 +62,7 @@ def _sample_minor(samples: int, rows: Tensor) -> Tensor:
 
 
 def orders(output: Tensor, uses: Sequence[Use], always: bool) -> tuple[list[BySample | None], bool]:
-    """How each use's rows go by sample, or None; and whether this batch was enough to tell."""
+    """How each use's rows go by sample, or None; and whether that holds for like batches."""
     samples = len(output)
     candidates = [partial(_sample_major, samples), partial(_sample_minor, samples)]
     if samples == 1 and not always:
@@ -80,11 +80,14 @@ def orders(output: Tensor, uses: Sequence[Use], always: bool) -> tuple[list[BySa
         fits = []
         if use.rows % samples == 0 and (use.node, use.rows) in plain:
             (before, slack), (after, _) = plain[use.node, use.rows], scaled[use.node, use.rows]
-            for order in candidates[: 1 if use.rows == samples else 2]:
-                error = (order(after) / scales[:, None] - order(before)).abs_()
-                fits += [order] if (error <= order(slack)).all() else []
-            certain &= len(fits) < 2 and bool(before.any())
-        found.append(fits[0] if fits else None)
+            for dim, order in enumerate(candidates[: 1 if use.rows == samples else 2]):
+                error = (order(after) / scales.to(after.device)[:, None] - order(before)).abs_()
+                fits += [dim] if (error <= order(slack)).all() else []
+            # Unless a dimension of its own holds the samples, rows may just happen to divide
+            # evenly, as those of ragged bags can.
+            shown = all(use.shape[dim : dim + 1] == (samples,) for dim in fits)
+            certain &= shown and len(fits) < 2 and bool(before.any())
+        found.append(candidates[fits[0]] if fits else None)
     return found, certain
 
 

@@ -36,7 +36,7 @@ def scp(
         raise ValueError(f"slices must be at least 1, not {slices}")
     with surveying(model, group) as survey:
         read = partial(survey.batches, batches, forward or forwards.default, max_samples, "SCP")
-        shuffling = torch.get_rng_state()
+        shufflers = {source: source.get_state() for source in _shufflers(batches)}
         stream = read()
         peeked = [batch for batch in [next(stream, None)] if batch]
         outputs = survey.replicas.count(_rows(peeked[0]).shape[-1] if peeked else 0, "MAX")
@@ -56,9 +56,17 @@ def scp(
         _add_pass(importances, first, chain(_drain(peeked), stream), survey)
         for chosen in others:
             with torch.random.fork_rng(devices=[]):
-                torch.set_rng_state(shuffling)  # a shuffling loader picks the same samples again
+                for source, state in shufflers.items():  # so a loader picks the same samples again
+                    source.set_state(state)
                 _add_pass(importances, chosen, read(), survey)
         return survey.named({p: total.div_(len(directions)) for p, total in importances.items()})
+
+
+def _shufflers(batches: Any) -> list[torch.Generator]:
+    own = (
+        getattr(owner, "generator", None) for owner in (batches, getattr(batches, "sampler", None))
+    )
+    return [torch.default_generator, *(g for g in own if isinstance(g, torch.Generator))]
 
 
 def _drain(items: list[Batch]) -> Iterator[Batch]:

@@ -35,6 +35,10 @@ class Survey:
         for param in self.params:
             undo.callback(setattr, param, "grad", param.grad)
             param.grad = None
+            # Hooks may mask a gradient, or even step an optimizer.
+            for hooks in filter(None, (param._backward_hooks, param._post_accumulate_grad_hooks)):
+                undo.callback(hooks.update, dict(hooks))
+                hooks.clear()
         for module in model.modules():
             # Not eval(), which some LoRA layers take as the cue to merge their weights.
             undo.callback(setattr, module, "training", module.training)
@@ -96,6 +100,10 @@ class Survey:
         """The result, sharded as the parameters are."""
         named = {}
         for (name, original), param in zip(self._originals.items(), self.params, strict=True):
+            if param.numel() and not importances[param].max().isfinite():
+                raise ValueError(
+                    f"the importance of {name!r} is not finite: a gradient was NaN or inf"
+                )
             part = shards.part_for(importances[param], original)
             named[name] = shards.sharded_like(part.to(original.device), original)
         return named

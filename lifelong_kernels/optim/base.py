@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import ops, shards
 from ..penalty import Penalty, saving
 from ..penalty.terms import check_number, is_frozen
-from ..penalty.watch import Observation, Watch
+from ..penalty.watch import Watch
 from . import checkpoint, plan, state
 from .lean import lean_step
 
@@ -98,65 +98,68 @@ class FusedOptimizer(torch.optim.Optimizer):
         priming = saving.is_priming_step(self)
         params = [*chain.from_iterable([group["params"] for group in self.param_groups])]
         grads = [*map(_grad, params)]
-        if not self._watch.unchanged(*self._observe(params, grads)):
-            self._replan(params)
-            self._watch.remember(*self._observe(params, grads))
+        held = self._held()
+        if not self._watch.unchanged(params, self._facts(grads, held)):
+            members, held = self._enlist(params), self._held()
+            self._batches = plan.batches(type(self).op, self.moments, members, held)
+            self._watch.remember(params, self._facts(grads, held))
         if self._batches and not priming:
-            self._update([batch.select(grads) for batch in self._batches])
+            self._update([batch.select(grads) for batch in self._batches], held)
         return loss
 
-    def _observe(self, params: list[Tensor], grads: list[Any]) -> Observation:
-        """Everything that the plan depends on."""
-        tensors = [tensor for entry in self.state.values() for tensor in entry.values()]
+    def _held(self) -> list[Any]:
+        """All state, in one list. The plan keeps only places in it, so offloaded state is freed."""
+        return [ops.ABSENT] + [value for entry in self.state.values() for value in entry.values()]
+
+    def _facts(self, grads: list[Any], held: list[Any]) -> tuple[Any, ...]:
+        """What the plan depends on, besides the parameters."""
         groups = [(len(group["params"]), self.needs(group)) for group in self.param_groups]
         penalty = self.penalty, self.penalty and self.penalty.version
-        return params, tensors, ([*map(type, grads)], groups, penalty, self.compact)
+        return [*map(type, grads)], [*map(id, held)], groups, penalty, self.compact
 
-    def _replan(self, params: list[Tensor]) -> None:
+    def _enlist(self, params: list[Tensor]) -> list[plan.Member]:
+        """The parameters that take part in this step, with their state made ready."""
         bound = self.penalty.bind_for(params) if self.penalty else {}
         needs = [self.needs(group) for group in self.param_groups]
         groups = [i for i, group in enumerate(self.param_groups) for _ in group["params"]]
-        active = [
-            (position, group, param)
-            for position, (group, param) in enumerate(zip(groups, params, strict=True))
+        active = {  # by parameter, so that one that is listed twice steps once
+            param: position
+            for position, param in enumerate(params)
             if not is_frozen(param) and (param.grad is not None or param in bound)
-        ]
+        }
         wanted = [
-            state.slots_for(param, needs[group], self.compact, self.state.get(param, {}))
-            for _, group, param in active
+            state.slots_for(param, needs[groups[position]], self.compact, self.state.get(param, {}))
+            for param, position in active.items()
         ]
         members = []
-        for (position, group, param), entry in zip(
-            active, state.build(wanted, copy=False), strict=True
+        for (param, position), entry in zip(
+            active.items(), state.build(wanted, copy=False), strict=True
         ):
             if entry:
                 self.state[param].update(entry)
             if state.CORRECTION not in entry:
                 self.state.get(param, {}).pop(state.CORRECTION, None)
-            members.append(plan.Member(position, group, param, entry, bound.get(param)))
-        self._batches = plan.batches(type(self).op, self.moments, members)
+            members.append(plan.Member(position, groups[position], param, entry, bound.get(param)))
+        return sorted(members, key=attrgetter("position"))
 
-    def _update(self, grads: list[list[Tensor]]) -> None:
+    def _update(self, grads: list[list[Tensor]], held: list[Any]) -> None:
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if self.max_grad_norm is not None:
             scale = self._clip(grads, scale, self.max_grad_norm)
         strength = self.penalty.strength if self.penalty else 0.0
         for batch, own in zip(self._batches, grads, strict=True):
             rows = [self.settings(self.param_groups[index]) for index in batch.groups]
-            flags = [t if t is None else t.to(batch.home.device) for t in (scale, found_inf)]
-            batch.step.run(own, rows, strength, flags[0], flags[1], self.compact, self.backend)
+            flags = batch.here(scale), batch.here(found_inf)
+            batch.step(held).run(own, rows, strength, *flags, self.compact, self.backend)
             ops.mark_changed(batch.params)
 
     def _clip(self, grads: list[list[Tensor]], scale: Tensor | None, limit: float) -> Tensor:
         """Clipping is one more factor for the kernel to divide the gradients by."""
         pairs = zip(self._batches, grads, strict=True)
-        norm = shards.total([batch.squared_norm(own, self.backend) for batch, own in pairs]).sqrt_()
-        if scale is not None:
-            scale = scale.to(norm.device).reshape(())
-            norm /= scale
-        self.grad_norm = norm
-        excess = norm.add(1e-6).div_(limit).clamp_(min=1)
-        return excess if scale is None else excess.mul_(scale)
+        squares = [batch.squared_norm(own, scale, self.backend) for batch, own in pairs]
+        self.grad_norm = shards.total(squares).sqrt_()
+        excess = self.grad_norm.add(1e-6).div_(limit).clamp_(min=1)
+        return excess if scale is None else excess * scale.to(excess.device).reshape(())
 
     def state_dict(self) -> dict[str, Any]:
         """torch.optim's format, with the penalty in it."""

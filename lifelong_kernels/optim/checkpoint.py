@@ -58,9 +58,12 @@ class Load:
     @torch.no_grad()
     def commit(self, optimizer: Any) -> None:
         optimizer.state.update({param: entry for param, entry in self._state.items() if entry})
+        filled: dict[Tensor, float] = {}
         for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
             if isinstance(rate, Tensor):  # it stays the tensor that its owner changes in place
-                group["lr"] = rate.fill_(float(group["lr"]))
+                saved = float(group["lr"])
+                shared_unequally = filled.setdefault(rate, saved) != saved
+                group["lr"] = (rate.clone() if shared_unequally else rate).fill_(saved)
         self._commit_penalty()
 
 

@@ -22,32 +22,51 @@ class Member(NamedTuple):
     penalty: Bound | None
 
 
-def _column(tensors: Sequence[Tensor | None]) -> list[Tensor]:
-    if all(tensor is None for tensor in tensors):
+def _column(entries: Sequence[Any], absent: Any) -> list[Any]:
+    """One of an op's lists, which is empty if no member has an entry."""
+    if all(entry is None for entry in entries):
         return []
-    return [ops.ABSENT if tensor is None else shards.local(tensor) for tensor in tensors]
+    return [absent if entry is None else entry for entry in entries]
 
 
 class Batch:
     """The members that share one op call: all groups, on one device."""
 
     def __init__(
-        self, op: Callable[..., None], moments: Sequence[str], members: list[Member]
+        self,
+        op: Callable[..., None],
+        moments: Sequence[str],
+        members: list[Member],
+        places: Mapping[int, int],
     ) -> None:
         self.home = shards.Home.of(members[0].param)
         self.params = [member.param for member in members]
+        sizes = Counter(member.group for member in members)
+        self.groups, self._sizes = list(sizes), list(sizes.values())
+        self._op = op
+        self._parts = [*map(shards.local, self.params)]
         self._positions = [member.position for member in members]
         self._sharded = any(map(shards.is_sharded, self.params))
         self._complete = all(param.grad is not None for param in self.params)
-        sizes = Counter(member.group for member in members)
-        self.groups = list(sizes)
-        columns = [
-            *([member.state.get(key) for member in members] for key in moments),
-            [member.penalty and member.penalty.importance for member in members],
-            [member.penalty and member.penalty.anchor for member in members],
-            *([member.state.get(key) for member in members] for key in (CORRECTION, STEP)),
+        self._penalty = [
+            _column(
+                [m.penalty and shards.local(getattr(m.penalty, name)) for m in members], ops.ABSENT
+            )
+            for name in ("importance", "anchor")
         ]
-        self.step = ops.Step(op, _column(self.params), [*map(_column, columns)], [*sizes.values()])
+        self._places = [
+            _column([places[id(m.state[key])] if key in m.state else None for m in members], 0)
+            for key in (*moments, CORRECTION, STEP)
+        ]
+
+    def step(self, held: list[Any]) -> ops.Step:
+        """`held` is the optimizer's state as one list, which starts with `ops.ABSENT`."""
+        if self._sharded:
+            held = [*map(shards.local, held)]
+        *moments, corrections, steps = [[held[i] for i in places] for places in self._places]
+        return ops.Step(
+            self._op, self._parts, [*moments, *self._penalty, corrections, steps], self._sizes
+        )
 
     def select(self, grads: list[Any]) -> list[Tensor]:
         """This batch's gradients, out of those of all the optimizer's parameters."""
@@ -58,13 +77,22 @@ class Batch:
             grads = [g if g is None else shards.part_for(g, param) for g, param in pairs]
         return grads if self._complete else ops.as_list(grads)
 
-    def squared_norm(self, grads: list[Tensor], backend: str) -> Tensor:
+    def here(self, flag: Any) -> Tensor | None:
+        """One of GradScaler's numbers, on this device. With no gradients at all, it passes a 0."""
+        return flag.to(self.home.device) if isinstance(flag, Tensor) else None
+
+    def squared_norm(self, grads: list[Tensor], scale: Tensor | None, backend: str) -> Tensor:
         present = grads if self._complete else [g for g in grads if g is not ops.ABSENT]
         if not present:
             return torch.zeros((), dtype=torch.float64, device=self.home.device)
-        return self.home.reduce(ops.squared_norm(present, backend=backend))
+        return self.home.reduce(
+            ops.squared_norm(present, grad_scale=self.here(scale), backend=backend)
+        )
 
 
-def batches(op: Callable[..., None], moments: Sequence[str], members: list[Member]) -> list[Batch]:
-    homes = shards.by_home(member.param for member in members)
-    return [Batch(op, moments, [members[i] for i in positions]) for positions in homes.values()]
+def batches(
+    op: Callable[..., None], moments: Sequence[str], members: list[Member], held: list[Any]
+) -> list[Batch]:
+    places = {id(value): place for place, value in enumerate(held)}
+    homes = shards.by_home(member.param for member in members).values()
+    return [Batch(op, moments, [members[i] for i in positions], places) for positions in homes]

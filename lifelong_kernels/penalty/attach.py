@@ -1,6 +1,8 @@
 """A penalty on an optimizer that knows nothing of it, through the optimizer's hooks."""
 
+import sys
 from collections.abc import Callable
+from traceback import walk_stack
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +18,8 @@ from .watch import Watch
 if TYPE_CHECKING:
     from .core import Penalty
 
+_HOOK_RUNNER = Optimizer.profile_hook_step(print).__code__
+
 
 def attach(penalty: "Penalty", optimizer: Any) -> None:
     while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
@@ -25,12 +29,25 @@ def attach(penalty: "Penalty", optimizer: Any) -> None:
     penalty.claim(optimizer)
     if getattr(optimizer, "fuses_penalty", False):
         return
+    optimizer.__getstate__ = _refuse_to_copy  # type: ignore[method-assign]
     hooks = _Hooks(penalty)
     optimizer.register_step_pre_hook(hooks.before_step)
     optimizer.register_step_post_hook(hooks.after_step)
     optimizer.register_state_dict_post_hook(hooks.after_saving)
     optimizer.register_load_state_dict_pre_hook(hooks.before_loading)
     optimizer.register_load_state_dict_post_hook(hooks.after_loading)
+
+
+def _refuse_to_copy() -> dict[str, Any]:
+    raise TypeError("a copy of this optimizer would lose its attached penalty; use state_dict()")
+
+
+def _is_inner_step(optimizer: Optimizer) -> bool:
+    """torch runs the hooks a second time where a subclass's `step` calls `super().step()`."""
+    if sum("step" in vars(kind) for kind in type(optimizer).__mro__) <= 2:  # with Optimizer's own
+        return False
+    frames = (frame for frame, _ in walk_stack(sys._getframe()) if frame.f_code is _HOOK_RUNNER)
+    return sum(frame.f_locals.get("self") is optimizer for frame in frames) > 1
 
 
 def _peak(bound: list[Bound]) -> float:
@@ -69,7 +86,7 @@ class _Hooks:
         groups = optimizer.param_groups
         params = [param for group in groups for param in group["params"]]
         signs = [(len(group["params"]), group.get("maximize")) for group in groups]
-        if self._watch.unchanged(params, [], (signs, self.penalty.version)):
+        if self._watch.unchanged(params, (signs, self.penalty.version)):
             return
         bound = self.penalty.bind_for(params)
         own = [[bound[p] for p in g["params"] if p in bound and p.requires_grad] for g in groups]
@@ -78,15 +95,13 @@ class _Hooks:
             by_sign.setdefault(bool(group.get("maximize")), []).extend(entries)
         self._gradients = {sign: PenaltyGradient(entries) for sign, entries in by_sign.items()}
         self._peaks = list(map(_peak, own)) if isinstance(optimizer, torch.optim.SGD) else []
-        self._watch.remember(params, [], (signs, self.penalty.version))
+        self._watch.remember(params, (signs, self.penalty.version))
 
     def _add(self, optimizer: Optimizer) -> None:
+        # GradScaler leaves the unscaling to torch's fused optimizers.
+        scale, penalty = getattr(optimizer, "grad_scale", None), self.penalty
         for maximize, gradient in self._gradients.items():
-            # GradScaler leaves the unscaling to torch's fused optimizers.
-            scale = getattr(optimizer, "grad_scale", None)
-            if maximize:
-                scale = torch.tensor(-1.0) if scale is None else -scale
-            self._lent += gradient.add(self.penalty.strength, scale, self.penalty.backend)
+            self._lent += gradient.add(penalty.strength, scale, penalty.backend, maximize)
 
     def _penalized(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
         def penalized() -> Any:
@@ -99,7 +114,7 @@ class _Hooks:
 
     @torch._disable_dynamo
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-        if saving.is_priming_step(optimizer):
+        if _is_inner_step(optimizer) or saving.is_priming_step(optimizer):
             return None
         self._refresh(optimizer)
         for group, peak in zip(optimizer.param_groups, self._peaks, strict=False):
@@ -113,7 +128,7 @@ class _Hooks:
         return None
 
     def after_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
-        while self._lent:
+        while self._lent and not _is_inner_step(optimizer):
             self._lent.pop().grad = None
 
     def after_saving(self, optimizer: Optimizer, packed: dict[str, Any]) -> None:

@@ -15,6 +15,8 @@ from .names import Names
 from .summary import Summary, summarize
 from .terms import Bound, Term, by_home, check_number, check_values, local_addition, read_importance
 
+_APPLYING: WeakSet[Any] = WeakSet()  # the optimizers that have a penalty
+
 
 class Penalty:
     """`strength * sum(importance * (weight - anchor)**2)`, summed over the consolidated tasks.
@@ -36,8 +38,8 @@ class Penalty:
         self.compact = compact
         self.backend = ops.check_backend(backend)
         self.terms: dict[str, Term] = {}
+        self.tasks = 0  # how many have been consolidated
         self.version = 0  # changes whenever `terms` do, which tells optimizers to look again
-        self._optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
 
     @property
     def strength(self) -> float:
@@ -73,12 +75,15 @@ class Penalty:
             ):
                 old = 0.0 if online else decay * self.terms[entry.name].constant
                 self.terms[entry.name] = Term(entry.importance, entry.anchor, old + new)
+        self.tasks += 1
         self.version += 1
 
     def _fold(self, entry: Bound, addition: Tensor | None, decay: float, online: bool) -> Tensor:
         param, importance, anchor = map(shards.local, entry[1:])
         added = None if addition is None else local_addition(addition, entry.param)
         options: dict[str, Any] = {"decay": decay, "online": online, "backend": self.backend}
+        if self.compact and self.tasks:  # rounded to nearest, a small task would vanish
+            options["steps"] = param.new_full((), self.tasks, dtype=torch.float64)
         return ops.fold_(param, added, importance, anchor, **options)
 
     def release(self, *names: str) -> None:
@@ -106,11 +111,14 @@ class Penalty:
 
     def add_to_grads(self) -> None:
         """Adds the penalty's gradient to `.grad`. Call it once a step, after any unscaling."""
-        if self._optimizers:
+        if self._is_applied():
             gc.collect()  # an optimizer that was dropped may linger in a reference cycle
-        if self._optimizers:
+        if self._is_applied():
             raise RuntimeError("an optimizer applies this penalty already; it would count twice")
         PenaltyGradient(self.bind()).add(self.strength, None, self.backend)
+
+    def _is_applied(self) -> bool:
+        return any(optimizer.penalty is self for optimizer in _APPLYING)
 
     def summary(self) -> Summary:
         """For each tensor: its share of the importance, the share unprotected, and its drift."""
@@ -129,7 +137,7 @@ class Penalty:
         """Records that `optimizer` applies this penalty."""
         if getattr(optimizer, "penalty", None) is not None:
             raise ValueError("this optimizer applies a penalty already")
-        self._optimizers.add(optimizer)
+        _APPLYING.add(optimizer)
         optimizer.penalty = self  # type: ignore[attr-defined]
         # A loader that keeps only the keys that it finds here must keep the saved penalty's.
         optimizer.param_groups[0]["penalty"] = None
@@ -177,12 +185,6 @@ class Penalty:
 
     def slot(self, param: Tensor, value: Any = None) -> buffers.Slot:
         return buffers.Slot(param, buffers.state_dtype(param, self.compact), value)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_optimizers": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _optimizers=WeakSet())
 
     def __repr__(self) -> str:
         return f"Penalty(strength={self.strength}, protecting {len(self.terms)} tensors)"

@@ -23,7 +23,9 @@ class PenaltyGradient:
             for home, entries in by_home([entry for entry in bound if entry.param.requires_grad])
         ]
 
-    def add(self, strength: float, scale: Tensor | None, backend: str) -> list[Tensor]:
+    def add(
+        self, strength: float, scale: Tensor | None, backend: str, negated: bool = False
+    ) -> list[Tensor]:
         """Returns the parameters that had no gradient until now."""
         new = []
         for device, params, importances, anchors in self._calls:
@@ -38,10 +40,18 @@ class PenaltyGradient:
                 elif shards.is_sharded(param) and not shards.same_sharding(grad, param):
                     grad = param.grad = shards.sharded_like(shards.part_for(grad, param), param)
                 grads.append(shards.local(grad))
+            factor = None if scale is None else scale.to(device)
+            if factor is not None and any(grad.dtype == torch.float16 for grad in grads):
+                raise ValueError(
+                    "a scaled penalty could overflow float16 gradients after GradScaler has "
+                    "checked them; use lk.SGD or lk.AdamW, which add it in float32"
+                )
+            if negated:
+                factor = torch.full((), -1.0, device=device) if factor is None else -factor
             ops.add_penalty_grad_(
                 *([shards.local(param) for param in params], grads, importances, anchors),
                 strength=strength,
-                grad_scale=None if scale is None else scale.to(device),
+                grad_scale=factor,
                 backend=backend,
             )
         return new

@@ -38,6 +38,7 @@ def state_dict(penalty: "Penalty") -> dict[str, Any]:
     return {
         "format": FORMAT,
         "strength": penalty.strength,
+        "tasks": penalty.tasks,
         "constants": tuple((entry.name, penalty.terms[entry.name].constant) for entry in bound),
         "importance": {entry.name: entry.importance for entry in bound},
         "anchor": {entry.name: entry.anchor for entry in bound},
@@ -47,9 +48,10 @@ def state_dict(penalty: "Penalty") -> dict[str, Any]:
 def stage(penalty: "Penalty", state: Mapping[str, Any]) -> Commit:
     """Checks and copies `state`. Nothing changes until the result is called."""
     check_format(state.get("format") if isinstance(state, Mapping) else None, "penalty")
-    if missing := [key for key in ("strength", "constants", *STREAMS) if key not in state]:
+    if missing := [key for key in ("strength", "tasks", "constants", *STREAMS) if key not in state]:
         raise ValueError(f"the saved penalty is incomplete: it has no {missing[0]!r}")
     strength, names = check_number("the saved strength", state["strength"]), Names(penalty.model)
+    tasks = int(check_number("the saved count of tasks", state["tasks"]))
     constants = {saved: check_number("a saved constant", c) for saved, c in state["constants"]}
     own = [names.resolve(saved, "the saved penalty") for saved in constants]
     streams = []
@@ -68,7 +70,7 @@ def stage(penalty: "Penalty", state: Mapping[str, Any]) -> Commit:
         check_values(dict(zip(slots, streams[-1], strict=True)), signed=stream == "anchor")
 
     def commit() -> None:
-        penalty.strength = strength
+        penalty.strength, penalty.tasks = strength, tasks
         penalty.replace(dict(zip(own, map(Term, *streams, constants.values()), strict=True)))
 
     return commit
@@ -130,6 +132,11 @@ def extract(
         raise ValueError(
             "the checkpoint carries a penalty, which would be lost; "
             "make the optimizer with penalty=lk.Penalty(model, 0.0) to receive it"
+        )
+    if penalty.terms and header.get("constants") == ():
+        raise ValueError(
+            "the checkpoint's penalty is empty and would erase this one. To reset the optimizer, "
+            "make a new one; to roll the penalty back, first call penalty.release(*penalty.terms)"
         )
     names, state = Names(penalty.model), dict(header)
     for index, stream in enumerate(STREAMS):

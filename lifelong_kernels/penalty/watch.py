@@ -7,29 +7,27 @@ from torch import Tensor
 
 from .. import shards
 
-# Parameters, objects to be compared by identity, and anything to be compared by value.
-Observation = tuple[list[Tensor], list[Any], Any]
-
 
 class Watch:
-    """Notices a parameter that is replaced, moved, cast, grown, frozen or unfrozen."""
+    """Notices a parameter that is replaced, moved, cast, grown, frozen or unfrozen, and a change in
+    whatever else the caller passes as `facts`."""
 
     def __init__(self) -> None:
         self._sharded = False
-        self._objects: list[Any] = []
-        self._values: Any = None
+        self._parts: list[Tensor] = []
+        self._facts: Any = None
 
-    def _look(self, params: list[Tensor], objects: list[Any], values: Any) -> tuple[list[Any], Any]:
+    def _look(self, params: list[Tensor], facts: Any) -> tuple[list[Tensor], Any]:
         parts = [*map(shards.local, params)] if self._sharded else params
-        kinds = [part.dtype for part in parts], [param.requires_grad for param in params]
-        return parts + objects, ([*map(Tensor.data_ptr, parts)], kinds, values)
+        memory = [*map(Tensor.data_ptr, parts)], [part.nbytes for part in parts]
+        return parts, (memory, [param.requires_grad for param in params], facts)
 
-    def remember(self, params: list[Tensor], objects: list[Any], values: Any) -> None:
+    def remember(self, params: list[Tensor], facts: Any) -> None:
         self._sharded = any(map(shards.is_sharded, params))
-        self._objects, self._values = self._look(params, objects, values)
+        self._parts, self._facts = self._look(params, facts)
 
-    def unchanged(self, params: list[Tensor], objects: list[Any], values: Any) -> bool:
-        if len(params) + len(objects) != len(self._objects):
+    def unchanged(self, params: list[Tensor], facts: Any) -> bool:
+        if len(params) != len(self._parts):
             return False
-        objects, values = self._look(params, objects, values)
-        return all(map(is_, objects, self._objects)) and values == self._values
+        parts, facts = self._look(params, facts)
+        return all(map(is_, parts, self._parts)) and facts == self._facts

@@ -105,7 +105,7 @@ def adam(c: tl.tuple, e: tl.tuple, PENALIZED: tl.constexpr) -> tl.tuple:
 def penalty_coefficients(
     s: tl.tuple, steps: tl.tensor, strength: tl.tensor, grad_scale: tl.tensor
 ) -> tl.tuple:
-    return strength, 2 * strength * grad_scale
+    return strength, 2 * strength * grad_scale, 1 / grad_scale
 
 
 @triton.jit
@@ -122,7 +122,8 @@ def penalty_value(c: tl.tuple, e: tl.tuple, PENALIZED: tl.constexpr) -> tl.tuple
 
 @triton.jit
 def squared_norm(c: tl.tuple, e: tl.tuple, PENALIZED: tl.constexpr) -> tl.tuple:
-    return e, e[WEIGHT] * e[WEIGHT]
+    x = e[WEIGHT] * c[2]
+    return e, x * x
 
 
 @triton.jit
@@ -158,8 +159,8 @@ def _streams(*streams: tl.constexpr) -> int:
 RULES = {
     "Momentum": Rule(momentum_coefficients, 9, momentum, _streams(WEIGHT, MOMENTUM)),
     "Adam": Rule(adam_coefficients, 10, adam, _streams(WEIGHT, MOMENTUM, VARIANCE)),
-    "PenaltyGrad": Rule(penalty_coefficients, 2, penalty_grad, _streams(GRAD)),
-    "PenaltyValue": Rule(penalty_coefficients, 2, penalty_value, 0),
-    "SquaredNorm": Rule(penalty_coefficients, 2, squared_norm, 0),
+    "PenaltyGrad": Rule(penalty_coefficients, 3, penalty_grad, _streams(GRAD)),
+    "PenaltyValue": Rule(penalty_coefficients, 3, penalty_value, 0),
+    "SquaredNorm": Rule(penalty_coefficients, 3, squared_norm, 0),
     "Fold": Rule(fold_coefficients, 2, fold, _streams(IMPORTANCE, ANCHOR)),
 }
