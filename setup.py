@@ -80,7 +80,8 @@ def torch_folder() -> Path:
 def write_build_file(path: Path, target: Path) -> None:
     torch = torch_folder()
     compiler = from_environment("CXX", "c++")
-    includes = (torch / "include", pybind11.get_include(), sysconfig.get_path("include"))
+    # Ours first: torch ships a pybind11 of its own, which refuses the stable ABI.
+    includes = (pybind11.get_include(), torch / "include", sysconfig.get_path("include"))
     cxx = [
         *compiler,
         *CXX_FLAGS,

@@ -10,7 +10,7 @@ try:
     from . import _C as _C  # torch must be loaded first
 except ImportError as error:
     raise ImportError(
-        f"lifelong_kernels' compiled extension did not load ({error}). "
+        "lifelong_kernels' compiled extension is missing or did not load. "
         "In a checkout, build it with: pip install -e ."
     ) from error
 

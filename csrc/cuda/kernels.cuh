@@ -8,22 +8,9 @@
 
 #include "../visit.h"
 
-#ifndef TUNE_THREADS
-#define TUNE_THREADS 256
-#endif
-#ifndef TUNE_LD
-#define TUNE_LD(p) __ldca(p)
-#endif
-#ifndef TUNE_ST
-#define TUNE_ST(p, v) __stwb(p, v)
-#endif
-#ifndef TUNE_MINB
-#define TUNE_MINB 1
-#endif
-
 namespace lk::cuda {
 
-constexpr int kThreads = TUNE_THREADS;
+constexpr int kThreads = 128;
 
 // Spans travel as kernel arguments: that needs no pinned memory, and a CUDA graph keeps its own
 // copy.
@@ -47,7 +34,9 @@ __global__ void prepare(const __grid_constant__ Parcel<kCapacity> parcel, int co
   tasks[i] = task;
 }
 
-// N consecutive elements of one stream, moved 16 bytes at a time.
+// N consecutive elements of one stream, moved 16 bytes at a time. The intrinsics are plain global
+// accesses, which the compiler cannot infer for a pointer read from memory. Streaming hints lose
+// 3%.
 template <class T, int N>
 struct Packet {
   using Real = T;
@@ -60,7 +49,7 @@ struct Packet {
   __device__ __forceinline__ void read(const Stored* from) {
     LK_UNROLL
     for (unsigned i = 0; i < N * sizeof(Stored) / 16; ++i) {
-      const uint4 part = TUNE_LD(reinterpret_cast<const uint4*>(from) + i);
+      const uint4 part = __ldca(reinterpret_cast<const uint4*>(from) + i);
       words[4 * i] = part.x, words[4 * i + 1] = part.y;
       words[4 * i + 2] = part.z, words[4 * i + 3] = part.w;
     }
@@ -71,7 +60,7 @@ struct Packet {
     LK_UNROLL
     for (unsigned i = 0; i < N * sizeof(Stored) / 16; ++i) {
       const uint4 part{words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
-      TUNE_ST(reinterpret_cast<uint4*>(to) + i, part);
+      __stwb(reinterpret_cast<uint4*>(to) + i, part);
     }
   }
 
@@ -102,7 +91,7 @@ __device__ const Task<Rule>& owner(const Task<Rule>* tasks, int count, int64_t c
 }
 
 template <class Rule, class L>
-__global__ void __launch_bounds__(kThreads, TUNE_MINB)
+__global__ void __launch_bounds__(kThreads)
     update(const Task<Rule>* __restrict__ tasks, int count, L layout, int chunk_size,
            int64_t chunks, double* partial_sums) {
   using T = typename L::T;

@@ -5,14 +5,11 @@
 #include "../plan.h"
 #include "kernels.cuh"
 
-#ifdef TUNE
-extern int tune_chunk, tune_sum_chunk;
-#else
-constexpr int tune_chunk = 4096, tune_sum_chunk = 16384;
-#endif
-
 namespace lk::cuda {
 namespace {
+
+// Elements for one block: enough to pay for finding its span, few enough to even out the last wave.
+constexpr int kChunk = 4096, kSumChunk = 16384;
 
 // Kernel arguments may take 32,764 bytes from CUDA 12.1 on. A launch copies all of them, so a few
 // spans go in a small parcel.
@@ -53,7 +50,7 @@ void send(std::span<const Span> spans, const Call& call, Task<Rule>* tasks, cons
 template <template <class> class Rule>
 void walk(std::span<Span> spans, const Call& call, const Device& device) {
   constexpr bool sums = kSums<Rule<float>>;
-  const int chunk = sums ? tune_sum_chunk : tune_chunk;
+  const int chunk = sums ? kSumChunk : kChunk;
   const std::vector<Launch> launches = plan(spans, chunk, sums);
   check(cudaSetDevice(device.index));
   auto* slots = static_cast<Task<Rule<double>>*>(
