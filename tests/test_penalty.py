@@ -121,6 +121,7 @@ def test_a_parameter_that_left_must_be_released():
     model = mlp()
     penalty = lk.Penalty(model, 1.0)
     penalty.consolidate(1.0)
+    assert penalty.value() == 0
     model[2] = nn.Linear(7, 2)
     with pytest.raises(ValueError, match=r"release\('2.weight'\)"):
         penalty.value()

@@ -65,13 +65,27 @@ struct Register {
   }
 };
 
+// A double for each lane of a register. One oversized vector would live in memory.
 template <class T>
 struct RegisterSum {
-  using Doubles = Vector<double, Register<T>::kWidth>;
-  Doubles lanes;
+  static constexpr int kDoubles = kRegisterBytes / 8;
+  Vector<double, kDoubles> sums[Register<T>::kWidth / kDoubles];
 
   LK_INLINE void operator+=(typename Register<T>::Real terms) {
-    lanes += __builtin_convertvector(terms, Doubles);
+    if constexpr (std::is_same_v<T, double>) {
+      sums[0] += terms;
+    } else {
+#if defined(__AVX512F__)
+      sums[0] += _mm512_maskz_cvtps_pd(0xFF, _mm512_maskz_extractf32x8_ps(0xFF, terms, 0));
+      sums[1] += _mm512_maskz_cvtps_pd(0xFF, _mm512_maskz_extractf32x8_ps(0xFF, terms, 1));
+#elif defined(__AVX2__)
+      sums[0] += _mm256_cvtps_pd(_mm256_castps256_ps128(terms));
+      sums[1] += _mm256_cvtps_pd(_mm256_extractf128_ps(terms, 1));
+#else
+      sums[0] += Vector<double, 2>{terms[0], terms[1]};
+      sums[1] += Vector<double, 2>{terms[2], terms[3]};
+#endif
+    }
   }
 };
 
@@ -94,7 +108,9 @@ LK_INLINE double run(const Task<Rule> task, L layout, int64_t at, int64_t end) {
   double sum = 0;
   for (; at < end; ++at) visit<Single<T>>(task, layout, at, sum);
   if constexpr (kSums<Rule>) {
-    for (int i = 0; i < kSumParts; ++i) sum += parts[i / kWidth].lanes[i % kWidth];
+    double lanes[kSumParts];
+    memcpy(lanes, parts, sizeof lanes);
+    for (double lane : lanes) sum += lane;
   }
   return sum;
 }
@@ -105,9 +121,11 @@ double specialize(const Task<Rule>& task, L layout, int64_t begin, int64_t end) 
   if constexpr (!std::is_same_v<L, AnyLayout> && (Rule::kWrites >> kWeight & 1)) {
     constexpr uint32_t kPenalized = L::usual(Rule::kReads);
     constexpr uint32_t kPlain = L::usual(Rule::kReads & ~stream_set(kImportance, kAnchor));
+    constexpr uint32_t kBare = L::usual(stream_set(kWeight, kGrad, kCorrection));  // no momentum
     const uint32_t bits = layout.bits & ~Layout::kMisaligned;
     if (bits == kPenalized) return run(task, L{kPenalized}, begin, end);
     if (bits == kPlain) return run(task, L{kPlain}, begin, end);
+    if (bits == kBare) return run(task, L{kBare}, begin, end);
   }
   return run(task, layout, begin, end);
 }

@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Callable
+from functools import cache
 from traceback import walk_stack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch.optim import Optimizer
 
 from .. import shards
 from . import saving
-from .gradient import PenaltyGradient
+from .evaluator import Evaluator
 from .terms import Bound, by_home
 from .watch import Watch
 
@@ -42,9 +43,14 @@ def _refuse_to_copy() -> dict[str, Any]:
     raise TypeError("a copy of this optimizer would lose its attached penalty; use state_dict()")
 
 
+@cache
+def _overrides_step(kind: Any) -> bool:
+    return sum("step" in vars(base) for base in kind.__mro__) > 2  # Optimizer has one too
+
+
 def _is_inner_step(optimizer: Optimizer) -> bool:
     """torch runs the hooks a second time where a subclass's `step` calls `super().step()`."""
-    if sum("step" in vars(kind) for kind in type(optimizer).__mro__) <= 2:  # with Optimizer's own
+    if not _overrides_step(cast(Any, type(optimizer))):
         return False
     frames = (frame for frame, _ in walk_stack(sys._getframe()) if frame.f_code is _HOOK_RUNNER)
     return sum(frame.f_locals.get("self") is optimizer for frame in frames) > 1
@@ -77,7 +83,7 @@ class _Hooks:
     def __init__(self, penalty: "Penalty") -> None:
         self.penalty = penalty
         self._watch = Watch()
-        self._gradients: dict[bool, PenaltyGradient] = {}  # by the groups' `maximize`
+        self._evaluators: dict[bool, Evaluator] = {}  # by the groups' `maximize`
         self._peaks: list[float] = []  # for each group of a stock SGD
         self._lent: list[Tensor] = []  # parameters that have a gradient for this step only
         self._commit: saving.Commit | None = None
@@ -93,15 +99,17 @@ class _Hooks:
         by_sign: dict[bool, list[Bound]] = {}
         for group, entries in zip(groups, own, strict=True):
             by_sign.setdefault(bool(group.get("maximize")), []).extend(entries)
-        self._gradients = {sign: PenaltyGradient(entries) for sign, entries in by_sign.items()}
+        self._evaluators = {
+            sign: Evaluator(entries, self.penalty.backend) for sign, entries in by_sign.items()
+        }
         self._peaks = list(map(_peak, own)) if isinstance(optimizer, torch.optim.SGD) else []
         self._watch.remember(params, (signs, self.penalty.version))
 
     def _add(self, optimizer: Optimizer) -> None:
         # GradScaler leaves the unscaling to torch's fused optimizers.
-        scale, penalty = getattr(optimizer, "grad_scale", None), self.penalty
-        for maximize, gradient in self._gradients.items():
-            self._lent += gradient.add(penalty.strength, scale, penalty.backend, maximize)
+        scale = getattr(optimizer, "grad_scale", None)
+        for maximize, evaluator in self._evaluators.items():
+            self._lent += evaluator.add_gradient(self.penalty.strength, scale, maximize)
 
     def _penalized(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
         def penalized() -> Any:

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from .. import buffers, ops, shards
 from . import attach, saving
-from .gradient import PenaltyGradient
+from .evaluator import Evaluator
 from .names import Names
 from .summary import Summary, summarize
 from .terms import Bound, Term, by_home, check_number, check_values, local_addition, read_importance
+from .watch import ModelWatch
 
 _APPLYING: WeakSet[Any] = WeakSet()  # the optimizers that have a penalty
 
@@ -40,6 +41,7 @@ class Penalty:
         self.terms: dict[str, Term] = {}
         self.tasks = 0  # how many have been consolidated
         self.version = 0  # changes whenever `terms` do, which tells optimizers to look again
+        self._cached: tuple[ModelWatch, Evaluator] | None = None
 
     @property
     def strength(self) -> float:
@@ -94,16 +96,18 @@ class Penalty:
 
     def value(self) -> Tensor:
         """The penalty at the current weights: 0-dim, float64, no graph. All ranks must call it."""
-        parts = []
-        for home, entries in by_home(self.bind()):
-            columns = ([shards.local(entry[i]) for entry in entries] for i in (1, 2, 3))
-            part = ops.penalty_value(*columns, strength=self.strength, backend=self.backend)
-            parts.append(home.reduce(part))
-        constant = self.strength * sum(term.constant for term in self.terms.values())
-        if not parts:
+        if not self.terms:
             device = next((p.device for p in self.model.parameters()), None)
             return torch.zeros((), dtype=torch.float64, device=device)
-        return shards.total(parts) + constant
+        constant = sum(term.constant for term in self.terms.values())
+        return self._evaluator().value(self.strength).add_(self.strength * constant)
+
+    def _evaluator(self) -> Evaluator:
+        """Walking the model costs more than a small op, so it is done only after a change."""
+        if self._cached is None or not self._cached[0].unchanged((self.version, self.backend)):
+            evaluator = Evaluator(self.bind(), self.backend)
+            self._cached = ModelWatch(self.model, (self.version, self.backend)), evaluator
+        return self._cached[1]
 
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
         """Makes any torch optimizer apply the penalty at each step, and save it with its state."""
@@ -115,7 +119,7 @@ class Penalty:
             gc.collect()  # an optimizer that was dropped may linger in a reference cycle
         if self._is_applied():
             raise RuntimeError("an optimizer applies this penalty already; it would count twice")
-        PenaltyGradient(self.bind()).add(self.strength, None, self.backend)
+        self._evaluator().add_gradient(self.strength)
 
     def _is_applied(self) -> bool:
         return any(optimizer.penalty is self for optimizer in _APPLYING)
@@ -143,7 +147,7 @@ class Penalty:
         optimizer.param_groups[0]["penalty"] = None
 
     def replace(self, terms: dict[str, Term]) -> None:
-        self.terms = terms
+        self.terms, self._cached = terms, None
         self.version += 1
 
     def bind(self, names: Names | None = None, add: Mapping[str, Any] | None = None) -> list[Bound]:
@@ -185,6 +189,9 @@ class Penalty:
 
     def slot(self, param: Tensor, value: Any = None) -> buffers.Slot:
         return buffers.Slot(param, buffers.state_dtype(param, self.compact), value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_cached": None}
 
     def __repr__(self) -> str:
         return f"Penalty(strength={self.strength}, protecting {len(self.terms)} tensors)"

@@ -58,17 +58,17 @@ def check_shape(label: str, tensor: Any, param: Tensor) -> None:
         )
 
 
+def _extremes(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return (real if real.numel() else real.new_zeros(1)).aminmax()
+
+
 def check_values(tensors: Mapping[str, Tensor], *, signed: bool = False) -> None:
     """Refuses NaN, inf and negative numbers on every rank alike, with one sync for each device."""
     labels, values = list(tensors), list(tensors.values())
     for home, positions in shards.by_home(values).items():
-        extremes = torch.zeros(len(positions), 2, dtype=torch.float64, device=home.device)
-        for row, i in zip(extremes, positions, strict=True):
-            part = shards.local(values[i]).detach()
-            if part.numel():
-                row.copy_(
-                    torch.stack((torch.view_as_real(part) if part.is_complex() else part).aminmax())
-                )
+        pairs = [_extremes(shards.local(values[i]).detach()) for i in positions]
+        extremes = torch.stack([end for pair in pairs for end in pair]).double().view(-1, 2)
         limit = torch.finfo(torch.float32).max
         good = (extremes[:, 0] >= (-limit if signed else 0)) & (extremes[:, 1] <= limit)
         for i, fine in zip(positions, home.reduce(good.int(), "MIN").tolist(), strict=True):

@@ -3,7 +3,7 @@
 from operator import is_
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import shards
 
@@ -31,3 +31,20 @@ class Watch:
             return False
         parts, facts = self._look(params, facts)
         return all(map(is_, parts, self._parts)) and facts == self._facts
+
+
+class ModelWatch:
+    """A Watch on a whole model, which also notices a module or parameter that comes or goes."""
+
+    def __init__(self, model: nn.Module, facts: Any) -> None:
+        self._tables = [table for m in model.modules() for table in (m._modules, m._parameters)]
+        self._kept = list(model.modules())  # so that their ids are not reused
+        self._params: list[Tensor] = list(model.parameters())
+        self._watch = Watch()
+        self._watch.remember(self._params, self._with_members(facts))
+
+    def _with_members(self, facts: Any) -> Any:
+        return [id(member) for table in self._tables for member in table.values()], facts
+
+    def unchanged(self, facts: Any) -> bool:
+        return self._watch.unchanged(self._params, self._with_members(facts))
