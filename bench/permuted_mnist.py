@@ -16,16 +16,20 @@ TASKS, EPOCHS, BATCH, LR, IMPORTANCE_SAMPLES = 5, 10, 128, 1e-4, 10_000
 STRENGTHS = {
     "ewc": (10.0, 100.0, 1000.0),
     "mas": (1e-5, 1e-4, 1e-3, 1e-2),
+    "mas online": (1e-4, 1e-3),
     "scp": (0.1, 0.3, 1.0, 10.0),
+    "scp online": (1.0, 10.0),
 }
 SEEDS = range(3)
 
 
 def train(run: Run, folder: Path) -> mnist.Scores:
-    """A method such as "mas compact" has bfloat16 weights, optimizer state and penalty."""
+    """After the estimator's name, "online" moves the anchor to each task's end, and "compact" has
+    bfloat16 weights, optimizer state and penalty."""
     torch.manual_seed(run.seed)
-    method, *storage = run.method.split()
-    compact, dtype = bool(storage), torch.bfloat16 if storage else torch.float32
+    method, *options = run.method.split()
+    compact = "compact" in options
+    dtype = torch.bfloat16 if compact else torch.float32
     splits = mnist.load(folder)
     pixels = [torch.arange(784), *(torch.randperm(784) for _ in range(TASKS - 1))]
     model = mlp(784, 1024, 512, 256, 10).to(dtype)
@@ -44,7 +48,8 @@ def train(run: Run, folder: Path) -> mnist.Scores:
                 optimizer.step()
         if method != "none" and task < TASKS - 1:
             batches = list(zip(x.split(500), y.split(500), strict=True))
-            penalty.consolidate(getattr(lk, method)(model, batches, max_samples=IMPORTANCE_SAMPLES))
+            importance = getattr(lk, method)(model, batches, max_samples=IMPORTANCE_SAMPLES)
+            penalty.consolidate(importance, online="online" in options)
 
     def score(split: Batch) -> float:
         parts = (part(split, task) for task in range(TASKS))
