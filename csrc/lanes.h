@@ -35,6 +35,16 @@ LK_INLINE To bit_cast(const From& from) {
   return to;
 }
 
+// One number, which on the host may lie at any address.
+template <class T>
+LK_INLINE void copy_number(T* to, const T* from) {
+#ifdef __CUDA_ARCH__
+  *to = *from;
+#else
+  memcpy(static_cast<void*>(to), static_cast<const void*>(from), sizeof(T));
+#endif
+}
+
 template <class V>
 LK_INLINE V square_root(V x) {
   if constexpr (std::is_same_v<V, float>) {

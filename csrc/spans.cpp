@@ -66,6 +66,7 @@ View scalar(Handle tensor, Name name) {
     refuse(name, " must be one float32 or float64 number, not ", view.dtype_name(), " of shape ",
            view.sizes);
   }
+  view.check_alignment();
   return view;
 }
 
@@ -174,6 +175,7 @@ void Spans::add_step(const Request& request, size_t index, Span& span) {
            step.sizes);
   }
   check_place(step);
+  step.check_alignment();
   span.step = reinterpret_cast<double*>(address(step, step.strides, true, ranges_[kStreams]));
 }
 

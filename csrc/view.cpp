@@ -73,8 +73,13 @@ View::View(Handle tensor, Name name)
     refuse(name, " reaches past the end of its storage, which was freed or shrunk");
   }
   data = static_cast<char*>(query(aoti_torch_get_data_ptr, tensor));
-  if (!data || reinterpret_cast<uintptr_t>(data) & (bytes - 1)) {
-    refuse(name, " has no memory, or starts at an address that its dtype does not allow");
+  if (!data) refuse(name, " has no memory");
+  if (!place.is_cpu()) check_alignment();
+}
+
+void View::check_alignment() const {
+  if (reinterpret_cast<uintptr_t>(data) % bytes_of(format)) {
+    refuse(name, " starts at an address that its dtype does not allow; pass a clone of it");
   }
 }
 

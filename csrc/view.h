@@ -40,6 +40,8 @@ struct View {
   // Whether two elements certainly share an address, as in an expanded tensor.
   bool repeats() const;
   bool has_strides(Dims other) const;
+  // The CPU's streams need none, since weights that are mapped from a file may start anywhere.
+  void check_alignment() const;
   const char* dtype_name() const;
 
   Handle handle;

@@ -87,10 +87,10 @@ struct Single {
   T real;
   uint16_t half;
 
-  LK_INLINE void read(const T* from) { real = *from; }
-  LK_INLINE void read(const uint16_t* from) { half = *from; }
-  LK_INLINE void write(T* to) const { *to = real; }
-  LK_INLINE void write(uint16_t* to) const { *to = half; }
+  LK_INLINE void read(const T* from) { copy_number(&real, from); }
+  LK_INLINE void read(const uint16_t* from) { copy_number(&half, from); }
+  LK_INLINE void write(T* to) const { copy_number(to, &real); }
+  LK_INLINE void write(uint16_t* to) const { copy_number(to, &half); }
   LK_INLINE Real wide(int) const { return real; }
   LK_INLINE Word narrow(int) const { return half; }
   LK_INLINE void set_wide(int, Real value) { real = value; }

@@ -101,6 +101,16 @@ def test_views_at_odd_offsets_leave_their_neighbours_alone(target, dtype):
         assert_same(buffers[0][0][gap], before[gap])
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_weights_mapped_from_a_file_at_an_odd_byte(target, dtype):
+    if target.device != "cpu":
+        pytest.skip("only the CPU maps files")
+    tensors = problem([101], dtype, "cpu")
+    mapped = torch.frombuffer(bytearray(1 + 101 * dtype.itemsize), dtype=dtype, offset=1)
+    tensors[0] = [mapped.copy_(tensors[0][0])]
+    check_momentum(target, tensors, **NESTEROV)
+
+
 LAYOUTS = {
     "channels_last": lambda t: t.contiguous(memory_format=torch.channels_last),
     "transposed": lambda t: t.transpose(0, 1).contiguous().transpose(0, 1),
