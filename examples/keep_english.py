@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 from transformers.trainer_callback import PrinterCallback
+from transformers.utils.logging import disable_progress_bar
 
 import lifelong_kernels as lk
 
@@ -66,12 +67,13 @@ def main() -> None:
     parser.add_argument("new", type=Path, help="UTF-8 text to learn")
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--lr", type=float, nargs="+", default=[1e-3, 2e-4])
-    parser.add_argument("--strength", type=float, nargs="+", default=[0.0, 0.1])
+    parser.add_argument("--strength", type=float, nargs="+", default=[0.0, 10.0])
     parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--compact", action="store_true", help="bfloat16 weights and state")
     args = parser.parse_args()
 
+    disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     (old, old_test), (new, new_test) = (read_blocks(p, tokenizer) for p in (args.old, args.new))
 

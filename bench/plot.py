@@ -1,0 +1,59 @@
+"""Draws Nesterov + penalty from CSV files of `python -m bench`, a panel for each file."""
+
+import argparse
+import csv
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+BARS = {  # a label, and the start of the names of the contenders whose best it shows
+    "lk.SGD": "lk",
+    "lk.SGD, compact bfloat16 (half the bytes)": "lk compact",
+    "torch.compile": "compile",
+    "best eager code": "eager",
+    "penalty in the loss, 1 task": "in the loss, 1",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("--out", type=Path, default="results/steps.png")
+    args = parser.parse_args()
+    figure = Figure((5 * len(args.files), 4), layout="constrained")
+    for axes, path in zip(
+        figure.subplots(1, len(args.files), squeeze=False)[0], args.files, strict=True
+    ):
+        rows = [
+            row
+            for row in csv.DictReader(path.read_text().splitlines())
+            if row["suite"] == "SGD+penalty"
+        ]
+        shapes = list(dict.fromkeys(row["shapes"] for row in rows))
+        for index, (label, start) in enumerate(BARS.items()):
+            own = [
+                row
+                for row in rows
+                if row["contender"] == start
+                or (start[:2] != "lk" and row["contender"].startswith(start))
+            ]
+            best = {
+                s: min(ratios)
+                for s in shapes
+                if (ratios := [float(r["ratio"]) for r in own if r["shapes"] == s])
+            }
+            places = [shapes.index(name) + (index - 2) * 0.17 for name in best]
+            axes.bar_label(
+                axes.bar(places, list(best.values()), 0.16, label=label), fmt="%.1f", fontsize=7
+            )
+        axes.set_xticks(range(len(shapes)), shapes)
+        axes.set(yscale="log", ylabel="time of a step, relative to lk.SGD")
+        axes.set_title(rows[0]["machine"], fontsize=9)
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize=8
+    )
+    figure.savefig(args.out, dpi=110)
+
+
+if __name__ == "__main__":
+    main()
