@@ -102,12 +102,12 @@ def compiled(problem: Problem, kind: str, foreach: bool) -> Action:
     params, grads = [p.detach() for p in problem.params], problem.grads
     first = [torch.zeros_like(p) for p in params]
     second = [torch.zeros_like(p) for p in params] if kind == "AdamW" else []
+    b, a = problem.importances, problem.anchors
     factors = torch.ones(2, device=problem.device)
     count = 0
 
     @torch.compile(fullgraph=True, dynamic=False)
     def graph() -> None:
-        b, a = problem.importances, problem.anchors
         if foreach:
             pulls = torch._foreach_mul(b, torch._foreach_sub(params, a))
             total = list(torch._foreach_add(grads, pulls, alpha=2 * STRENGTH))
