@@ -15,9 +15,9 @@ from .models import Batch, mlp
 TASKS, EPOCHS, BATCH, LR, IMPORTANCE_SAMPLES = 5, 10, 128, 1e-4, 10_000
 STRENGTHS = {
     "ewc": (10.0, 100.0, 1000.0),
-    "mas": (1e-5, 1e-4, 1e-3, 1e-2),
+    "mas": (1e-5, 1e-4, 1e-3),
     "mas online": (1e-4, 1e-3),
-    "scp": (0.1, 0.3, 1.0, 10.0),
+    "scp": (0.1, 1.0, 10.0),
     "scp online": (1.0, 10.0),
 }
 SEEDS = range(3)
