@@ -36,7 +36,7 @@ inline std::vector<Launch> plan(std::span<Span> spans, int64_t chunk, bool sums)
       spans[i].first_chunk = launch.chunks;
       launch.chunks += (spans[i].size + chunk - 1) / chunk;
     }
-    if (launch.chunks > kMaxGrid) throw std::invalid_argument("too many elements for one launch");
+    if (launch.chunks > kMaxGrid) throw std::runtime_error("too many elements for one launch");
     launch.blocks = sums ? std::min(launch.chunks, kSumBlocks) : launch.chunks;
     blocks += launch.blocks;
     launches.push_back(launch);

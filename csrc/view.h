@@ -20,11 +20,12 @@ std::ostream& operator<<(std::ostream& out, Name name);
 std::ostream& operator<<(std::ostream& out, Place place);
 std::ostream& operator<<(std::ostream& out, Dims dims);
 
+// A RuntimeError in Python, as from torch's own ops. Recent releases turn any other type into one.
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void refuse(const Parts&... parts) {
   std::ostringstream message;
   (message << ... << parts);
-  throw std::invalid_argument(message.str());
+  throw std::runtime_error(message.str());
 }
 
 // A list cannot hold None, so an empty bool tensor stands for a missing entry.

@@ -64,7 +64,7 @@ def test_one_optimizer_spans_devices(backend):
     params = [torch.ones(5, device=device, requires_grad=True) for device in ("cuda", "cpu")]
     for param in params:
         param.grad = torch.ones_like(param)
-    with pytest.raises((ValueError, RuntimeError), match=r"grads\[0\] is on cpu"):
+    with pytest.raises(RuntimeError, match=r"grads\[0\] is on cpu"):
         lk.ops.apply_momentum_(params[0], params[1], None, lr=1.0, momentum=0.0, backend=backend)
     lk.SGD(params, lr=10**0.5, max_grad_norm=1.0).step()
     assert max(param.abs().max().item() for param in params) < 1e-5

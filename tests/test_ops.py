@@ -99,7 +99,7 @@ def test_bad_input_is_named_before_any_write(message):
     written = arguments["params"] + arguments["accums"]
     before = [tensor.clone() for tensor in written]
     BAD[message](arguments)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(RuntimeError, match=message):
         lk.ops.apply_momentum_(**arguments)
     assert_same(written, before)
 

@@ -356,7 +356,7 @@ def test_a_schedule_causes_no_recompilation(lr):
         (lk.AdamW, {"amsgrad": True}, "amsgrad"),
         (lk.SGD, {"differentiable": True}, "differentiable"),
         (lk.SGD, {"lr": -1.0}, "learning rate"),
-        (lk.SGD, {"lr": float("nan")}, "lr"),
+        (lk.SGD, {"lr": float("nan")}, "lr|learning rate"),
         (lk.SGD, {"max_grad_norm": 0}, "max_grad_norm"),
         (lk.SGD, {"max_grad_norm": -1.0}, "max_grad_norm"),
         (lk.SGD, {"backend": "cuda"}, "backend"),

@@ -37,13 +37,10 @@ def constants(name: str, layout: int, sums: bool) -> tuple[dict[str, Any], dict[
         "SUMS": sums,
         "LAYOUT": layout,
         "CHUNK": SUM_CHUNK if sums else CHUNK,
-        "BLOCK": WIDTH
-        * WARPS
-        * 32
-        * 16
-        // narrowest,  # 16 bytes per thread of the narrowest stream
+        "BLOCK": WIDTH * WARPS * 32 * 16 // narrowest,  # 16 bytes of it for each thread
         "TAIL": WARPS * 32 * 2,
         "num_warps": WARPS,
+        "maxnreg": 128 if name == "Fold" else None,  # or ptxas may spill it to fit one more block
     }
 
 
