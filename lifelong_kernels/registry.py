@@ -23,9 +23,9 @@ def _register(name: str, *, sums: bool = False) -> Callable[..., Any]:
         lists = [first, *(other if isinstance(other, list) else [other] for other in others)]
         tensors = [t for entries in lists for t in entries if isinstance(t, Tensor)]
         if len({t.is_meta for t in tensors if t.dtype != torch.bool}) > 1:
-            raise ValueError(f"{name} got tensors on the meta device together with real ones")
+            raise RuntimeError(f"{name} got tensors on the meta device together with real ones")
         if not first:
-            raise ValueError(f"{name} got an empty list")
+            raise RuntimeError(f"{name} got an empty list")
         return first[0].new_empty((), dtype=torch.float64) if sums else None
 
     torch.library.register_fake(f"lifelong_kernels::{name}", fake, lib=_library)
