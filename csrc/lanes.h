@@ -9,6 +9,10 @@
 #include <cstring>
 #include <type_traits>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 // Inlining is forced for correctness too: an out-of-line copy built for AVX-512 could be the one
 // that the linker keeps for the baseline.
 #ifdef __CUDACC__
@@ -42,6 +46,20 @@ LK_INLINE void copy_number(T* to, const T* from) {
   *to = *from;
 #else
   memcpy(static_cast<void*>(to), static_cast<const void*>(from), sizeof(T));
+#endif
+}
+
+// Whether a comparison holds in every lane.
+LK_INLINE bool all_lanes(bool holds) { return holds; }
+
+template <class Mask>
+LK_INLINE bool all_lanes(Mask holds) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask(__m512i(holds)) == 0xFFFF;
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(__m256(holds)) == 0xFF;
+#else
+  return ~bit_cast<unsigned __int128>(holds) == 0;
 #endif
 }
 

@@ -89,7 +89,12 @@ struct Momentum {
     if (e.penalized) {
       // A stiff weight would overshoot and diverge, so its penalty is taken at the new weight.
       const V k = e[kImportance] * two_lambda, gap = theta - e[kAnchor];
-      g = k * lr <= T(0.5) ? g + k * gap : (g + k * (gap - v * lr_d)) / (k * lr_c + T(1));
+      const auto soft = k * lr <= T(0.5);
+      if (all_lanes(soft)) {  // the usual case needs no division
+        g += k * gap;
+      } else {
+        g = soft ? g + k * gap : (g + k * (gap - v * lr_d)) / (k * lr_c + T(1));
+      }
     }
     v = flush_subnormal<T>(v * mu + g * admitted);
     theta -= nesterov ? g * lr + (v * mu) * lr : v * lr;

@@ -68,8 +68,8 @@ LK_INLINE Word mix(Word x) {
 // Rounds up with a probability equal to the lower half. Each stream takes its own 16 bits of noise.
 template <class Word>
 LK_INLINE Word round_at_random(Word word, Word noise, int stream) {
-  const Word own = stream == kWeight ? noise >> 16 : stream == kMomentum ? noise : noise >> 8;
-  return (word + (own & 0xFFFFu)) >> 16;
+  const Word low = stream == kMomentum ? noise : noise >> 8;
+  return (word + (stream == kWeight ? noise >> 16 : low & 0xFFFFu)) >> 16;
 }
 
 }  // namespace lk

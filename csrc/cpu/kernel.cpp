@@ -3,10 +3,6 @@
 
 #include "../visit.h"
 
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
-
 namespace lk::cpu {
 namespace {
 
