@@ -17,7 +17,7 @@ from .storage import BFLOAT16, FLOAT64, format_of
 
 # Elements per program. They are fixed, because autotuning would repeat an in-place update.
 CHUNK, SUM_CHUNK = 2048, 16384
-WARPS, WIDTH = 4, 1
+WARPS = 4
 # No fused multiply-add and no flushing of subnormals, as in the native kernels.
 OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
@@ -37,7 +37,7 @@ def constants(name: str, layout: int, sums: bool) -> tuple[dict[str, Any], dict[
         "SUMS": sums,
         "LAYOUT": layout,
         "CHUNK": SUM_CHUNK if sums else CHUNK,
-        "BLOCK": WIDTH * WARPS * 32 * 16 // narrowest,  # 16 bytes of it for each thread
+        "BLOCK": WARPS * 32 * 16 // narrowest,  # 16 bytes of the narrowest stream for each thread
         "TAIL": WARPS * 32 * 2,
         "num_warps": WARPS,
         "maxnreg": 128 if name == "Fold" else None,  # or ptxas may spill it to fit one more block
