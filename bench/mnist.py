@@ -126,7 +126,7 @@ def plot(results: Results, methods: Sequence[str], title: str, path: Path) -> No
     """Test accuracy against strength, with the best unprotected run as a line."""
     from matplotlib.figure import Figure
 
-    figure = Figure((6.4, 3.8), layout="constrained")
+    figure = Figure((7.5, 3.8), layout="constrained")
     axes = figure.subplots()
     for method in methods:
         runs = sorted({run._replace(seed=0) for run in results if run.method == method})
@@ -136,5 +136,5 @@ def plot(results: Results, methods: Sequence[str], title: str, path: Path) -> No
     label = f"unprotected, best lr ({baseline.lr:g})"
     axes.axhline(over_seeds(results, baseline, 1)[0], color="gray", linestyle="--", label=label)
     axes.set(xscale="log", xlabel="strength", ylabel="test accuracy, all tasks (%)", title=title)
-    axes.legend()
+    figure.legend(loc="outside right upper", fontsize=8)
     figure.savefig(path, dpi=110)

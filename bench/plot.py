@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--out", type=Path, default="results/steps.png")
     args = parser.parse_args()
-    figure = Figure((5 * len(args.files), 4), layout="constrained")
+    figure = Figure((7.5 * len(args.files), 4), layout="constrained")
     for axes, path in zip(
         figure.subplots(1, len(args.files), squeeze=False)[0], args.files, strict=True
     ):
