@@ -2,17 +2,28 @@
 
 import argparse
 import csv
+from fnmatch import fnmatch
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-BARS = {  # a label, and the start of the names of the contenders whose best it shows
+Row = dict[str, str]
+BARS = {  # a label, and a pattern for the contenders whose best it shows
     "lk.SGD": "lk",
     "lk.SGD, compact bfloat16 (half the bytes)": "lk compact",
-    "torch.compile": "compile",
-    "best eager code": "eager",
-    "penalty in the loss, 1 task": "in the loss, 1",
+    "torch.compile": "compile*",
+    "best eager code": "eager*",
+    "penalty in the loss, 1 task": "in the loss, 1 task",
 }
+
+
+def best_ratios(rows: list[Row], pattern: str) -> dict[str, float]:
+    """For each set of shapes, that of the fastest contender that matches."""
+    ratios: dict[str, list[float]] = {}
+    for row in rows:
+        if fnmatch(row["contender"], pattern):
+            ratios.setdefault(row["shapes"], []).append(float(row["ratio"]))
+    return {shapes: min(own) for shapes, own in ratios.items()}
 
 
 def main() -> None:
@@ -21,27 +32,13 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default="results/steps.png")
     args = parser.parse_args()
     figure = Figure((7.5 * len(args.files), 4), layout="constrained")
-    for axes, path in zip(
-        figure.subplots(1, len(args.files), squeeze=False)[0], args.files, strict=True
-    ):
-        rows = [
-            row
-            for row in csv.DictReader(path.read_text().splitlines())
-            if row["suite"] == "SGD+penalty"
-        ]
+    (panels,) = figure.subplots(1, len(args.files), squeeze=False)
+    for axes, path in zip(panels, args.files, strict=True):
+        table = csv.DictReader(path.read_text().splitlines())
+        rows = [row for row in table if row["suite"] == "SGD+penalty"]
         shapes = list(dict.fromkeys(row["shapes"] for row in rows))
-        for index, (label, start) in enumerate(BARS.items()):
-            own = [
-                row
-                for row in rows
-                if row["contender"] == start
-                or (start[:2] != "lk" and row["contender"].startswith(start))
-            ]
-            best = {
-                s: min(ratios)
-                for s in shapes
-                if (ratios := [float(r["ratio"]) for r in own if r["shapes"] == s])
-            }
+        for index, (label, pattern) in enumerate(BARS.items()):
+            best = best_ratios(rows, pattern)
             places = [shapes.index(name) + (index - 2) * 0.17 for name in best]
             axes.bar_label(
                 axes.bar(places, list(best.values()), 0.16, label=label), fmt="%.1f", fontsize=7
