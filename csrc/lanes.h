@@ -21,6 +21,8 @@
 #define LK_INLINE inline __attribute__((always_inline))
 #endif
 
+#define LK_LAMBDA __attribute__((always_inline))
+
 #ifdef __CUDA_ARCH__
 #define LK_UNROLL _Pragma("unroll")
 #elif defined(__CUDACC__)
@@ -85,6 +87,17 @@ LK_INLINE V magnitude(V x) {
     using Bits = decltype(x < x);
     return bit_cast<V>(bit_cast<Bits>(x) & ~bit_cast<Bits>(-V{}));
   }
+}
+
+// Both let NaN through.
+template <class V, class T>
+LK_INLINE V at_most(V x, T limit) {
+  return limit < x ? V{} + limit : x;
+}
+
+template <class V, class T>
+LK_INLINE V at_least(V x, T limit) {
+  return limit > x ? V{} + limit : x;
 }
 
 }  // namespace lk

@@ -1,8 +1,7 @@
-// The torch ops: their schemas, and which argument feeds which stream of which rule.
-// lifelong_kernels/ops.py documents them and gives them fake kernels.
-#include <cfloat>
-
-#include "backends.h"
+// The torch ops: their schemas, and which argument feeds which stream of which rule. They keep
+// nothing between calls. lifelong_kernels/ops.py documents them and gives them fake kernels.
+#include "request.h"
+#include "rules.h"
 
 namespace lk {
 namespace {
@@ -11,31 +10,12 @@ using List = const TensorList&;
 using MaybeTensor = const std::optional<Tensor>&;
 constexpr bool kOptional = true;
 
-struct Setting {
-  const char* name;
-  double least = 0, limit = INFINITY;  // least <= value < limit
-};
-
-template <template <class> class Rule, size_t kWidth>
-void check_settings(const Request& request, const Setting (&row)[kWidth]) {
-  static_assert(kWidth * sizeof(double) == sizeof(typename Rule<float>::Settings));
-  if (request.settings.size() != kWidth * std::max<size_t>(request.group_sizes.size(), 1)) {
-    refuse("settings needs ", kWidth, " numbers for each group");
-  }
-  for (size_t i = 0; i < request.settings.size(); ++i) {
-    const auto [name, least, limit] = row[i % kWidth];
-    if (const double value = request.settings[i]; !(least <= value && value < limit)) {
-      refuse(name, " must lie in [", least, ", ", limit, "), not ", value);
-    }
-  }
-}
-
 Request penalty_request(List params, List importances, List anchors, double strength,
                         bool optional = false) {
   Request request{.strength = strength};
-  request.streams[kWeight] = {"params", &params};
-  request.streams[kImportance] = {"importances", &importances, optional};
-  request.streams[kAnchor] = {"anchors", &anchors, optional};
+  request.columns[kWeight] = {"params", &params};
+  request.columns[kImportance] = {"importances", &importances, optional};
+  request.columns[kAnchor] = {"anchors", &anchors, optional};
   return request;
 }
 
@@ -55,9 +35,9 @@ Request penalty_request(List params, List importances, List anchors, double stre
 Request step_request(List params, List grads, LK_STEP_PARAMETERS) {
   Request request = penalty_request(params, importances, anchors, strength, kOptional);
   // Single gradients may be absent, but an empty list is a mistake.
-  request.streams[kGrad] = {"grads", &grads, /*optional=*/grads.size() != 0};
-  request.streams[kCorrection] = {"corrections", &corrections, kOptional};
-  request.steps = {"steps", &steps, kOptional};
+  request.columns[kGrad] = {"grads", &grads, /*optional=*/grads.size() != 0};
+  request.columns[kCorrection] = {"corrections", &corrections, kOptional};
+  request.columns[kStep] = {"steps", &steps, kOptional};
   request.lrs = &lrs;
   request.settings = settings;
   request.group_sizes = group_sizes;
@@ -69,60 +49,53 @@ Request step_request(List params, List grads, LK_STEP_PARAMETERS) {
 
 void apply_momentum(List params, List grads, List accums, LK_STEP_PARAMETERS,
                     const std::string& backend) {
-  static const Setting kRow[] = {{"lr"},           {"momentum"}, {"dampening", -DBL_MAX},
-                                 {"weight_decay"}, {"nesterov"}, {"maximize"}};
   Request request = step_request(params, grads, LK_STEP_ARGUMENTS);
-  check_settings<Momentum>(request, kRow);
-  request.streams[kMomentum] = {"accums", &accums, kOptional};
+  request.columns[kMomentum] = {"accums", &accums, kOptional};
   request.check_span = [](const Span& span, int64_t index) {
     const auto s = span.settings_as<Momentum<float>::Settings>();
     if (s.momentum && !span.layout.has(kMomentum)) refuse("momentum needs ", Name{"accums", index});
     if (s.momentum && s.dampening && !span.step) refuse("dampening needs ", Name{"steps", index});
   };
-  run<Momentum>(request, backend);
+  request.run("Momentum", backend);
 }
 
 void apply_adam(List params, List grads, List exp_avgs, List exp_avg_sqs, LK_STEP_PARAMETERS,
                 const std::string& backend) {
-  static const Setting kRow[] = {{"lr"},           {"beta1", 0, 1}, {"beta2", 0, 1}, {"eps"},
-                                 {"weight_decay"}, {"decoupled"},   {"maximize"}};
   Request request = step_request(params, grads, LK_STEP_ARGUMENTS);
-  check_settings<Adam>(request, kRow);
-  request.streams[kMomentum] = {"exp_avgs", &exp_avgs};
-  request.streams[kVariance] = {"exp_avg_sqs", &exp_avg_sqs};
-  request.steps.optional = false;
-  run<Adam>(request, backend);
+  request.columns[kMomentum] = {"exp_avgs", &exp_avgs};
+  request.columns[kVariance] = {"exp_avg_sqs", &exp_avg_sqs};
+  request.columns[kStep].optional = false;
+  request.run("Adam", backend);
 }
 
 void add_penalty_grad(List params, List grads, List importances, List anchors, double strength,
                       MaybeTensor grad_scale, const std::string& backend) {
   Request request = penalty_request(params, importances, anchors, strength);
-  request.streams[kGrad] = {"grads", &grads};
+  request.columns[kGrad] = {"grads", &grads};
   request.grad_scale = grad_scale;
-  run<PenaltyGrad>(request, backend);
+  request.set(PenaltyGrad<float>::Settings{.maximize = false});
+  request.run("PenaltyGrad", backend);
 }
 
 Tensor penalty_value(List params, List importances, List anchors, double strength,
                      const std::string& backend) {
-  return run<PenaltyValue>(penalty_request(params, importances, anchors, strength), backend);
+  return *penalty_request(params, importances, anchors, strength).run("PenaltyValue", backend);
 }
 
 Tensor fold(List params, List additions, List importances, List anchors, List steps, double decay,
             bool online, const std::string& backend) {
   Request request = penalty_request(params, importances, anchors, 0);
-  request.streams[kGrad] = {"additions", &additions, kOptional};
-  request.steps = {"steps", &steps, kOptional};
+  request.columns[kGrad] = {"additions", &additions, kOptional};
+  request.columns[kStep] = {"steps", &steps, kOptional};
   request.stochastic = steps.size() != 0;
-  const double settings[] = {decay, static_cast<double>(online)};
-  request.settings = settings;
-  check_settings<Fold>(request, {{"decay"}, {"online"}});
-  return run<Fold>(request, backend);
+  request.set(Fold<float>::Settings{.decay = decay, .online = double(online), .uniform = 0});
+  return *request.run("Fold", backend);
 }
 
 Tensor squared_norm(List tensors, MaybeTensor grad_scale, const std::string& backend) {
   Request request{.grad_scale = grad_scale};
-  request.streams[kWeight] = {"tensors", &tensors};
-  return run<SquaredNorm>(request, backend);
+  request.columns[kGrad] = {"tensors", &tensors};
+  return *request.run("SquaredNorm", backend);
 }
 
 }  // namespace

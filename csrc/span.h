@@ -5,8 +5,10 @@
 
 namespace lk {
 
-// The arrays that a rule may use. All but the correction hold one value per element.
-enum Stream { kWeight, kGrad, kMomentum, kVariance, kImportance, kAnchor, kCorrection, kStreams };
+// The arrays of a span. A rule sees one value for each element of the streams before kValues. Those
+// after them belong to a codec, which needs them to store one of the values.
+#define LK_STREAMS kWeight, kGrad, kMomentum, kVariance, kImportance, kAnchor, kCorrection
+enum Stream { LK_STREAMS, kStreams, kValues = kCorrection };
 
 template <class... Streams>
 constexpr unsigned stream_set(Streams... streams) {
@@ -19,18 +21,28 @@ LK_INLINE constexpr int bytes_of(Format format) {
   return format == kFloat64 ? 8 : format == kFloat32 ? 4 : 2;
 }
 
-// How a span is stored: four bits of Format per stream, then two flags.
+// How a span is stored: four bits of Format per stream, and two flags at the top.
 struct Layout {
-  static constexpr uint32_t kStochastic = 1u << 28;  // round to 16 bits at random
-  static constexpr uint32_t kMisaligned = 1u << 29;  // some stream is off a 16-byte boundary
+  static constexpr uint64_t kStochastic = 1ull << 60;  // round to 16 bits at random
+  static constexpr uint64_t kMisaligned = 1ull << 61;  // some stream is off a 16-byte boundary
+  static_assert(4 * kStreams <= 60);
 
-  uint32_t bits;
+  uint64_t bits;
 
   LK_INLINE constexpr Format format(int stream) const { return Format(bits >> 4 * stream & 15); }
   LK_INLINE constexpr bool has(int stream) const { return format(stream) != kAbsent; }
   LK_INLINE constexpr bool stochastic() const { return bits & kStochastic; }
   LK_INLINE constexpr bool aligned() const { return !(bits & kMisaligned); }
-  LK_INLINE constexpr void add(int stream, Format format) { bits |= format << 4 * stream; }
+  LK_INLINE constexpr void add(int stream, Format format) {
+    bits |= uint64_t{format} << 4 * stream;
+  }
+
+  // The bits that leave a layout with just these streams.
+  static constexpr uint64_t mask(unsigned streams) {
+    uint64_t bits = kStochastic | kMisaligned;
+    for (int s = 0; s < kStreams; ++s) bits |= (streams >> s & 1ull) * 15 << 4 * s;
+    return bits;
+  }
 };
 
 // A number that is read from the device when the kernel runs, so that it needs no host sync and
@@ -50,14 +62,19 @@ constexpr int kMaxSettings = 7;
 struct Span {
   void* data[kStreams];
   int64_t size;
-  int64_t first_chunk;  // its place in a GPU launch; see plan.h
+  int64_t first_chunk;  // its place in a GPU launch; see launches.h
   double* step;         // counts the steps that were not skipped; may be null
-  LiveScalar lr;        // overrides the rate in `settings`
+  LiveScalar lr;        // overrides the first of `settings`
   Layout layout;
   uint32_t seed;                  // tells its rounding noise from that of other spans
   double settings[kMaxSettings];  // the rule's Settings
 
   LK_INLINE double steps() const { return step ? *step : 0.0; }
+
+  void take_settings(const Span& other) {
+    lr = other.lr;
+    memcpy(settings, other.settings, sizeof settings);
+  }
 
   template <class Settings>
   LK_INLINE Settings settings_as() const {
@@ -68,7 +85,7 @@ struct Span {
   }
 };
 
-// What all spans of one op call share.
+// What all spans of one call share.
 struct Call {
   double strength;
   LiveScalar grad_scale;  // the factor by which the stored gradients are too large

@@ -1,60 +1,54 @@
-// Checks an op's tensors and lists them as spans. Every refusal comes before the first write.
+// Checks tensors and describes them as spans. Every refusal comes before the first write.
 #pragma once
 
 #include <optional>
 #include <vector>
 
-#include "view.h"
+#include "claims.h"
 
 namespace lk {
 
-// A list argument. An optional one may be empty, or have absent entries.
-struct Column {
-  const char* name = nullptr;
-  const TensorList* tensors = nullptr;
-  bool optional = false;
+// A span's tensors are its streams, and then its count of steps.
+constexpr int kStep = kStreams, kOperands = kStreams + 1;
+
+struct Operand {
+  Handle tensor = nullptr;  // null if the span lacks it
+  Name name = {};
 };
 
-struct Request {
-  Column streams[kStreams] = {};
-  Column steps = {};
-  const TensorList* lrs = nullptr;   // none, or one entry per group
-  std::span<const double> settings;  // one row per group
-  Dims group_sizes;                  // none: all tensors are one group
-  double strength = 0;
-  std::optional<Tensor> grad_scale, found_inf;
-  bool stochastic = false;
-  void (*check_span)(const Span&, int64_t index) = nullptr;  // for what the settings require
-};
-
+// The work of one call on one device.
 class Spans {
  public:
-  // `writes` is the set of streams that the rule changes.
-  Spans(const Request& request, unsigned writes);
+  // `writes` is the set of streams that the call changes.
+  Spans(Place place, unsigned writes);
 
+  // Checks the operands fully, against the first, and lists their memory in `claims`.
+  Span describe(std::span<const Operand, kOperands> operands, std::vector<Claim>& claims);
+
+  // Gives a span one more stream. With `apart`, the span gets a copy of it.
+  void add(Span& span, int stream, const View& view, const View& lead, bool apart = false);
+
+  // A sparse tensor is made dense, unless the call writes it.
+  View view_of(int stream, Operand operand);
+
+  // One number, which is copied here if it lies on another device.
+  LiveScalar live(Operand operand);
+  // The same for a rate, which is read now if it lies on the CPU.
+  void set_lr(Span& span, Handle lr);
+
+  // A tensor whose memory is not in its lead's order is walked in a staged copy.
+  size_t staged() const { return copies_.size(); }
   // Copies the results of staged tensors back. Call it after the walk.
   void finish();
 
   Place place;
-  Call call;
   std::vector<Span> list;
 
  private:
-  struct Range {
-    const char *begin, *end;
-    Name name;
-    bool written;
-  };
-
-  void add(const Request& request, size_t index, Span& span);
-  void add_step(const Request& request, size_t index, Span& span);
-  char* address(const View& view, Dims order, bool written, std::vector<Range>& ranges);
-  LiveScalar live(const View& view) const;
+  char* stage(const View& view, Dims order, bool written);
   void check_place(const View& view) const;
-  void check_overlaps();
 
   unsigned writes_;
-  std::vector<Range> ranges_[kStreams + 1];  // the last holds the steps
   std::vector<Tensor> copies_;
   std::vector<std::pair<Handle, Handle>> copy_back_;
 };

@@ -63,6 +63,8 @@ class TensorList {
     }
     torch_delete_list(list);
   }
+  TensorList() = default;
+  TensorList& operator=(TensorList other) noexcept { return handles_.swap(other.handles_), *this; }
   TensorList(TensorList&& other) noexcept : handles_(std::exchange(other.handles_, {})) {}
   ~TensorList() {
     for (Handle handle : handles_) aoti_torch_delete_tensor_object(handle);

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "plan.h"
+#include "launches.h"
 
 namespace py = pybind11;
 
@@ -16,10 +16,11 @@ void walk(const char* rule, std::span<Span> spans, const Call& call, int device,
   try {
     const py::module_ walker = py::module_::import("lifelong_kernels.triton");
     const bool sums = static_cast<bool>(partial_sums);
-    const auto planned = plan(spans, walker.attr(sums ? "SUM_CHUNK" : "CHUNK").cast<int>(), sums);
-    double* out = sums ? partial_sums(total_blocks(planned)) : nullptr;
+    const auto cut =
+        launches_for(spans, walker.attr(sums ? "SUM_CHUNK" : "CHUNK").cast<int>(), sums);
+    double* out = sums ? partial_sums(total_blocks(cut)) : nullptr;
     py::list launches;
-    for (const Launch& launch : planned) {
+    for (const Launch& launch : cut) {
       const auto address = sums ? reinterpret_cast<uintptr_t>(out + launch.first_block) : 0;
       launches.append(py::make_tuple(launch.layout.bits, launch.first_span, launch.spans,
                                      launch.chunks, launch.blocks, address));

@@ -25,6 +25,17 @@ const int32_t kBool = aoti_torch_dtype_bool(), kStrided = aoti_torch_layout_stri
 
 const Dtype* find_dtype(int32_t code) { return std::ranges::find(kDtypes, code, &Dtype::code); }
 
+bool is_dense(Dims sizes, Dims strides, int64_t count) {
+  // Each round finds the dimension that steps over the block covered so far.
+  for (int64_t block = 1; block < count;) {
+    size_t d = sizes.size();
+    while (d > 0 && (sizes[d - 1] == 1 || strides[d - 1] != block)) --d;
+    if (d == 0) return false;
+    block *= sizes[d - 1];
+  }
+  return true;
+}
+
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, Name name) {
@@ -59,11 +70,13 @@ View::View(Handle tensor, Name name)
   format = known->format;
   parts = known->parts;
   place = Place::of(tensor);
+  if (!place.is_cpu() && !place.is_cuda()) refuse(name, " is on ", place);
   const size_t dims = query(aoti_torch_get_dim, tensor);
   sizes = {query(aoti_torch_get_sizes, tensor), dims};
   strides = {query(aoti_torch_get_strides, tensor), dims};
   count = query(aoti_torch_get_numel, tensor);
   if (count == 0) return;
+  dense = is_dense(sizes, strides, count);
 
   // A tensor keeps its shape when its storage is freed or shrunk, as FSDP does.
   int64_t last = query(aoti_torch_get_storage_offset, tensor);
@@ -81,17 +94,6 @@ void View::check_alignment() const {
   if (reinterpret_cast<uintptr_t>(data) % bytes_of(format)) {
     refuse(name, " starts at an address that its dtype does not allow; pass a clone of it");
   }
-}
-
-bool View::dense() const {
-  // Each round finds the dimension that steps over the block covered so far.
-  for (int64_t block = 1; block < count;) {
-    size_t d = sizes.size();
-    while (d > 0 && (sizes[d - 1] == 1 || strides[d - 1] != block)) --d;
-    if (d == 0) return false;
-    block *= sizes[d - 1];
-  }
-  return true;
 }
 
 bool View::repeats() const {

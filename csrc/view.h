@@ -33,11 +33,10 @@ bool is_absent(Handle tensor);
 bool is_strided(Handle tensor);
 
 struct View {
+  View() = default;
   // Refuses a tensor of a dtype that no stream takes, or one that reaches past its storage.
   View(Handle tensor, Name name);
 
-  // Whether the elements fill a block of memory, in any order of the dimensions.
-  bool dense() const;
   // Whether two elements certainly share an address, as in an expanded tensor.
   bool repeats() const;
   bool has_strides(Dims other) const;
@@ -53,6 +52,7 @@ struct View {
   Place place;
   Dims sizes, strides;
   int64_t count = 1;     // elements
+  bool dense = true;     // they fill a block of memory, in any order of the dimensions
   char* data = nullptr;  // null if there are none
 };
 

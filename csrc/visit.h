@@ -5,21 +5,21 @@
 // several scalar lanes. `Single`, below, is the pack for tails.
 #pragma once
 
+#include "codecs.h"
 #include "rules.h"
-#include "storage.h"
 
 namespace lk {
 
 // A span with its rule's coefficients worked out.
 template <class Rule>
-struct Task {
+struct Prepared {
   void* data[kStreams];
   int64_t size;
   int64_t first_chunk;
   uint32_t noise_key;
   Rule rule;
 
-  LK_INLINE Task(const Span& span, const Call& call)
+  LK_INLINE Prepared(const Span& span, const Call& call)
       : size(span.size),
         first_chunk(span.first_chunk),
         noise_key(mix(mix(static_cast<uint32_t>(bit_cast<uint64_t>(span.steps() + 0x1p52))) +
@@ -40,10 +40,10 @@ struct FixedLayout : Layout {
   }
 
   // The layout that the optimizers make for these formats, given the streams of a rule.
-  static constexpr uint32_t usual(unsigned streams) {
+  static constexpr uint64_t usual(unsigned streams) {
     constexpr bool compact = bytes_of(kState) == 2;
     Layout layout{compact ? kStochastic : 0};
-    for (int s = 0; s < (kNarrowest == 2 && !compact ? kStreams : kCorrection); ++s) {
+    for (int s = 0; s < (kNarrowest == 2 && !compact ? kStreams : kValues); ++s) {
       if (streams >> s & 1) layout.add(s, format(s));
     }
     return layout.bits;
@@ -100,83 +100,44 @@ struct Single {
 
 // Updates the pack of elements that starts at `at`, and hands each lane's result, if any, to `sum`.
 template <class Pack, class Rule, class L, class Sum>
-LK_INLINE void visit(const Task<Rule>& task, L layout, int64_t at, Sum& sum) {
-  using T = typename L::T;
-  using Real = typename Pack::Real;
-  using Word = typename Pack::Word;
-  constexpr bool kMayBeNarrow = L::kNarrowest == 2;
-  const bool corrected =
-      kMayBeNarrow && (Rule::kReads >> kCorrection & 1) && layout.has(kCorrection);
+LK_INLINE void visit(const Prepared<Rule>& span, L layout, int64_t at, Sum& sum) {
+  constexpr int kLanes = Pack::kLanes;
+  const Cursor cursor{span.data, at};
 
   // Every load is issued before the first is used.
-  Pack packs[kStreams] = {};
-  LK_UNROLL
-  for (int s = 0; s < kStreams; ++s) {
-    if (!(Rule::kReads >> s & 1) || !(s == kCorrection ? corrected : layout.has(s))) continue;
-    if (bytes_of(layout.format(s)) != 2) {
-      packs[s].read(static_cast<const T*>(task.data[s]) + at);
-    } else if constexpr (kMayBeNarrow) {
-      packs[s].read(static_cast<const uint16_t*>(task.data[s]) + at);
-    }
-  }
+  Stored<Pack> stored[kValues] = {};
+  for_each_codec<Rule::kReads>(layout,
+                               [&](int s, auto codec) LK_LAMBDA { codec.load(cursor, stored[s]); });
 
-  Element<Real> elements[Pack::kLanes];
-  LK_UNROLL
-  for (int s = 0; s < kCorrection; ++s) {
+  Element<typename Pack::Real> elements[kLanes] = {};
+  for_each_codec<Rule::kReads>(layout, [&](int s, auto codec) LK_LAMBDA {
     LK_UNROLL
-    for (int i = 0; i < Pack::kLanes; ++i) elements[i][s] = packs[s].wide(i);
-    if constexpr (kMayBeNarrow) {
-      const Format format = layout.format(s);
-      if (!(Rule::kReads >> s & 1) || format < kBFloat16) continue;
-      LK_UNROLL
-      for (int i = 0; i < Pack::kLanes; ++i) {
-        Word word = packs[s].narrow(i) << 16;
-        if (s == kWeight && corrected) word = add_correction(word, packs[kCorrection].narrow(i));
-        elements[i][s] = from_word<Real>(format, word);
-      }
-    }
-  }
+    for (int i = 0; i < kLanes; ++i) elements[i][s] = codec.decode(stored[s], i);
+  });
 
+  typename Pack::Word noise[kLanes] = {};
   LK_UNROLL
-  for (int i = 0; i < Pack::kLanes; ++i) {
+  for (int i = 0; i < kLanes; ++i) {
     elements[i].penalized = layout.has(kImportance);
     if constexpr (kSums<Rule>) {
-      sum += task.rule(elements[i]);
+      sum += span.rule(elements[i]);
     } else {
-      task.rule(elements[i]);
+      span.rule(elements[i]);
     }
   }
-
-  Word noise[Pack::kLanes] = {};
-  if (kMayBeNarrow && layout.stochastic()) {
+  if (L::kNarrowest == 2 && layout.stochastic()) {
     LK_UNROLL
-    for (int i = 0; i < Pack::kLanes; ++i) {
-      noise[i] = mix(Pack::offset(i) + (static_cast<uint32_t>(at) + task.noise_key));
+    for (int i = 0; i < kLanes; ++i) {
+      noise[i] = mix(Pack::offset(i) + (static_cast<uint32_t>(at) + span.noise_key));
     }
   }
 
-  LK_UNROLL
-  for (int s = 0; s < kCorrection; ++s) {
-    if (!(Rule::kWrites >> s & 1) || !layout.has(s)) continue;
-    Pack out = {}, correction = {};
-    if (layout.format(s) < kBFloat16) {
-      LK_UNROLL
-      for (int i = 0; i < Pack::kLanes; ++i) out.set_wide(i, elements[i][s]);
-      out.write(static_cast<T*>(task.data[s]) + at);
-    } else if constexpr (kMayBeNarrow) {
-      const bool exact = s == kWeight && corrected;
-      LK_UNROLL
-      for (int i = 0; i < Pack::kLanes; ++i) {
-        const Word word = to_word<Word>(layout.format(s), elements[i][s]);
-        correction.set_narrow(i, word);
-        out.set_narrow(i, exact                 ? round_for_correction(word)
-                          : layout.stochastic() ? round_at_random(word, noise[i], s)
-                                                : round_to_even(word));
-      }
-      out.write(static_cast<uint16_t*>(task.data[s]) + at);
-      if (exact) correction.write(static_cast<uint16_t*>(task.data[kCorrection]) + at);
-    }
-  }
+  for_each_codec<Rule::kWrites>(layout, [&](int s, auto codec) LK_LAMBDA {
+    Stored<Pack> result = {};
+    LK_UNROLL
+    for (int i = 0; i < kLanes; ++i) codec.encode(result, i, elements[i][s], noise[i]);
+    codec.store(cursor, result);
+  });
 }
 
 }  // namespace lk

@@ -3,8 +3,7 @@
 from . import ops
 from .flat import FlatParameters, flatten
 from .importance import causal_lm, ewc, mas, scp
-from .optim import SGD, Adam, AdamW
-from .penalty import Penalty
+from .optim import SGD, Adam, AdamW, Penalty
 
 __all__ = [
     "SGD",

@@ -38,7 +38,9 @@ def problem(shapes: list[tuple[int, ...]], device: str) -> tuple[nn.ParameterLis
 def in_pytorch(
     model: nn.ParameterList, penalty: Penalty, optimizer: torch.optim.Optimizer, autograd: bool
 ) -> Action:
-    terms = [(model[int(name)], *term[:2]) for name, term in penalty.terms.items()]
+    terms = [
+        (model[int(name)], term.importance, term.anchor) for name, term in penalty.terms.items()
+    ]
 
     def step() -> None:
         if autograd:

@@ -1,8 +1,9 @@
 """The flat, aligned buffers that hold all state of ours: momentum, moments, importance, anchor."""
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,9 @@ from . import shards
 from .registry import _C
 
 ALIGNMENT = 64  # bytes: a cache line, and an AVX-512 register
+# Bytes. Smaller tensors share buffers of up to this size, so that dropping one that is larger, or a
+# run of smaller ones, frees its memory.
+_BUFFER = 16 << 20
 
 
 class Slot(NamedTuple):
@@ -26,7 +30,7 @@ class Slot(NamedTuple):
         own, like = shards.local(tensor), shards.local(self.like)
         return (
             own.device == like.device
-            and not own.is_sparse
+            and not (own.is_sparse or own.is_conj() or own.is_neg())
             and own.stride() == dense_strides(like)
             and shards.same_sharding(tensor, self.like)
         )
@@ -54,7 +58,7 @@ def slot_offsets(byte_counts: Sequence[int]) -> list[int]:
     return [0, *accumulate(-(-count // ALIGNMENT) * ALIGNMENT for count in byte_counts)]
 
 
-def zero_bytes(count: int, device: torch.device) -> Tensor:
+def new_bytes(count: int, device: torch.device) -> Tensor:
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "state would be made, and so reset by every replay, inside a CUDA graph; "
@@ -63,45 +67,67 @@ def zero_bytes(count: int, device: torch.device) -> Tensor:
     buffer = torch.empty(count, dtype=torch.uint8, device=device)
     if buffer.is_cpu:
         _C.advise_huge_pages(buffer.data_ptr(), count)
-    return buffer.zero_()
+    return buffer
+
+
+def _storages(sizes: Sequence[int], device: torch.device) -> Iterator[torch.UntypedStorage]:
+    """Slices of shared storages, not views, so that saving one tensor saves only its bytes."""
+    starts, first = slot_offsets(sizes), 0
+    while first < len(sizes):
+        last = max(bisect_right(starts, starts[first] + _BUFFER) - 1, first + 1)
+        buffer = new_bytes(starts[last] - starts[first], device).untyped_storage()
+        for start, size in zip(starts[first:last], sizes[first:last], strict=True):
+            start -= starts[first]
+            yield buffer[start : start + size] if size else torch.UntypedStorage(device=device)
+        first = last
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def allocate(slots: Sequence[Slot]) -> list[Tensor]:
-    """New tensors for the slots, end to end in one buffer for each device."""
+    """New tensors for the slots, end to end on each device."""
+    likes = [shards.local(slot.like) for slot in slots]
+    by_device: dict[torch.device, list[int]] = {}
+    for i, like in enumerate(likes):
+        by_device.setdefault(like.device, []).append(i)
     made: dict[int, Tensor] = {}
-    for home, positions in shards.by_home(slot.like for slot in slots).items():
-        likes = [shards.local(slots[i].like) for i in positions]
-        sizes = [t.numel() * slots[i].dtype.itemsize for i, t in zip(positions, likes, strict=True)]
-        *starts, end = slot_offsets(sizes)
-        storage = zero_bytes(end, home.device).untyped_storage()
-        for i, like, start, size in zip(positions, likes, starts, sizes, strict=True):
-            # A slice of the storage, not a view, so that saving one tensor saves only its bytes.
-            own = (
-                storage[start : start + size] if size else torch.UntypedStorage(device=home.device)
-            )
-            part = like.new_empty(0, dtype=slots[i].dtype)
-            part.set_(own, 0, like.shape, dense_strides(like))
-            _fill(part, slots[i])
-            made[i] = shards.sharded_like(part, slots[i].like)
+    for device, positions in by_device.items():
+        sizes = [likes[i].numel() * slots[i].dtype.itemsize for i in positions]
+        for i, storage in zip(positions, _storages(sizes, device), strict=True):
+            part = torch.empty(0, dtype=slots[i].dtype, device=device)
+            part.set_(storage, 0, likes[i].shape, dense_strides(likes[i]))
+            made[i] = shards.sharded_like(_filled(part, slots[i]), slots[i].like)
     return [made[i] for i in range(len(slots))]
 
 
-def _fill(part: Tensor, slot: Slot) -> None:
+def _filled(part: Tensor, slot: Slot) -> Tensor:
     if slot.value is None:
-        return
+        return part.zero_()
     value = slot.value.to_dense() if slot.value.is_sparse else slot.value
     if value.shape != slot.like.shape:
         old = shards.whole(value)
         value = old.new_zeros(slot.like.shape)
         value[tuple(map(slice, old.shape))] = old
-    part.copy_(shards.part_for(value, slot.like))
+    return part.copy_(shards.part_for(value, slot.like))
 
 
-def conform(slots: Sequence[Slot]) -> list[Tensor]:
-    """Each slot's value where it already suits the slot, and otherwise a new tensor."""
-    kept = [slot.value if slot.is_met_by(slot.value) else None for slot in slots]
-    missing = [slot for slot, tensor in zip(slots, kept, strict=True) if tensor is None]
-    made = iter(allocate(missing) if missing else ())
-    return [next(made) if tensor is None else tensor for tensor in kept]
+def conform(
+    wanted: Sequence[Mapping[str, Slot]], owned: Sequence[Mapping[str, Any]] | None = None
+) -> list[dict[str, Tensor]]:
+    """A tensor for each slot: its value where that suits the slot, and otherwise a new one.
+
+    With `owned`, a value is kept only if it is the very tensor that `owned` has in its place, so
+    that what is loaded is never shared with its source. Each key's new tensors lie end to end.
+    """
+    entries: list[dict[str, Any]] = [dict.fromkeys(slots) for slots in wanted]
+    missing: dict[str, list[int]] = {}
+    for i, slots in enumerate(wanted):
+        for key, slot in slots.items():
+            if (owned is None or owned[i].get(key) is slot.value) and slot.is_met_by(slot.value):
+                entries[i][key] = slot.value
+            else:
+                missing.setdefault(key, []).append(i)
+    for key, positions in missing.items():
+        for i, tensor in zip(positions, allocate([wanted[i][key] for i in positions]), strict=True):
+            entries[i][key] = tensor
+    return entries

@@ -16,8 +16,8 @@ class FlatParameters:
         first = params[0]
         *starts, end = buffers.slot_offsets([p.numel() * p.itemsize for p in params])
         self._starts = [start // first.itemsize for start in starts]
-        self._data = buffers.zero_bytes(end, first.device).view(first.dtype)
-        self._grad = buffers.zero_bytes(end, first.device).view(first.dtype)
+        self._data = buffers.new_bytes(end, first.device).zero_().view(first.dtype)
+        self._grad = buffers.new_bytes(end, first.device).zero_().view(first.dtype)
         self._data_views, self._grad_views = self.views(self._data), self.views(self._grad)
         with torch.no_grad():
             for param, view in zip(params, self._data_views, strict=True):

@@ -1,15 +1,15 @@
-"""The only door to the kernels. Every op is also registered under `torch.ops.lifelong_kernels`.
+"""The kernels as functions that keep nothing. Each is also registered under `torch.ops.lifelong_kernels`.
 
 A tensor argument is one tensor (a flat buffer, say) or a list, all on one device. Elements pair by
 index whatever the strides. `None` in a list leaves that entry out: no gradient reads as zero, and
 no importance and anchor as no penalty. Every argument is checked before the first write.
 
 `backend` is "native" (C++ or CUDA), "triton", or "auto": native, unless the tensors are on a GPU
-and the build has no CUDA code.
+that the build's CUDA code cannot run on, or it has none.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +29,7 @@ Tensors = Tensor | Sequence[Tensor | None]
 
 # What the registered ops take for None in a list.
 ABSENT = torch.empty(0, dtype=torch.bool, device="cpu")
+_SETTINGS = registry._C.settings
 
 
 def check_backend(backend: str) -> str:
@@ -37,7 +38,7 @@ def check_backend(backend: str) -> str:
     return backend
 
 
-def as_list(tensors: Tensors | None) -> list[Tensor]:
+def _as_list(tensors: Tensors | None) -> list[Tensor]:
     if tensors is None:
         return []
     if isinstance(tensors, Tensor):
@@ -45,55 +46,25 @@ def as_list(tensors: Tensors | None) -> list[Tensor]:
     return [ABSENT if tensor is None else tensor for tensor in tensors]
 
 
-class Step(NamedTuple):
-    """The tensors of an optimizer's op, other than the gradients, in lists that can be reused."""
-
-    op: Callable[..., None]
-    params: list[Tensor]
-    state: list[list[Tensor]]  # the rule's own, then importances, anchors, corrections, steps
-    group_sizes: list[int]
-
-    def run(
-        self,
-        grads: list[Tensor],
-        rows: Sequence[tuple[Any, ...]],
-        strength: float,
-        grad_scale: Tensor | None,
-        found_inf: Tensor | None,
-        stochastic: bool,
-        backend: str,
-    ) -> None:
-        """`rows` has the rule's Settings (see csrc/rules.h) for each group, `lr` first."""
-        settings: list[float] = []
-        lrs: list[Tensor] = []
-        for index, row in enumerate(rows):
-            if isinstance(row[0], Tensor):
-                lrs = lrs or [ABSENT] * len(rows)
-                lrs[index] = row[0]
-                row = (0.0, *row[1:])
-            settings += row
-        self.op(
-            *(self.params, grads, *self.state, lrs, settings, self.group_sizes),
-            *(strength, grad_scale, found_inf, stochastic, backend),
-        )
-
-
-def mark_changed(tensors: Sequence[Tensor]) -> None:
+def _mark_changed(tensors: Sequence[Tensor]) -> None:
     """Lets autograd notice that tensors which it saved have been overwritten."""
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(tensors)
 
 
-def _step_once(
+def _step(
     op: Callable[..., None],
+    rule: str,
     tensors: tuple[Tensors | None, ...],
-    row: tuple[Any, ...],
-    *options: Any,
+    options: tuple[Any, ...],
+    **settings: Any,
 ) -> None:
-    params, grads, *state = [as_list(argument) for argument in tensors]
-    if params or grads or any(state):
-        Step(op, params, state, []).run(grads, [row], *options)
-        mark_changed(params)
+    lists = [_as_list(argument) for argument in tensors]
+    lrs = [settings["lr"]] if isinstance(settings["lr"], Tensor) else []
+    row = [0.0 if lrs and name == "lr" else float(settings[name]) for name in _SETTINGS[rule]]
+    if any(lists):
+        op(*lists, lrs, row, [], *options)
+        _mark_changed(lists[0])
 
 
 def apply_momentum_(
@@ -135,11 +106,17 @@ def apply_momentum_(
         stochastic: Round 16-bit results at random, without bias. Needs `steps`.
         found_inf: If it is not zero, nothing changes.
     """
-    _step_once(
+    _step(
         registry.apply_momentum_,
+        "Momentum",
         (params, grads, accums, importances, anchors, corrections, steps),
-        (lr, momentum, dampening, weight_decay, float(nesterov), float(maximize)),
-        *(strength, grad_scale, found_inf, stochastic, backend),
+        (strength, grad_scale, found_inf, stochastic, backend),
+        lr=lr,
+        momentum=momentum,
+        dampening=dampening,
+        weight_decay=weight_decay,
+        nesterov=nesterov,
+        maximize=maximize,
     )
 
 
@@ -169,11 +146,18 @@ def apply_adam_(
 
     The other arguments are those of `apply_momentum_`. `steps` start at zero.
     """
-    _step_once(
+    _step(
         registry.apply_adam_,
+        "Adam",
         (params, grads, exp_avgs, exp_avg_sqs, importances, anchors, corrections, steps),
-        (lr, *betas, eps, weight_decay, float(decoupled), float(maximize)),
-        *(strength, grad_scale, found_inf, stochastic, backend),
+        (strength, grad_scale, found_inf, stochastic, backend),
+        lr=lr,
+        beta1=betas[0],
+        beta2=betas[1],
+        eps=eps,
+        weight_decay=weight_decay,
+        decoupled=decoupled,
+        maximize=maximize,
     )
 
 
@@ -188,14 +172,14 @@ def add_penalty_grad_(
     backend: str = "auto",
 ) -> None:
     """`grad += grad_scale * 2 * strength * importance * (param - anchor)`"""
-    lists = [as_list(argument) for argument in (params, grads, importances, anchors)]
+    lists = [_as_list(argument) for argument in (params, grads, importances, anchors)]
     if any(lists):
         registry.add_penalty_grad_(*lists, strength, grad_scale, backend)
-        mark_changed(lists[1])
+        _mark_changed(lists[1])
 
 
 def _sum(op: Callable[..., Tensor], tensors: tuple[Tensors | None, ...], *options: Any) -> Tensor:
-    lists = [as_list(argument) for argument in tensors]
+    lists = [_as_list(argument) for argument in tensors]
     return op(*lists, *options) if any(lists) else torch.zeros((), dtype=torch.float64)
 
 

@@ -33,6 +33,8 @@ def _register(name: str, *, sums: bool = False) -> Callable[..., Any]:
     return getattr(torch.ops.lifelong_kernels, name).default
 
 
+_library.impl("_lend", torch.library.fallthrough_kernel, "Autograd")  # see csrc/table/python.h
+
 apply_momentum_ = _register("apply_momentum_")
 apply_adam_ = _register("apply_adam_")
 add_penalty_grad_ = _register("add_penalty_grad_")

@@ -11,25 +11,30 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from . import private
+
+local = private.local_tensor  # this rank's part, sharing memory with the tensor
+
 
 def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "_local_tensor")
-
-
-def local(tensor: Any) -> Tensor:
-    """This rank's part, sharing memory with `tensor`."""
-    return getattr(tensor, "_local_tensor", tensor)
+    return local(tensor) is not tensor
 
 
 def whole(tensor: Any) -> Tensor:
     """All of it. Every rank must call this."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
+    if not is_sharded(tensor):
+        return tensor
+    return tensor.to(tensor.device_mesh.device_type).full_tensor()  # it may be offloaded
 
 
 def sharded_like(part: Tensor, like: Any) -> Tensor:
     """The tensor, sharded as `like` is, of which `part` is this rank's part."""
     if not is_sharded(like):
         return part
+    if part.device.type != like.device_mesh.device_type:  # from_local would move an offloaded part
+        result = torch.empty_like(like, dtype=part.dtype)
+        local(result).copy_(part)
+        return result
     from torch.distributed.tensor import DTensor
 
     layout = {"shape": like.shape, "stride": like.stride()}  # shards may be uneven
@@ -50,29 +55,33 @@ def part_for(value: Any, like: Any) -> Tensor:
         return whole(value)
     from torch.distributed.tensor import distribute_tensor
 
-    return local(
-        distribute_tensor(whole(value), like.device_mesh, like.placements, src_data_rank=None)
-    )
+    split = distribute_tensor(whole(value), like.device_mesh, like.placements, src_data_rank=None)
+    return local(split).to(local(like).device)
 
 
 class Home(NamedTuple):
     """A device, and the process groups over which a tensor there is split."""
 
     device: torch.device
-    groups: tuple[Any, ...]
+    groups: tuple[Any, ...] = ()
+    wire: str = "cpu"  # the type of device that the groups take, which for NCCL is not the CPU
 
     @classmethod
     def of(cls, tensor: Any) -> "Home":
         if not is_sharded(tensor):
-            return cls(tensor.device, ())
+            return cls(tensor.device)
         split = [dim for dim, how in enumerate(tensor.placements) if not how.is_replicate()]
-        return cls(local(tensor).device, tuple(map(tensor.device_mesh.get_group, split)))
+        mesh = tensor.device_mesh
+        return cls(local(tensor).device, tuple(map(mesh.get_group, split)), mesh.device_type)
 
     def reduce(self, value: Tensor, how: str = "SUM") -> Tensor:
         """Combines each rank's `value`, in place."""
+        if not self.groups:
+            return value
+        sent = (value if value.device.type == self.wire else value.to(self.wire)).contiguous()
         for group in self.groups:
-            dist.all_reduce(value, getattr(dist.ReduceOp, how), group)
-        return value
+            dist.all_reduce(sent, getattr(dist.ReduceOp, how), group)
+        return value.copy_(sent)
 
 
 def by_home(tensors: Iterable[Tensor]) -> dict[Home, list[int]]:
@@ -105,6 +114,6 @@ def reshard(model: nn.Module) -> None:
 def unwrap(model: nn.Module) -> nn.Module:
     """The module inside DDP, DataParallel and torch.compile."""
     replicators = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-    while isinstance(model, replicators) or "_orig_mod" in model._modules:
+    while isinstance(model, replicators) or "_orig_mod" in private.members(model)[0]:
         model = next(model.children())
     return model

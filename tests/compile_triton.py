@@ -10,19 +10,21 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from lifelong_kernels import _C
 from lifelong_kernels.triton import constants, kernels
 
 # A hex digit of csrc/span.h's Format for each stream, the weight last.
-STEP_LAYOUTS = [0x0110111, 0x0220222, 0x5110133, 0x5110144, 0x10330333]
+STEP_LAYOUTS = [0x0110111, 0x0220222, 0x5110133, 0x5110144, 0x330333 | _C.layout_flags[0]]
 LAYOUTS = {
     "Momentum": STEP_LAYOUTS,
     "Adam": [layout | (layout & 0xF00) << 4 for layout in STEP_LAYOUTS],
     "PenaltyGrad": [0x110011, 0x110033],
     "PenaltyValue": [0x110001, 0x330003],
-    "SquaredNorm": [0x1, 0x3],
+    "SquaredNorm": [0x10, 0x30],
+    "Faults": [0x11, 0x13],
     "Fold": [0x110011, 0x330013],
 }
-TYPES = {"table": "*i64", "tasks": "*i64", "first": "i32", "spans": "i32"}
+TYPES = {"table": "*i64", "prepared": "*i64", "first": "i32", "spans": "i32"}
 
 
 def compile_kernel(kernel, arguments, arch):
@@ -37,7 +39,7 @@ if __name__ == "__main__":
     arch, folder = int(sys.argv[1]), Path(sys.argv[2])
     for rule, layouts in LAYOUTS.items():
         for layout in layouts:
-            sums = rule in ("PenaltyValue", "SquaredNorm", "Fold")
+            sums = rule in ("PenaltyValue", "SquaredNorm", "Faults", "Fold")
             for_prepare, for_update = constants(rule, layout, sums)
             compile_kernel(kernels.prepare, for_prepare, arch)
             cubin = compile_kernel(kernels.update, for_update, arch)

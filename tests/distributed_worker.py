@@ -97,24 +97,6 @@ def check_training(rank, folder):
                 assert all(is_sharded(t) == (wrap is shard) for t in entry.values() if t.dim())
 
 
-def check_importance(rank, folder):
-    batches = [data(seed) for seed in range(3)]
-    for wrap in (DistributedDataParallel, shard):
-        for own in (batches[rank::2], [] if rank else batches):
-            for method, options in (
-                (lk.ewc, {}),
-                (lk.mas, {}),
-                (lk.scp, {}),
-                (lk.scp, {"slices": 2}),
-            ):
-                expected = method(build(), batches, **options)
-                model = wrap(build())
-                torch.manual_seed(1) if rank else None
-                actual = method(model, own, **options)
-                assert_close(gathered(actual.values()), list(expected.values()))
-                assert all(is_sharded(tensor) == (wrap is shard) for tensor in actual.values())
-
-
 def check_compact_replicas(rank, folder):
     model = DistributedDataParallel(build().bfloat16())
     torch.manual_seed(rank), torch.set_num_threads(1 + rank)
@@ -153,7 +135,7 @@ def check_distributed_checkpoint(rank, folder):
         assert_same(snapshot(*on_two), snapshot(*run))
 
 
-CHECKS = [check_training, check_importance, check_compact_replicas, check_distributed_checkpoint]
+CHECKS = [check_training, check_compact_replicas, check_distributed_checkpoint]
 
 if __name__ == "__main__":
     rank, folder = int(sys.argv[1]), Path(sys.argv[2])

@@ -13,6 +13,7 @@ def momentum(theta, grad, v, b, anchor, *, lr, momentum, nesterov, strength, wei
     theta, grad, v, b, anchor = map(wide, (theta, grad, v, b, anchor))
     g, k = grad + weight_decay * theta, 2 * strength * b
     c, d = (1 + momentum, momentum**2) if nesterov else (1, momentum)
+    v = torch.where((lr * k > 0.5) & (lr * c * k > 4), 0, v)
     implicit = (g + k * (theta - anchor - lr * d * v)) / (1 + lr * c * k)
     g = torch.where(lr * k <= 0.5, g + k * (theta - anchor), implicit)
     v = momentum * v + g

@@ -84,10 +84,11 @@ def test_a_resume_in_a_new_process(tmp_path):
     assert_same(torch.load(tmp_path / "run.pt"), model.state_dict())
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", ["SGD", "AdamW"])
-def test_format_1_opens_whole(name):
-    """The fixture is frozen. It holds saved states, and the results of one step from them."""
-    saved = torch.load(FIXTURES / "format_1.pt", weights_only=True)[name]
+def test_every_format_opens_whole(name, version):
+    """The fixtures are frozen. They hold saved states, and the results of one step from them."""
+    saved = torch.load(FIXTURES / f"format_{version}.pt", weights_only=True)[name]
     model = mlp(torch.bfloat16)
     model[0].bias.requires_grad_(False)
     model.load_state_dict(saved["model"])
@@ -153,14 +154,13 @@ DAMAGE = {
     "groups of sizes": lambda s: s["param_groups"][0]["params"].pop(),
     "lack 'betas'": lambda s: s["param_groups"][0].pop("betas"),
     "amsgrad": lambda s: s["param_groups"][0].update(amsgrad=True),
-    "optimizer was saved in format 2": lambda s: s["param_groups"][0].update(lifelong_format=2),
-    "penalty was saved in format 2": lambda s: header(s).update(format=2),
+    "optimizer was saved in format 3": lambda s: s["param_groups"][0].update(lifelong_format=3),
+    "penalty was saved in format 3": lambda s: header(s).update(format=3),
     "no 'strength'": lambda s: header(s).pop("strength"),
     "no 'exp_avg_sq'": lambda s: s["state"][2].pop("exp_avg_sq"),
     "no exp_avg of the parameter's shape": lambda s: s["state"][2].update(exp_avg=torch.ones(2)),
     "step count": lambda s: s["state"][2].update(step=torch.tensor(-1.0)),
-    "'square_avg'": lambda s: s["state"][2].update(square_avg=torch.ones(3)),
-    "in no group": lambda s: s["state"].update({9: s["state"][0]}),
+    "cast to torch.float16": lambda s: s["state"][2].update(importance=torch.zeros(3).half()),
     "anchor of '2.bias' is missing": lambda s: s["state"][2].pop("anchor"),
     "anchor of '2.bias' has shape": lambda s: s["state"][2].update(anchor=torch.ones(2)[None]),
     "importance of '2.bias' contains NaN": lambda s: s["state"][2]["importance"].fill_(torch.nan),

@@ -31,7 +31,7 @@ def emulate(csrc, folder):
 def test_the_cuda_walker_matches_the_cpu_under_sanitizers(tmp_path):
     result = emulate(CSRC, tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("matches") == 7
+    assert result.stdout.count("matches") == 8
 
 
 def test_the_emulation_catches_a_planted_indexing_fault(tmp_path):
@@ -55,9 +55,9 @@ def check_machine_code(binary, *selection):
     for code in updates:
         name = f"{binary} {code.split()[0]}"
         assert re.search(r"LDG\.E\S*\.128", code) and not re.search(r"\b(LDL|STL)\b", code), name
-        assert re.search(r"STG\.E\S*\.128", code) or re.search("PenaltyValue|SquaredNorm", name), (
-            name
-        )
+        assert re.search(r"STG\.E\S*\.128", code) or re.search(
+            "PenaltyValue|SquaredNorm|Faults", name
+        ), name
     return len(updates)
 
 
@@ -66,7 +66,7 @@ def check_machine_code(binary, *selection):
 def test_cuda_moves_128_bits_at_a_time_and_does_not_spill(arch):
     if arch not in _C.cuda_architectures.split():
         pytest.skip(f"this build has no code for sm_{arch}")
-    assert check_machine_code(_C.__file__, "-arch", f"sm_{arch}") == 6 * 6  # rules x layouts
+    assert check_machine_code(_C.__file__, "-arch", f"sm_{arch}") == 7 * 6  # rules x layouts
     assert ".ptx" in cuobjdump("-lptx", _C.__file__)
 
 
@@ -75,4 +75,4 @@ def test_cuda_moves_128_bits_at_a_time_and_does_not_spill(arch):
 def test_triton_moves_128_bits_at_a_time_and_does_not_spill(arch, tmp_path):
     command = [sys.executable, TESTS / "compile_triton.py", arch, tmp_path]
     subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, check=True)
-    assert sum(check_machine_code(cubin) for cubin in tmp_path.glob("*.cubin")) == 18
+    assert sum(check_machine_code(cubin) for cubin in tmp_path.glob("*.cubin")) == 20

@@ -113,11 +113,11 @@ def test_a_gradient_that_comes_and_goes(device, ours, theirs, settings, has_grad
 
 
 @each_optimizer
-def test_a_protected_weight_with_no_gradient_still_steps(device, ours, theirs, settings):
+def test_a_protected_weight_with_no_gradient_steps_without_decay(device, ours, theirs, settings):
     model, penalty, twin, in_loss = protected(device=device)
     ours(model.parameters(), **settings, penalty=penalty).step()
     in_loss().backward()
-    theirs(twin.parameters(), **settings).step()
+    theirs(twin.parameters(), **{**settings, "weight_decay": 0}).step()
     assert_close(model, twin)
     assert all(p.grad is None for p in model.parameters())
 

@@ -63,7 +63,7 @@ def test_a_compact_penalty_is_bfloat16_and_close(device):
     penalty.consolidate(importance), in_loss.consolidate(importance)
     wander(model)
     assert_equals_in_loss(model, penalty, in_loss, rtol=0.01, atol=0.01)
-    assert penalty.state_dict()["anchor"]["0.weight"].dtype == torch.bfloat16
+    assert penalty.state_dict()["importance"]["0.weight"].dtype == torch.bfloat16
 
 
 def test_one_number_is_l2_sp_and_strength_can_change():

@@ -88,9 +88,9 @@ struct RegisterSum {
 // A sum runs in 16 interleaved parts whatever the register's width, so all widths round alike.
 constexpr int kSumParts = 16;
 
-// `task` is a copy so that its fields can stay in registers across the stores.
+// `span` is a copy so that its fields can stay in registers across the stores.
 template <class Rule, class L>
-LK_INLINE double run(const Task<Rule> task, L layout, int64_t at, int64_t end) {
+LK_INLINE double run(const Prepared<Rule> span, L layout, int64_t at, int64_t end) {
   using T = typename L::T;
   constexpr int kWidth = Register<T>::kWidth;
   constexpr int kRegisters = kSums<Rule> ? kSumParts / kWidth : 1;
@@ -99,10 +99,10 @@ LK_INLINE double run(const Task<Rule> task, L layout, int64_t at, int64_t end) {
   for (; at + kRegisters * kWidth <= end; at += kRegisters * kWidth) {
     LK_UNROLL
     for (int r = 0; r < kRegisters; ++r)
-      visit<Register<T>>(task, layout, at + r * kWidth, parts[r]);
+      visit<Register<T>>(span, layout, at + r * kWidth, parts[r]);
   }
   double sum = 0;
-  for (; at < end; ++at) visit<Single<T>>(task, layout, at, sum);
+  for (; at < end; ++at) visit<Single<T>>(span, layout, at, sum);
   if constexpr (kSums<Rule>) {
     double lanes[kSumParts];
     memcpy(lanes, parts, sizeof lanes);
@@ -113,17 +113,17 @@ LK_INLINE double run(const Task<Rule> task, L layout, int64_t at, int64_t end) {
 
 // The usual layouts get a loop of their own, which does not ask at run time which streams exist.
 template <class Rule, class L>
-double specialize(const Task<Rule>& task, L layout, int64_t begin, int64_t end) {
+double specialize(const Prepared<Rule>& span, L layout, int64_t begin, int64_t end) {
   if constexpr (!std::is_same_v<L, AnyLayout> && (Rule::kWrites >> kWeight & 1)) {
-    constexpr uint32_t kPenalized = L::usual(Rule::kReads);
-    constexpr uint32_t kPlain = L::usual(Rule::kReads & ~stream_set(kImportance, kAnchor));
-    constexpr uint32_t kBare = L::usual(stream_set(kWeight, kGrad, kCorrection));  // no momentum
-    const uint32_t bits = layout.bits & ~Layout::kMisaligned;
-    if (bits == kPenalized) return run(task, L{kPenalized}, begin, end);
-    if (bits == kPlain) return run(task, L{kPlain}, begin, end);
-    if (bits == kBare) return run(task, L{kBare}, begin, end);
+    constexpr uint64_t kPenalized = L::usual(Rule::kReads);
+    constexpr uint64_t kPlain = L::usual(Rule::kReads & ~stream_set(kImportance, kAnchor));
+    constexpr uint64_t kBare = L::usual(stream_set(kWeight, kGrad, kCorrection));  // no momentum
+    const uint64_t bits = layout.bits & ~Layout::kMisaligned;
+    if (bits == kPenalized) return run(span, L{kPenalized}, begin, end);
+    if (bits == kPlain) return run(span, L{kPlain}, begin, end);
+    if (bits == kBare) return run(span, L{kBare}, begin, end);
   }
-  return run(task, layout, begin, end);
+  return run(span, layout, begin, end);
 }
 
 }  // namespace
@@ -131,7 +131,7 @@ double specialize(const Task<Rule>& task, L layout, int64_t begin, int64_t end) 
 template <Isa isa, template <class> class Rule>
 double kernel(const Span& span, const Call& call, int64_t begin, int64_t end) {
   return with_layout(span.layout, [&]<class L>(L layout) {
-    return specialize(Task<Rule<typename L::T>>(span, call), layout, begin, end);
+    return specialize(Prepared<Rule<typename L::T>>(span, call), layout, begin, end);
   });
 }
 

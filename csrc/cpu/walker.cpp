@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <numeric>
 #include <stdexcept>
 
 #include "../rules.h"
@@ -15,6 +14,7 @@ namespace {
 
 // The spans lie end to end on one line, which is cut into equal shares wherever the cuts fall.
 constexpr int64_t kCutAlignment = 64;  // elements: no two threads write one cache line
+constexpr int64_t kSpanCost = 128;     // elements: as long as it takes to start on a span
 constexpr int64_t kMinShare = 16384;   // elements: less is not worth waking a thread
 constexpr int64_t kMaxShares = 1024;
 
@@ -37,32 +37,45 @@ auto chosen_kernel() {
 }  // namespace
 
 template <template <class> class Rule>
-double walk(std::span<const Span> spans, const Call& call) {
-  if (call.skipped()) return 0;
+std::vector<double> walk(std::span<const Span> spans, const Call& call) {
+  constexpr bool summing = kSums<Rule<float>>;
+  std::vector<double> sums(summing ? spans.size() : 0);
+  if (call.skipped()) return sums;
   std::vector<int64_t> starts(spans.size() + 1);
   for (size_t i = 0; i < spans.size(); ++i) {
     if (spans[i].step) *spans[i].step += 1;
-    starts[i + 1] = starts[i] + round_up(spans[i].size, kCutAlignment);
+    starts[i + 1] = starts[i] + round_up(spans[i].size, kCutAlignment) + kSpanCost;
   }
   const int64_t shares = std::clamp<int64_t>(starts.back() / kMinShare, 1, kMaxShares);
   const int64_t share = round_up((starts.back() + shares - 1) / shares, kCutAlignment);
 
-  const auto run = chosen_kernel<Rule>();
-  std::vector<double> sums(shares);
-  torch::stable::parallel_for(0, shares, 1, [&](int64_t first, int64_t last) {
-    for (int64_t k = first; k < last; ++k) {
-      const int64_t begin = k * share, end = begin + share;
-      size_t i = std::ranges::upper_bound(starts, begin) - starts.begin() - 1;
-      for (; i < spans.size() && starts[i] < end; ++i) {
-        sums[k] += run(spans[i], call, std::max<int64_t>(begin - starts[i], 0),
-                       std::min(end - starts[i], spans[i].size));
-      }
+  // Calls `body(span, begin, end)` for the pieces of share k, in order.
+  const auto for_each_piece = [&](int64_t k, auto body) {
+    const int64_t begin = k * share, end = begin + share;
+    size_t i = std::ranges::upper_bound(starts, begin) - starts.begin() - 1;
+    for (; i < spans.size() && starts[i] < end; ++i) {
+      body(i, std::max<int64_t>(begin - starts[i], 0), std::min(end - starts[i], spans[i].size));
     }
-  });
-  return std::accumulate(sums.begin(), sums.end(), 0.0);
+  };
+  const auto run = chosen_kernel<Rule>();
+  std::vector<double> pieces(summing ? shares + spans.size() : 0);  // no two have the same k + i
+  const auto run_shares = [&](int64_t first, int64_t last) {
+    for (int64_t k = first; k < last; ++k) {
+      for_each_piece(k, [&](size_t i, int64_t begin, int64_t end) {
+        const double sum = run(spans[i], call, begin, end);
+        if (summing) pieces[k + i] = sum;
+      });
+    }
+  };
+  torch::stable::parallel_for(0, shares, 1, run_shares);
+  for (int64_t k = 0; summing && k < shares; ++k) {
+    for_each_piece(k, [&](size_t i, int64_t, int64_t) { sums[i] += pieces[k + i]; });
+  }
+  return sums;
 }
 
-#define LK_INSTANTIATE(Rule) template double walk<Rule>(std::span<const Span>, const Call&);
+#define LK_INSTANTIATE(Rule) \
+  template std::vector<double> walk<Rule>(std::span<const Span>, const Call&);
 LK_FOR_EACH_RULE(LK_INSTANTIATE)
 
 std::vector<std::string> instruction_sets() {

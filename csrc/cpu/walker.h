@@ -9,9 +9,10 @@
 
 namespace lk::cpu {
 
-// Returns the rule's sum, which depends on neither thread count nor instruction set.
+// Returns each span's sum, if the rule has one. It depends on neither thread count nor instruction
+// set.
 template <template <class> class Rule>
-double walk(std::span<const Span> spans, const Call& call);
+std::vector<double> walk(std::span<const Span> spans, const Call& call);
 
 // The instruction sets that this processor runs, from the baseline up. The last is the default.
 std::vector<std::string> instruction_sets();

@@ -23,15 +23,15 @@ struct Parcel {
 // One thread per span counts the step and works out the coefficients, in double precision.
 template <class Rule, int kCapacity>
 __global__ void prepare(const __grid_constant__ Parcel<kCapacity> parcel, int count,
-                        Task<Rule>* tasks) {
+                        Prepared<Rule>* prepared) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i >= count) return;
   const Span& span = parcel.spans[i];
   const bool skipped = parcel.call.skipped();
   if (span.step && !skipped) *span.step += 1;
-  Task<Rule> task(span, parcel.call);
-  if (skipped) task.size = 0;
-  tasks[i] = task;
+  Prepared<Rule> result(span, parcel.call);
+  if (skipped) result.size = 0;
+  prepared[i] = result;
 }
 
 // N consecutive elements of one stream, moved 16 bytes at a time. The intrinsics are plain global
@@ -79,35 +79,35 @@ struct Packet {
   LK_INLINE static Word offset(int lane) { return lane; }
 };
 
-// The last task that starts at or before `chunk`. That passes over empty ones.
+// The last span that starts at or before `chunk`. That passes over empty ones.
 template <class Rule>
-__device__ const Task<Rule>& owner(const Task<Rule>* tasks, int count, int64_t chunk) {
+__device__ const Prepared<Rule>& owner(const Prepared<Rule>* prepared, int count, int64_t chunk) {
   while (count > 1) {
     const int half = count / 2;
-    if (tasks[half].first_chunk <= chunk) tasks += half;
+    if (prepared[half].first_chunk <= chunk) prepared += half;
     count -= half;
   }
-  return *tasks;
+  return *prepared;
 }
 
 template <class Rule, class L>
 __global__ void __launch_bounds__(kThreads)
-    update(const Task<Rule>* __restrict__ tasks, int count, L layout, int chunk_size,
+    update(const Prepared<Rule>* __restrict__ prepared, int count, L layout, int chunk_size,
            int64_t chunks, double* partial_sums) {
   using T = typename L::T;
   constexpr int N = 16 / L::kNarrowest;
   double sum = 0;
   for (int64_t chunk = blockIdx.x; chunk < chunks; chunk += gridDim.x) {
-    const Task<Rule> task = owner(tasks, count, chunk);
-    const int64_t begin = (chunk - task.first_chunk) * chunk_size;
-    const int64_t left = task.size - begin;
+    const Prepared<Rule> span = owner(prepared, count, chunk);
+    const int64_t begin = (chunk - span.first_chunk) * chunk_size;
+    const int64_t left = span.size - begin;
     const int size = left < 0 ? 0 : left < chunk_size ? left : chunk_size;
     const int packed = layout.aligned() ? size - size % N : 0;
     for (int i = threadIdx.x * N; i < packed; i += kThreads * N) {
-      visit<Packet<T, N>>(task, layout, begin + i, sum);
+      visit<Packet<T, N>>(span, layout, begin + i, sum);
     }
     for (int i = packed + threadIdx.x; i < size; i += kThreads) {
-      visit<Single<T>>(task, layout, begin + i, sum);
+      visit<Single<T>>(span, layout, begin + i, sum);
     }
     if constexpr (!kSums<Rule>) break;  // the grid has a block for every chunk
   }

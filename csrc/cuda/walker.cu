@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "../plan.h"
+#include "../launches.h"
 #include "kernels.cuh"
 
 namespace lk::cuda {
@@ -13,8 +13,7 @@ constexpr int kChunk = 4096, kSumChunk = 16384;
 
 // Kernel arguments may take 32,764 bytes from CUDA 12.1 on. A launch copies all of them, so a few
 // spans go in a small parcel.
-constexpr int kSmallParcel = 16, kLargeParcel = 200;
-static_assert(sizeof(Parcel<kLargeParcel>) + 16 <= 32764);
+constexpr int kSmallParcel = 16, kLargeParcel = (32764 - 16 - sizeof(Call)) / sizeof(Span);
 
 void check(cudaError_t status) {
   if (status != cudaSuccess) {
@@ -33,7 +32,8 @@ void enqueue(void (*kernel)(Parameters...), int64_t blocks, int threads, const D
 }
 
 template <int kCapacity, class Rule>
-void send(std::span<const Span> spans, const Call& call, Task<Rule>* tasks, const Device& device) {
+void send(std::span<const Span> spans, const Call& call, Prepared<Rule>* prepared,
+          const Device& device) {
   constexpr int kWarp = 32;
   Parcel<kCapacity> parcel;
   parcel.call = call;
@@ -41,35 +41,46 @@ void send(std::span<const Span> spans, const Call& call, Task<Rule>* tasks, cons
     const int count = std::min<size_t>(kCapacity, spans.size() - first);
     std::copy_n(&spans[first], count, parcel.spans);
     enqueue(prepare<Rule, kCapacity>, (count + kWarp - 1) / kWarp, kWarp, device, parcel, count,
-            tasks + first);
+            prepared + first);
   }
 }
 
+__global__ void probe() {}
+
 }  // namespace
+
+std::string obstacle(int device) {
+  cudaFuncAttributes attributes;
+  cudaError_t status = cudaSetDevice(device);
+  if (status == cudaSuccess) status = cudaFuncGetAttributes(&attributes, probe);
+  if (status == cudaSuccess) return {};
+  cudaGetLastError();  // clears it
+  return cudaGetErrorString(status);
+}
 
 template <template <class> class Rule>
 void walk(std::span<Span> spans, const Call& call, const Device& device) {
   constexpr bool sums = kSums<Rule<float>>;
   const int chunk = sums ? kSumChunk : kChunk;
-  const std::vector<Launch> launches = plan(spans, chunk, sums);
+  const std::vector<Launch> launches = launches_for(spans, chunk, sums);
   check(cudaSetDevice(device.index));
-  auto* slots = static_cast<Task<Rule<double>>*>(
-      device.scratch(spans.size() * sizeof(Task<Rule<double>>)));  // the larger of the two
+  auto* slots = static_cast<Prepared<Rule<double>>*>(
+      device.scratch(spans.size() * sizeof(Prepared<Rule<double>>)));  // the larger of the two
   double* partial_sums = sums ? device.partial_sums(total_blocks(launches) * kThreads) : nullptr;
 
   for (const Launch& launch : launches) {
     with_layout(launch.layout, [&]<class L>(L layout) {
       using Typed = Rule<typename L::T>;
-      auto* tasks = reinterpret_cast<Task<Typed>*>(slots + launch.first_span);
+      auto* prepared = reinterpret_cast<Prepared<Typed>*>(slots + launch.first_span);
       const auto own = spans.subspan(launch.first_span, launch.spans);
       if (launch.spans <= kSmallParcel) {
-        send<kSmallParcel>(own, call, tasks, device);
+        send<kSmallParcel>(own, call, prepared, device);
       } else {
-        send<kLargeParcel>(own, call, tasks, device);
+        send<kLargeParcel>(own, call, prepared, device);
       }
       if (launch.blocks == 0) return;
-      enqueue(update<Typed, L>, launch.blocks, kThreads, device, tasks, launch.spans, layout, chunk,
-              launch.chunks, sums ? partial_sums + launch.first_block * kThreads : nullptr);
+      enqueue(update<Typed, L>, launch.blocks, kThreads, device, prepared, launch.spans, layout,
+              chunk, launch.chunks, sums ? partial_sums + launch.first_block * kThreads : nullptr);
     });
   }
 }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <string>
 
 #include "../span.h"
 
@@ -16,6 +17,10 @@ struct Device {
   std::function<void*(int64_t bytes)> scratch;
   std::function<double*(int64_t count)> partial_sums;  // the caller adds them up
 };
+
+// Why these kernels cannot run on a device, such as a driver older than their runtime or a card
+// that they were not compiled for. Empty if they can.
+std::string obstacle(int device);
 
 template <template <class> class Rule>
 void walk(std::span<Span> spans, const Call& call, const Device& device);

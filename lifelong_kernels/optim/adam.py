@@ -1,8 +1,5 @@
-from typing import Any
-
 import torch
 
-from .. import ops
 from .base import FusedOptimizer, Group
 from .state import STEP, Needs
 
@@ -15,20 +12,18 @@ class Adam(FusedOptimizer, torch.optim.Adam):
     It takes torch's arguments but `amsgrad`, and `penalty`, `max_grad_norm`, `compact`, `backend`.
     """
 
-    op = ops.registry.apply_adam_
-    moments = _NEEDS.moments
+    rule = "Adam"
+    moments = (("momentum", "exp_avg"), ("variance", "exp_avg_sq"))
     unsupported = ("differentiable", "amsgrad")
     required = ("lr", "betas", "eps")
-    required_state = (*moments, STEP)
+    required_state = (*_NEEDS.moments, STEP)
 
     def needs(self, group: Group) -> Needs:
         return _NEEDS
 
-    def settings(self, group: Group) -> tuple[Any, ...]:
-        return (
-            *(group["lr"], *group["betas"], group["eps"], group["weight_decay"]),
-            *(float(group["decoupled_weight_decay"]), float(group["maximize"])),
-        )
+    def settings(self, group: Group) -> Group:
+        beta1, beta2 = group["betas"]
+        return dict(group, beta1=beta1, beta2=beta2, decoupled=group["decoupled_weight_decay"])
 
 
 class AdamW(Adam, torch.optim.AdamW):

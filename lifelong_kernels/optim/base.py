@@ -1,25 +1,32 @@
-"""What all the optimizers share. A subclass names its op, its state and its settings."""
+"""What all the optimizers share. A subclass names its rule, its state and its settings."""
 
 from collections.abc import Callable
-from itertools import chain
-from operator import attrgetter
+from functools import cache
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from .. import ops, shards
-from ..penalty import Penalty, saving
-from ..penalty.terms import check_number, is_frozen
-from ..penalty.watch import Watch
-from . import checkpoint, plan, state
-from .lean import lean_step
+from .. import buffers, ops, private, table
+from ..penalty.saving import FORMAT
+from ..penalty.terms import STREAMS, check_number
+from ..table import Entry, Table
+from . import checkpoint
+from .link import FORMAT_KEY, Packed, Protected
+from .penalty import Penalty
+from .state import CORRECTION, STEP, Needs, slots_for
 
 Group = dict[str, Any]
-_grad = attrgetter("grad")
 
 
-class FusedOptimizer(torch.optim.Optimizer):
+@cache
+def _streams(moments: tuple[tuple[str, str], ...], needs: Needs, compact: bool) -> int:
+    own = [stream for stream, key in moments if key in needs.moments]
+    rounding = {STEP} if compact else {CORRECTION}
+    return table.stream_set(*own, *STREAMS, *rounding | ({STEP} if needs.step else set()))
+
+
+class FusedOptimizer(Protected):
     """Mixed in before a torch optimizer, which contributes its arguments and their checks.
 
     Args:
@@ -30,21 +37,21 @@ class FusedOptimizer(torch.optim.Optimizer):
         backend: "auto", "native" or "triton".
     """
 
-    fuses_penalty = True
     _step_supports_amp_scaling = True  # GradScaler then sets `grad_scale` and `found_inf`
+    grad_norm: Tensor | None = None
 
-    op: ClassVar[Callable[..., None]]
-    moments: ClassVar[tuple[str, ...]]  # the op's state, under torch.optim's keys
+    rule: ClassVar[str]  # in csrc/rules.h
+    moments: ClassVar[tuple[tuple[str, str], ...]]  # its streams, each with torch.optim's key
     unsupported: ClassVar[tuple[str, ...]] = ("differentiable",)
     required: ClassVar[tuple[str, ...]]  # what marks a saved group as this kind of optimizer's
     required_state: ClassVar[tuple[str, ...]] = ()  # what a saved entry cannot lack
 
-    def needs(self, group: Group) -> state.Needs:
+    def needs(self, group: Group) -> Needs:
         raise NotImplementedError
 
-    def settings(self, group: Group) -> tuple[Any, ...]:
-        """The rule's Settings; see csrc/rules.h."""
-        raise NotImplementedError
+    def settings(self, group: Group) -> Group:
+        """The rule's settings, by name."""
+        return group
 
     def __init__(
         self,
@@ -62,111 +69,75 @@ class FusedOptimizer(torch.optim.Optimizer):
             "max_grad_norm", max_grad_norm
         ):
             raise ValueError("max_grad_norm must be above 0, or None for no clipping")
-        self.penalty: Penalty | None = None
         self.max_grad_norm = max_grad_norm
         self.compact = compact
         self.backend = ops.check_backend(backend)
-        self._forget()
+        keys = {**dict(self.moments), CORRECTION: CORRECTION, STEP: STEP}
+        self.table = Table(self.rule, keys, STREAMS)
         super().__init__(params, *args, **kwargs)
         if penalty is not None:
-            penalty.claim(self)
+            penalty.attach(self)
 
-    def _forget(self) -> None:
-        self.grad_norm: Tensor | None = None
-        self._batches: list[plan.Batch] = []
-        self._watch = Watch()
-
-    def check_group(self, group: Group) -> None:
+    def check_options(self, group: Group) -> None:
         for option in self.unsupported:
             if group.get(option):
                 raise ValueError(f"lk.{type(self).__name__} does not support {option}=True")
-        check_number("lr", group["lr"])
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
-            self.check_group({**self.defaults, **param_group})
+            self.check_options(merged := {**self.defaults, **param_group})
+            check_number("lr", merged["lr"])
         super().add_param_group(param_group)
-        self.param_groups[-1][checkpoint.FORMAT_KEY] = saving.FORMAT
+        self.param_groups[-1][FORMAT_KEY] = FORMAT
 
-    @lean_step
+    @private.lean_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the weights, and leaves `.grad` as it is. Returns the closure's loss."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        priming = saving.is_priming_step(self)
-        params = [*chain.from_iterable([group["params"] for group in self.param_groups])]
-        grads = [*map(_grad, params)]
-        held = self._held()
-        if not self._watch.unchanged(params, self._facts(grads, held)):
-            members, held = self._enlist(params), self._held()
-            self._batches = plan.batches(type(self).op, self.moments, members, held)
-            self._watch.remember(params, self._facts(grads, held))
-        if self._batches and not priming:
-            self._update([batch.select(grads) for batch in self._batches], held)
-        return loss
-
-    def _held(self) -> list[Any]:
-        """All state, in one list. The plan keeps only places in it, so offloaded state is freed."""
-        return [ops.ABSENT] + [value for entry in self.state.values() for value in entry.values()]
-
-    def _facts(self, grads: list[Any], held: list[Any]) -> tuple[Any, ...]:
-        """What the plan depends on, besides the parameters."""
-        groups = [(len(group["params"]), self.needs(group)) for group in self.param_groups]
-        penalty = self.penalty, self.penalty and self.penalty.version
-        return [*map(type, grads)], [*map(id, held)], groups, penalty, self.compact
-
-    def _enlist(self, params: list[Tensor]) -> list[plan.Member]:
-        """The parameters that take part in this step, with their state made ready."""
-        bound = self.penalty.bind_for(params) if self.penalty else {}
-        needs = [self.needs(group) for group in self.param_groups]
-        groups = [i for i, group in enumerate(self.param_groups) for _ in group["params"]]
-        active = {  # by parameter, so that one that is listed twice steps once
-            param: position
-            for position, param in enumerate(params)
-            if not is_frozen(param) and (param.grad is not None or param in bound)
-        }
-        wanted = [
-            state.slots_for(param, needs[groups[position]], self.compact, self.state.get(param, {}))
-            for param, position in active.items()
-        ]
-        members = []
-        for (param, position), entry in zip(
-            active.items(), state.build(wanted, copy=False), strict=True
-        ):
-            if entry:
-                self.state[param].update(entry)
-            if state.CORRECTION not in entry:
-                self.state.get(param, {}).pop(state.CORRECTION, None)
-            members.append(plan.Member(position, groups[position], param, entry, bound.get(param)))
-        return sorted(members, key=attrgetter("position"))
-
-    def _update(self, grads: list[list[Tensor]], held: list[Any]) -> None:
+        priming, groups = private.is_priming_step(self), self.param_groups
+        uses = [_streams(self.moments, self.needs(group), self.compact) for group in groups]
+        work = self.table.gather(groups, (self.state, self._terms()), self._prepare, uses)
+        if priming:
+            return loss
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if self.max_grad_norm is not None:
-            scale = self._clip(grads, scale, self.max_grad_norm)
-        strength = self.penalty.strength if self.penalty else 0.0
-        for batch, own in zip(self._batches, grads, strict=True):
-            rows = [self.settings(self.param_groups[index]) for index in batch.groups]
-            flags = batch.here(scale), batch.here(found_inf)
-            batch.step(held).run(own, rows, strength, *flags, self.compact, self.backend)
-            ops.mark_changed(batch.params)
+            # Clipping is one more factor for the kernel to divide the gradients by.
+            self.grad_norm = table.total(
+                work.run("SquaredNorm", [], 0, self.backend, scale)
+            ).sqrt_()
+            excess = self.grad_norm.add(1e-6).div_(self.max_grad_norm).clamp_(min=1)
+            scale = excess if scale is None else excess * scale.to(excess.device).reshape(())
+        settings, strength = (
+            [*map(self.settings, groups)],
+            self.penalty.strength if self.penalty else 0,
+        )
+        work.run(self.rule, settings, strength, self.backend, scale, found_inf, self.compact)
+        return loss
 
-    def _clip(self, grads: list[list[Tensor]], scale: Tensor | None, limit: float) -> Tensor:
-        """Clipping is one more factor for the kernel to divide the gradients by."""
-        pairs = zip(self._batches, grads, strict=True)
-        squares = [batch.squared_norm(own, scale, self.backend) for batch, own in pairs]
-        self.grad_norm = shards.total(squares).sqrt_()
-        excess = self.grad_norm.add(1e-6).div_(limit).clamp_(min=1)
-        return excess if scale is None else excess * scale.to(excess.device).reshape(())
+    def _prepare(self, rows: list[tuple[Tensor, int]]) -> None:
+        """Makes the state of rows that are new, or whose parameter or entry has changed."""
+        if self.penalty:
+            self.penalty.prepare(rows)
+        needs = [*map(self.needs, self.param_groups)]
+        wanted = [slots_for(p, needs[g], self.compact, self.state.get(p, {})) for p, g in rows]
+        for (param, _), tensors in zip(rows, buffers.conform(wanted), strict=True):
+            if param.is_conj() or param.is_neg():
+                param.data = param.data.resolve_conj().resolve_neg()
+            if tensors or param in self.state:
+                if not isinstance(entry := self.state[param], Entry):
+                    entry = self.state[param] = Entry(entry)
+                entry.pop(CORRECTION, None)
+                entry.update(tensors)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Packed:
         """torch.optim's format, with the penalty in it."""
         with self.register_state_dict_post_hook(checkpoint.complete, prepend=True):
             return super().state_dict()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Packed) -> None:
         """Loads our checkpoints and torch.optim's. If it raises, nothing has changed."""
         if not isinstance(state_dict, dict):
             raise ValueError(f"this is no saved optimizer: it is a {type(state_dict).__name__}")
@@ -178,12 +149,10 @@ class FusedOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        options = ("penalty", "max_grad_norm", "compact", "backend")
+        options = ("penalty", "max_grad_norm", "compact", "backend", "table")
         return {**super().__getstate__(), **{name: getattr(self, name) for name in options}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._forget()
+        super().__setstate__({**state, "penalty": None} if "penalty" in state else state)
         if (penalty := state.get("penalty")) is not None:
-            self.penalty = None
-            penalty.claim(self)
+            penalty.attach(self)

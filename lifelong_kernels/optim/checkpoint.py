@@ -1,63 +1,85 @@
 """Saving and loading an optimizer, as hooks around torch's own. See docs/checkpoints.md."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..penalty import saving
-from . import state
+from .. import buffers, shards
+from ..penalty.saving import FORMAT, check_format
+from ..table import Entry
+from .link import FORMAT_KEY, Packed, numbered
+from .state import CORRECTION, STEP, Needs, slots_for
 
-FORMAT_KEY = "lifelong_format"
 
-
-def complete(optimizer: Any, packed: dict[str, Any]) -> None:
+def complete(optimizer: Any, packed: Packed) -> None:
     """Brings a new state dict up to date with the parameters, and adds the penalty."""
-    wanted = {}
+    state, riders, shaped, wanted = (
+        packed["state"],
+        optimizer._riders(packed),
+        _shaped(optimizer),
+        {},
+    )
     for group, saved in zip(optimizer.param_groups, packed["param_groups"], strict=True):
         for key, param in zip(saved["params"], group["params"], strict=True):
-            entry = packed["state"].get(key, {})
-            grown = any(entry.get(m, param).shape != param.shape for m in _shaped(optimizer))
+            if entry := state.get(key, {}):
+                state[key] = {**entry}
+            grown = any(entry[m].shape != param.shape for m in shaped if entry.get(m) is not None)
             # torch.optim.Adam takes any entry for a complete one, so one with a penalty must be.
-            if grown or (optimizer.penalty and param.requires_grad and not entry):
-                needs = optimizer.needs(group)
-                wanted[key] = state.slots_for(param, needs, optimizer.compact, entry)
-    packed["state"].update(zip(wanted, state.build([*wanted.values()], copy=True), strict=True))
-    if optimizer.penalty:
-        saving.embed(optimizer.penalty, optimizer, packed)
+            if grown or (key in riders and not entry):
+                wanted[key] = slots_for(param, optimizer.needs(group), optimizer.compact, entry)
+            elif not entry:
+                state.pop(key, None)
+    for key, tensors in zip(wanted, buffers.conform([*wanted.values()]), strict=True):
+        state[key] = {**state.get(key, {}), **tensors}
+    optimizer._embed(packed, optimizer.table.ids)
 
 
 def _shaped(optimizer: Any) -> tuple[str, ...]:
     """The keys of the state that has its parameter's shape."""
-    return *optimizer.moments, state.CORRECTION
+    return *(key for _, key in optimizer.moments), CORRECTION
 
 
 class Load:
-    """torch would cast our state to each parameter's dtype, so it is handed only the groups."""
+    """torch would cast our state to each parameter's dtype, so it is handed only the rest."""
 
-    def stage(self, optimizer: Any, packed: dict[str, Any]) -> dict[str, Any]:
-        params = saving.numbered(optimizer, packed)
-        for saved in packed["param_groups"]:
-            saving.check_format(saved.get(FORMAT_KEY, 1), "optimizer")
-        rest, self._commit_penalty = saving.extract(optimizer.penalty, optimizer, packed)
-        if strays := rest["state"].keys() - params.keys():
-            raise ValueError(f"the checkpoint has state for {strays.pop()!r}, which is in no group")
-        groups, wanted = [], {}
+    def stage(self, optimizer: Any, packed: Packed) -> Packed:
+        params = dict(numbered(optimizer, packed))
+        rest, self._ids, self._commit_penalty = optimizer._extract(packed)
+        ours, groups, wanted = {*_shaped(optimizer), STEP}, [], {}
+        state, self._extras = rest["state"], {}
+        # accelerate passes a new optimizer its own state, and may then replace its parameters.
+        new = optimizer.penalty and not (optimizer.state or optimizer.penalty.terms)
         for own, saved in zip(optimizer.param_groups, rest["param_groups"], strict=True):
             groups.append(_merge_group(optimizer, own, saved))
             for key in saved["params"]:
-                if entry := rest["state"].get(key):
-                    needs = _check_entry(optimizer, groups[-1], key, entry, params[key])
-                    wanted[params[key]] = state.slots_for(
-                        params[key], needs, optimizer.compact, entry
-                    )
-        self._state = dict(zip(wanted, state.build([*wanted.values()], copy=True), strict=True))
+                if not (entry := state.pop(key, None)):
+                    continue
+                param, needs = (
+                    params[key],
+                    _check_entry(optimizer, groups[-1], key, entry, params[key]),
+                )
+                # What wrappers such as SWA and Lookahead keep beside ours.
+                if extras := {field: v for field, v in entry.items() if field not in ours}:
+                    self._extras[param] = extras
+                if (needs.moments or entry.keys() & {STEP, CORRECTION}) and not (
+                    new and _is_unused(entry)
+                ):
+                    wanted[param] = slots_for(param, needs, optimizer.compact, entry)
+        live = [optimizer.state.get(param, {}) for param in wanted]
+        self._state = dict(zip(wanted, buffers.conform([*wanted.values()], live), strict=True))
         self._rates = [group["lr"] for group in optimizer.param_groups]
-        return {"state": {}, "param_groups": groups}
+        return {"state": state, "param_groups": groups}
 
     @torch.no_grad()
     def commit(self, optimizer: Any) -> None:
-        optimizer.state.update({param: entry for param, entry in self._state.items() if entry})
+        optimizer.state.update({param: Entry(own) for param, own in self._state.items() if own})
+        for param, extras in self._extras.items():
+            optimizer.state[param].update(
+                {k: v.to(param.device) if isinstance(v, Tensor) else v for k, v in extras.items()}
+            )
+        optimizer.table.ids = self._ids
         filled: dict[Tensor, float] = {}
         for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
             if isinstance(rate, Tensor):  # it stays the tensor that its owner changes in place
@@ -67,32 +89,41 @@ class Load:
         self._commit_penalty()
 
 
-def _merge_group(optimizer: Any, own: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+def _merge_group(optimizer: Any, own: Packed, saved: Packed) -> Packed:
+    check_format(saved.get(FORMAT_KEY, 1), "optimizer")
     if missing := [key for key in optimizer.required if key not in saved]:
         raise ValueError(
             f"this is no saved {type(optimizer).__name__}: its groups lack {missing[0]!r}"
         )
-    group = {**own, **saved, FORMAT_KEY: saving.FORMAT}
-    optimizer.check_group(group)
+    group = {**own, **saved, FORMAT_KEY: FORMAT}
+    optimizer.check_options(group)
     return group
 
 
-def _check_entry(
-    optimizer: Any, group: dict[str, Any], key: Any, entry: dict[str, Any], param: Tensor
-) -> state.Needs:
+def _is_unused(entry: Mapping[str, Any]) -> bool:
+    """Whether it holds just the zeros that `complete` made up."""
+    tensors = [entry.get(STEP), *entry.values()]
+    return not any(
+        value is not None
+        and (not isinstance(value, Tensor) or shards.is_sharded(value) or value.any())
+        for value in tensors
+    )
+
+
+def _check_entry(optimizer: Any, group: Packed, key: Any, entry: Packed, param: Tensor) -> Needs:
     """Returns what must be kept of a parameter's saved state."""
-    label = f"the saved state of parameter {key!r}"
-    if unknown := entry.keys() - {*_shaped(optimizer), state.STEP}:
-        raise ValueError(f"{label} has {min(unknown)!r}, which {type(optimizer).__name__} does not")
-    if missing := [field for field in optimizer.required_state if entry.get(field) is None]:
+    label, shaped = f"the saved state of parameter {key!r}", _shaped(optimizer)
+    missing = [field for field in optimizer.required_state if entry.get(field) is None]
+    if 0 < len(missing) < len(optimizer.required_state):
         raise ValueError(f"{label} is incomplete: it has no {missing[0]!r}")
-    for field, value in entry.items():
-        if field == state.STEP:
-            if torch.as_tensor(value).numel() != 1 or not 0 <= float(value) < torch.inf:
-                raise ValueError(f"{label} has the step count {value}")
-        elif value is not None and getattr(value, "shape", None) != param.shape:
+    count = entry.get(STEP, 0)
+    if (isinstance(count, Tensor) and count.numel() != 1) or not 0 <= float(count) < torch.inf:
+        raise ValueError(f"{label} has the step count {count}")
+    present = [field for field in shaped if entry.get(field) is not None]
+    for field in present:
+        if getattr(entry[field], "shape", None) != param.shape:
             raise ValueError(
                 f"{label} has no {field} of the parameter's shape {tuple(param.shape)}"
             )
-    moments = tuple(field for field in optimizer.moments if entry.get(field) is not None)
-    return state.Needs(moments, state.STEP in entry or optimizer.needs(group).step)
+    moments = tuple(field for field in present if field != CORRECTION)
+    return Needs(moments, STEP in entry or optimizer.needs(group).step)

@@ -1,8 +1,5 @@
-from typing import Any
-
 import torch
 
-from .. import ops
 from .base import FusedOptimizer, Group
 from .state import Needs
 
@@ -17,15 +14,9 @@ class SGD(FusedOptimizer, torch.optim.SGD):
     It takes all of torch's arguments, and `penalty`, `max_grad_norm`, `compact` and `backend`.
     """
 
-    op = ops.registry.apply_momentum_
-    moments = ("momentum_buffer",)
+    rule = "Momentum"
+    moments = (("momentum", "momentum_buffer"),)
     required = ("lr", "momentum", "dampening")
 
     def needs(self, group: Group) -> Needs:
         return _PLAIN if not group["momentum"] else _DAMPED if group["dampening"] else _MOMENTUM
-
-    def settings(self, group: Group) -> tuple[Any, ...]:
-        return (
-            *(group["lr"], group["momentum"], group["dampening"], group["weight_decay"]),
-            *(float(group["nesterov"]), float(group["maximize"])),
-        )

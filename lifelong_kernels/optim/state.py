@@ -1,6 +1,7 @@
-"""Each parameter's optimizer state: what it needs, and making it so."""
+"""Each parameter's optimizer state: what it needs, and the slots that hold it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -43,21 +44,12 @@ def slots_for(
         count = entry.get(STEP)
         if count is None and any(entry.get(key) is not None for key in needs.moments):
             count = 1  # torch.optim.SGD keeps no count, but its buffer shows a first step
-        device = shards.local(param).device
-        if isinstance(count, Tensor) and count.dim() == 0 and count.device == device:
-            slots[STEP] = buffers.Slot(count, torch.float64, count)
-        else:
-            value = None if count is None else torch.as_tensor(count).reshape(())
-            slots[STEP] = buffers.Slot(torch.empty((), device=device), torch.float64, value)
+        if count is not None and not (isinstance(count, Tensor) and count.dim() == 0):
+            count = torch.as_tensor(count, dtype=torch.float64).reshape(())
+        slots[STEP] = buffers.Slot(_scalar_on(shards.local(param).device), torch.float64, count)
     return slots
 
 
-def build(wanted: Sequence[dict[str, buffers.Slot]], *, copy: bool) -> list[dict[str, Tensor]]:
-    """Tensors for the slots, one flat buffer for each key. With `copy`, all of them are new."""
-    entries: list[dict[str, Tensor]] = [{} for _ in wanted]
-    for key in dict.fromkeys(key for slots in wanted for key in slots):
-        owners = [i for i, slots in enumerate(wanted) if key in slots]
-        tensors = (buffers.allocate if copy else buffers.conform)([wanted[i][key] for i in owners])
-        for i, tensor in zip(owners, tensors, strict=True):
-            entries[i][key] = tensor
-    return entries
+@cache
+def _scalar_on(device: torch.device) -> Tensor:
+    return torch.empty((), device=device)

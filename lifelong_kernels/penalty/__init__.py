@@ -1,5 +1,5 @@
-"""The penalty that protects earlier tasks."""
+"""What is protected, and how much. It knows nothing of optimizers."""
 
-from .core import Penalty
+from .core import BasePenalty
 
-__all__ = ["Penalty"]
+__all__ = ["BasePenalty"]

@@ -1,33 +1,23 @@
-"""`Penalty`: any number of tasks, folded into one importance and one anchor for each weight."""
+"""Any number of tasks, folded into one importance and one anchor for each weight."""
 
-import gc
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
-from .. import buffers, ops, shards
-from . import attach, saving
-from .evaluator import Evaluator
+from .. import buffers, ops, private, table
+from ..registry import _C
+from ..table import Entry, Table
+from . import folding, identity, saving
 from .names import Names
 from .summary import Summary, summarize
-from .terms import Bound, Term, by_home, check_number, check_values, local_addition, read_importance
-from .watch import ModelWatch
-
-_APPLYING: WeakSet[Any] = WeakSet()  # the optimizers that have a penalty
+from .terms import STREAMS, Term, Terms, check_number, is_trained, lost, placed, refitted, slots_for
 
 
-class Penalty:
-    """`strength * sum(importance * (weight - anchor)**2)`, summed over the consolidated tasks.
-
-    Parameters are followed by name, so the model may be moved, wrapped, sharded or grown.
-
-    Args:
-        strength: The lambda of the formula, which has no factor 1/2. It can be set at any time.
-        compact: Keep importance and anchor in bfloat16.
-    """
+class BasePenalty:
+    """`lk.Penalty`, but for what concerns optimizers."""
 
     def __init__(
         self, model: nn.Module, strength: float, *, compact: bool = False, backend: str = "auto"
@@ -38,10 +28,11 @@ class Penalty:
         self.strength = strength
         self.compact = compact
         self.backend = ops.check_backend(backend)
-        self.terms: dict[str, Term] = {}
         self.tasks = 0  # how many have been consolidated
-        self.version = 0  # changes whenever `terms` do, which tells optimizers to look again
-        self._cached: tuple[ModelWatch, Evaluator] | None = None
+        self.revision = 0  # changes whenever the terms do
+        self._values = Table("PenaltyValue", STREAMS, STREAMS)
+        self._grads, self._folds = Table("PenaltyGrad", STREAMS), Table("Fold", STREAMS)
+        self._hold({})
 
     @property
     def strength(self) -> float:
@@ -49,149 +40,185 @@ class Penalty:
 
     @strength.setter
     def strength(self, value: float) -> None:
-        self._strength = check_number("strength", value)
+        self._strength = check_number("strength", value, _C.max_strength)
+
+    @property
+    def terms(self) -> dict[str, Term]:
+        """By name. A term that has lost its parameter keeps its name until it is released."""
+        self._look()
+        return {term.place.name: term for term in (*self._terms.values(), *self._lost)}
+
+    @property
+    def lost(self) -> list[str]:
+        """The names of the terms that have lost their parameter."""
+        self._look()
+        return [term.place.name for term in self._lost]
 
     @torch.no_grad()
     def consolidate(
         self, importance: Mapping[str, Tensor] | float, *, decay: float = 1.0, online: bool = False
     ) -> None:
-        """Adds a task that is anchored at the current weights.
+        """Adds a task that is anchored at the current weights. It takes effect whole or not at all.
 
         Args:
             importance: A tensor for each parameter name, or one number for every trainable weight.
             decay: Scales the earlier tasks.
             online: Moves the earlier tasks' anchor to the current weights too.
         """
-        decay = check_number("decay", decay)
-        names = Names(self.model)
-        additions = read_importance(importance, names)
-        check_values({f"the parameter {n!r}": names.params[n] for n in additions}, signed=True)
-        bound = self.bind(names, add=additions)
-        if decay == 1 and not online:
-            bound = [entry for entry in bound if entry.name in additions]
-        for home, entries in by_home(bound):
-            # One call for each tensor, so that a conversion's scratch memory is one tensor's.
-            leftovers = [self._fold(e, additions.get(e.name), decay, online) for e in entries]
-            for entry, new in zip(
-                entries, home.reduce(torch.stack(leftovers)).tolist(), strict=True
-            ):
-                old = 0.0 if online else decay * self.terms[entry.name].constant
-                self.terms[entry.name] = Term(entry.importance, entry.anchor, old + new)
-        self.tasks += 1
-        self.version += 1
+        settings = {"decay": check_number("decay", decay, 1e38), "online": online, "uniform": 0.0}
+        old, names = self.follow(), cache(lambda: Names(self.model))
+        additions: Mapping[Tensor, Tensor | None]
+        if isinstance(importance, Mapping):
 
-    def _fold(self, entry: Bound, addition: Tensor | None, decay: float, online: bool) -> Tensor:
-        param, importance, anchor = map(shards.local, entry[1:])
-        added = None if addition is None else local_addition(addition, entry.param)
-        options: dict[str, Any] = {"decay": decay, "online": online, "backend": self.backend}
-        if self.compact and self.tasks:  # rounded to nearest, a small task would vanish
-            options["steps"] = param.new_full((), self.tasks, dtype=torch.float64)
-        return ops.fold_(param, added, importance, anchor, **options)
+            def find(name: str) -> Tensor:
+                param = self._named.get(name)
+                return names().find(name, "importance") if param is None else param
+
+            additions = folding.read(importance, find)
+        else:
+            settings["uniform"] = check_number("importance", importance, 1e38)
+            additions = dict.fromkeys(filter(is_trained, names().places))
+        if not additions:
+            raise ValueError("importance covers no parameter")
+
+        terms = old
+        if new := [param for param in additions if param not in old]:
+            made = buffers.conform([slots_for(param, {}, self.compact) for param in new])
+            terms = placed(old | dict(zip(new, map(Term, made), strict=True)), names())
+        others = [p for p in old if p not in additions] if decay != 1 or online else []
+        stochastic = bool(self.compact and self.tasks)  # or a small task would be rounded away
+        if stochastic:
+            self._folds.ids = [(self.tasks << 20) + i & 0xFFFFFFFF for i in range(len(terms))]
+        fold = folding.Fold(self._folds, terms, additions, others, self.prepare)
+        fold.check(terms, self.backend)
+
+        tasks, kept = self.tasks + 1, 0.0 if online else settings["decay"]
+        constants = {id(param): term.constant for param, term in terms.items()}
+
+        def finish() -> None:
+            leftovers = fold.run(settings, self.backend, stochastic)
+            if new:
+                self._hold(terms)
+            self.tasks, self.revision = tasks, self.revision + 1
+            for params, sums in leftovers:
+                for position, leftover in table.each(sums).items():
+                    param = params[position]
+                    terms[param].constant = kept * constants[id(param)] + leftover
+            self._constant = sum(term.constant for term in terms.values())
+
+        try:
+            finish()
+        except BaseException:
+            finish()  # the fold is in place and cannot be undone, so an interrupted one is completed
+            raise
 
     def release(self, *names: str) -> None:
         """Stops protecting these parameters, such as a head that a new one has replaced."""
-        if unknown := [name for name in names if name not in self.terms]:
+        terms = self.terms
+        if unknown := [name for name in names if name not in terms]:
             raise ValueError(f"the penalty does not protect {unknown[0]!r}")
-        self.replace({name: term for name, term in self.terms.items() if name not in names})
+        released = {id(terms[name]) for name in names}
+        self._hold(
+            {param: term for param, term in self._terms.items() if id(term) not in released},
+            [term for term in self._lost if id(term) not in released],
+        )
 
+    @private.uncompiled
     def value(self) -> Tensor:
         """The penalty at the current weights: 0-dim, float64, no graph. All ranks must call it."""
-        if not self.terms:
+        if not (terms := self.follow()):
             device = next((p.device for p in self.model.parameters()), None)
             return torch.zeros((), dtype=torch.float64, device=device)
-        constant = sum(term.constant for term in self.terms.values())
-        return self._evaluator().value(self.strength).add_(self.strength * constant)
+        copies: dict[Tensor, Entry] = {}  # reading converts no term for good
 
-    def _evaluator(self) -> Evaluator:
-        """Walking the model costs more than a small op, so it is done only after a change."""
-        if self._cached is None or not self._cached[0].unchanged((self.version, self.backend)):
-            evaluator = Evaluator(self.bind(), self.backend)
-            self._cached = ModelWatch(self.model, (self.version, self.backend)), evaluator
-        return self._cached[1]
+        def prepare(rows: list[tuple[Tensor, int]]) -> None:
+            copies.update(refitted(terms, dict(rows), self.compact))
 
-    def attach(self, optimizer: torch.optim.Optimizer) -> None:
-        """Makes any torch optimizer apply the penalty at each step, and save it with its state."""
-        attach.attach(self, optimizer)
+        work = self._values.gather(self._groups, (terms, copies), prepare)
+        value = table.total(work.run("PenaltyValue", self._groups, self._strength, self.backend))
+        return value.add_(self._strength * self._constant) if self._constant else value
 
+    @private.uncompiled
     def add_to_grads(self) -> None:
         """Adds the penalty's gradient to `.grad`. Call it once a step, after any unscaling."""
-        if self._is_applied():
-            gc.collect()  # an optimizer that was dropped may linger in a reference cycle
-        if self._is_applied():
-            raise RuntimeError("an optimizer applies this penalty already; it would count twice")
-        self._evaluator().add_gradient(self.strength)
-
-    def _is_applied(self) -> bool:
-        return any(optimizer.penalty is self for optimizer in _APPLYING)
+        terms = self.follow()
+        work = self._grads.gather(self._groups, (terms,), self.prepare)
+        work.run("PenaltyGrad", self._groups, self._strength, self.backend)
 
     def summary(self) -> Summary:
         """For each tensor: its share of the importance, the share unprotected, and its drift."""
-        return summarize(self.bind())
+        return summarize(self._read())
 
     def state_dict(self) -> dict[str, Any]:
-        return saving.state_dict(self)
+        return saving.pack(self._read(), self.strength, self.tasks)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replaces the penalty, strength included. If it raises, nothing has changed."""
-        saving.stage(self, state)()
+        self.restore(self.unpack(state))
 
-    # What follows is for optimizers.
+    # What follows is for the code that applies the penalty.
 
-    def claim(self, optimizer: torch.optim.Optimizer) -> None:
-        """Records that `optimizer` applies this penalty."""
-        if getattr(optimizer, "penalty", None) is not None:
-            raise ValueError("this optimizer applies a penalty already")
-        _APPLYING.add(optimizer)
-        optimizer.penalty = self  # type: ignore[attr-defined]
-        # A loader that keeps only the keys that it finds here must keep the saved penalty's.
-        optimizer.param_groups[0]["penalty"] = None
+    def follow(self) -> Terms:
+        """The terms, under today's parameters. It raises if one has lost its parameter."""
+        self._look()
+        if self._lost:
+            raise lost(self._lost)
+        return self._terms
 
-    def replace(self, terms: dict[str, Term]) -> None:
-        self.terms, self._cached = terms, None
-        self.version += 1
+    def prepare(self, rows: Iterable[tuple[Tensor, int]]) -> None:
+        """Converts the terms of a table's rows to suit parameters that have moved or grown."""
+        for param, tensors in refitted(self._terms, dict(rows), self.compact).items():
+            self._terms[param].update(tensors)
 
-    def bind(self, names: Names | None = None, add: Mapping[str, Any] | None = None) -> list[Bound]:
-        """Pairs the terms with today's parameters, following any that have moved or grown."""
-        params = (names or Names(self.model)).params
-        for name, term in self.terms.items():
-            if name not in params or not buffers.fits_in(term.anchor.shape, params[name].shape):
-                raise ValueError(
-                    f"the penalty protects {name!r} of shape {tuple(term.anchor.shape)}, which has "
-                    f"shrunk or left the model; call penalty.release({name!r}) if that is meant"
-                )
-        wanted = [name for name in params if name in self.terms or name in (add or ())]
-        old: list[Any] = [self.terms.get(name, (None, None, 0.0)) for name in wanted]
-        tensors = buffers.conform(
-            [
-                self.slot(params[name], held[stream])
-                for stream in (0, 1)
-                for name, held in zip(wanted, old, strict=True)
-            ]
-        )
-        bound = []
-        for name, held, b, anchor in zip(wanted, old, tensors, tensors[len(old) :], strict=False):
-            if b is not held[0] or anchor is not held[1]:
-                self.terms[name] = Term(b, anchor, held[2])
-                self.version += 1
-            bound.append(Bound(name, params[name], b, anchor))
-        return bound
+    def unpack(self, state: Mapping[str, Any]) -> saving.Unpacked:
+        """Checks and copies saved state, for `restore`."""
+        return saving.unpack(state, Names(self.model), self._terms, self.compact)
 
-    def bind_for(self, params: list[Tensor]) -> dict[Tensor, Bound]:
-        """`bind`, for an optimizer of `params`, which it must concern."""
-        names = Names(self.model)
-        bound = {entry.param: entry for entry in self.bind(names)}
-        if not any(param in (bound or names.of) for param in params):
-            raise ValueError(
-                "the penalty protects none of the optimizer's parameters; build both from the same "
-                "model, and the optimizer after anything that replaces parameters"
-            )
-        return bound
+    def restore(self, state: saving.Unpacked) -> None:
+        self._hold(state.terms)
+        self.strength, self.tasks = state.strength, state.tasks
 
-    def slot(self, param: Tensor, value: Any = None) -> buffers.Slot:
-        return buffers.Slot(param, buffers.state_dtype(param, self.compact), value)
+    def _read(self) -> list[tuple[Tensor, Term, Mapping[str, Tensor]]]:
+        """Each parameter with its term, and that term's tensors in a form that suits it."""
+        terms = self.follow()
+        copies = refitted(terms, terms, self.compact)
+        return [(param, term, copies.get(param, term)) for param, term in terms.items()]
+
+    def _look(self) -> None:
+        if not (self._watch.changed(self._watched) or self._lost):
+            return
+        names, terms, missing = Names(self.model), {}, []
+        taken = set(self._terms)
+        for param, term in self._terms.items():
+            heirs = identity.heirs(param, term.place, names, taken)
+            if not heirs or not all(buffers.fits_in(term.anchor.shape, p.shape) for p in heirs):
+                missing.append((param, term))
+                continue
+            taken.update(heirs)
+            terms[heirs[0]] = term
+            for heir in heirs[1:]:
+                terms[heir] = Term({key: tensor.clone() for key, tensor in term.items()})
+                terms[heir].constant = term.constant
+        self._hold(placed(terms, names) | dict(missing), [term for _, term in missing])
+
+    def _hold(self, terms: Terms, missing: Iterable[Term] = ()) -> None:
+        """Makes these the terms, and watches the way to each of them through the model."""
+        paths = (path for term in terms.values() for path in term.place.paths)
+        modules = dict.fromkeys(module for path in paths for module, _ in path)
+        self._watched = [members for module in modules for members in private.members(module)]
+        self._watch = _C.Watch()
+        self._watch.changed(self._watched)
+        self._terms, self._lost = terms, [*missing]
+        self._named = {term.place.name: param for param, term in terms.items()}
+        self._groups = [{"params": [*terms], "maximize": False}]
+        self._constant = sum(term.constant for term in terms.values())
+        self.revision += 1
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_cached": None}
+        return {**vars(self), "_watch": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _watch=_C.Watch())
 
     def __repr__(self) -> str:
-        return f"Penalty(strength={self.strength}, protecting {len(self.terms)} tensors)"
+        return f"Penalty(strength={self.strength}, protecting {len(self._terms)} tensors)"

@@ -1,12 +1,13 @@
 """A look at where a penalty's importance lies and how far the weights have drifted."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from .. import shards
-from .terms import Bound
+from .terms import Term
 
 
 class Row(NamedTuple):
@@ -26,19 +27,17 @@ class Summary(dict[str, Row]):
 
 
 @torch.no_grad()
-def summarize(bound: Sequence[Bound]) -> Summary:
+def summarize(terms: Sequence[tuple[Tensor, Term, Mapping[str, Tensor]]]) -> Summary:
     sums = []
-    for entry in bound:
-        param, importance, anchor = map(shards.local, entry[1:])
+    for param, term, tensors in terms:
+        weight, importance, anchor = map(shards.local, (param, *tensors.values()))
         protected = importance != 0
-        gap = (
-            param.to(torch.promote_types(anchor.dtype, torch.float32)) - anchor
-        ).abs() * protected
-        parts = (importance.real, protected, gap.square_())
+        gap = (weight.to(torch.promote_types(anchor.dtype, torch.float32)) - anchor).abs()
+        parts = (importance.real, protected, gap.mul_(protected).square_())
         local = torch.stack([part.sum(dtype=torch.float64) for part in parts])
-        sums.append(shards.Home.of(entry.param).reduce(local).tolist())
-    whole = sum(importance for importance, _, _ in sums) or 1.0
+        sums.append((term.place.name, param.numel(), *shards.Home.of(param).reduce(local).tolist()))
+    whole = sum(row[2] for row in sums) or 1.0
     return Summary(
-        (entry.name, Row(b / whole, 1 - n / (entry.param.numel() or 1), (gap / (n or 1)) ** 0.5))
-        for entry, (b, n, gap) in zip(bound, sums, strict=True)
+        (name, Row(b / whole, 1 - n / (size or 1), (gap / (n or 1)) ** 0.5))
+        for name, size, b, n, gap in sums
     )

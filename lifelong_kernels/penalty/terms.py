@@ -1,113 +1,87 @@
-"""What a Penalty holds for each parameter, and the checks on what may go into it."""
+"""What a penalty holds for each parameter."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import buffers, shards
-from .names import Names
+from .. import buffers
+from ..table import Entry
+from .names import Names, Place
+
+STREAMS = {"importance": "importance", "anchor": "anchor"}  # a table's keys for a store of terms
 
 
-class Term(NamedTuple):
+class Term(Entry):
     """`sum(importance * (param - anchor)**2) + constant`"""
 
-    importance: Tensor
-    anchor: Tensor
-    constant: float
+    place: Place  # where its parameter was last seen
+    constant: float = 0.0
+
+    @property
+    def importance(self) -> Tensor:
+        return self["importance"]
+
+    @property
+    def anchor(self) -> Tensor:
+        return self["anchor"]
 
 
-class Bound(NamedTuple):
-    """A term with the parameter that has its name now."""
-
-    name: str
-    param: Tensor
-    importance: Tensor
-    anchor: Tensor
+Terms = dict[Tensor, Term]
 
 
-def by_home(bound: Sequence[Bound]) -> list[tuple[shards.Home, list[Bound]]]:
-    homes = shards.by_home(entry.param for entry in bound)
-    return [(home, [bound[i] for i in positions]) for home, positions in homes.items()]
+def placed(terms: Terms, names: Names) -> Terms:
+    """The terms in the model's order, each told where its parameter lies."""
+    for param, term in terms.items():
+        term.place = names.places[param]
+    return {param: terms[param] for param in names.places if param in terms}
 
 
-def is_frozen(param: Tensor) -> bool:
-    """Plain tensors that are given a gradient by hand, such as master weights, are not frozen."""
-    return not param.requires_grad and isinstance(param, torch.nn.Parameter)
+def is_trained(param: Tensor) -> bool:
+    """A lazy parameter has nothing to protect until its first use."""
+    return param.requires_grad and not torch.nn.parameter.is_lazy(param)
 
 
-def check_number(argument: str, value: Any) -> float:
+def slots_for(param: Tensor, held: Mapping[str, Tensor], compact: bool) -> dict[str, buffers.Slot]:
+    """An anchor is never coarser than its weight, so it equals the weight when it is set."""
+    dtype = buffers.state_dtype(param, compact)
+    return {
+        "importance": buffers.Slot(param, dtype, held.get("importance")),
+        "anchor": buffers.Slot(param, param.dtype if compact else dtype, held.get("anchor")),
+    }
+
+
+def refitted(terms: Terms, params: Iterable[Tensor], compact: bool) -> dict[Tensor, Entry]:
+    """New tensors for the terms of those `params` that have moved, grown or changed their dtype."""
+    wanted = {}
+    for param in params:
+        if (term := terms.get(param)) is None:
+            continue
+        if not buffers.fits_in(term.anchor.shape, param.shape):
+            raise lost([term])
+        slots = slots_for(param, term, compact)
+        if not all(slot.is_met_by(slot.value) for slot in slots.values()):
+            wanted[param] = slots
+    return dict(zip(wanted, map(Entry, buffers.conform([*wanted.values()])), strict=True))
+
+
+def lost(terms: list[Term]) -> ValueError:
+    name, shape = terms[0].place.name, tuple(terms[0].anchor.shape)
+    others = f", or penalty.release(*penalty.lost) for all {len(terms)}" if len(terms) > 1 else ""
+    return ValueError(
+        f"the penalty protects {name!r} of shape {shape}, which has shrunk, left the model, or "
+        f"been replaced by other values. If that is meant, call penalty.release({name!r}){others}"
+    )
+
+
+def check_number(argument: str, value: Any, limit: float = torch.inf) -> float:
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
-    if not isinstance(value, Real):
+    if not isinstance(value, float | Real):
         raise TypeError(f"{argument} must be a number, not {type(value).__name__}")
-    if not 0 <= float(value) < float("inf"):
-        raise ValueError(f"{argument} must be finite and >= 0, not {value}")
+    if not 0 <= float(value) < limit:
+        bound = "finite" if limit == torch.inf else f"below {limit:g}"
+        raise ValueError(f"{argument} must be {bound} and >= 0, not {value}")
     return float(value)
-
-
-def check_shape(label: str, tensor: Any, param: Tensor) -> None:
-    """`param` may have grown since `tensor` was taken."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{label} must be a tensor, not {type(tensor).__name__}")
-    if not buffers.fits_in(tensor.shape, param.shape):
-        raise ValueError(
-            f"{label} has shape {tuple(tensor.shape)} but the parameter has {tuple(param.shape)}"
-        )
-
-
-def _extremes(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return (real if real.numel() else real.new_zeros(1)).aminmax()
-
-
-def check_values(tensors: Mapping[str, Tensor], *, signed: bool = False) -> None:
-    """Refuses NaN, inf and negative numbers on every rank alike, with one sync for each device."""
-    labels, values = list(tensors), list(tensors.values())
-    for home, positions in shards.by_home(values).items():
-        pairs = [_extremes(shards.local(values[i]).detach()) for i in positions]
-        extremes = torch.stack([end for pair in pairs for end in pair]).double().view(-1, 2)
-        limit = torch.finfo(torch.float32).max
-        good = (extremes[:, 0] >= (-limit if signed else 0)) & (extremes[:, 1] <= limit)
-        for i, fine in zip(positions, home.reduce(good.int(), "MIN").tolist(), strict=True):
-            if not fine:
-                kinds = "NaN or inf" if signed else "NaN, inf or a negative number"
-                raise ValueError(f"{labels[i]} contains {kinds}")
-
-
-def read_importance(importance: Any, names: Names) -> dict[str, Tensor]:
-    """`consolidate`'s argument, checked, under the model's own names."""
-    if not isinstance(importance, Mapping):
-        number = torch.tensor(check_number("importance", importance), dtype=torch.float64)
-        check_values({"importance": number})
-        found = {name: number for name, param in names.params.items() if param.requires_grad}
-    else:
-        found = {}
-        for given, tensor in importance.items():
-            name, label = names.resolve(given, "importance"), f"importance[{given!r}]"
-            if name in found:
-                raise ValueError(
-                    f"importance names the parameter {name!r} twice, once as {given!r}"
-                )
-            if not isinstance(tensor, Tensor) or tensor.is_complex():
-                raise TypeError(f"{label} must be a real tensor")
-            if tensor.shape != names.params[name].shape:
-                raise ValueError(
-                    f"{label} has shape {tuple(tensor.shape)} but the parameter has "
-                    f"{tuple(names.params[name].shape)}"
-                )
-            found[name] = tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()
-        check_values({f"importance[{name!r}]": tensor for name, tensor in found.items()})
-    if not found:
-        raise ValueError("importance covers no parameter")
-    return found
-
-
-def local_addition(importance: Tensor, param: Tensor) -> Tensor:
-    """One checked importance, as the fold op takes it."""
-    own = shards.local(param)
-    part = shards.part_for(importance, param) if importance.dim() else importance
-    part = part.to(own.device, buffers.state_dtype(param, compact=False))
-    return (part * (1 + 1j) if param.is_complex() else part).expand_as(own)

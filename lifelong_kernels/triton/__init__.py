@@ -1,4 +1,4 @@
-"""The Triton walker. The ops call it (see csrc/triton.cpp) with checked and planned spans."""
+"""The Triton walker. csrc/triton.cpp calls it with checked spans, cut into launches."""
 
 from functools import cache
 from typing import Any
@@ -11,6 +11,7 @@ try:
 except ImportError as error:
     raise ImportError("the Triton back end needs Triton: pip install triton") from error
 
+from .. import _C
 from . import kernels
 from .rules import RULES
 from .storage import BFLOAT16, FLOAT64, format_of
@@ -26,14 +27,16 @@ OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 def constants(name: str, layout: int, sums: bool) -> tuple[dict[str, Any], dict[str, Any]]:
     """The compile-time arguments of `prepare` and of `update`."""
     rule = RULES[name]
-    formats = [format_of(layout, stream) for stream in range(7)]
-    double = formats[0] == FLOAT64.value
+    formats = [format_of(layout, stream) for stream in range(len(_C.streams))]
+    double = FLOAT64.value in formats
     narrowest = 8 if double else 2 if max(formats) >= BFLOAT16.value else 4
     shared = {"COUNT": rule.coefficient_count, "T": tl.float64 if double else tl.float32, **OPTIONS}
-    return {**shared, "COEFFICIENTS": rule.coefficients, "num_warps": 1}, {
+    taken = [_C.settings[name].index(setting) for setting in rule.coefficients.arg_names[3:]]
+    order = {"ORDER": sum(index << 4 * i for i, index in enumerate(taken)), "TAKEN": len(taken)}
+    return {**shared, **order, "COEFFICIENTS": rule.coefficients, "num_warps": 1}, {
         **shared,
         "APPLY": rule.apply,
-        "WRITES": rule.writes,
+        "WRITES": _C.writes[name],
         "SUMS": sums,
         "LAYOUT": layout,
         "CHUNK": SUM_CHUNK if sums else CHUNK,
@@ -54,11 +57,11 @@ def walk(name: str, records: bytearray, launches: list[tuple[int, ...]], device:
     if device >= 0:
         # Pinned memory makes the copy asynchronous, and torch keeps it for a CUDA graph's replays.
         table = table.pin_memory().to(device, non_blocking=True)
-    tasks = table.new_empty(sum(launch[2] for launch in launches) * kernels.TASK.value)
+    prepared = table.new_empty(sum(launch[2] for launch in launches) * kernels.PREPARED.value)
     for layout, first, spans, chunks, blocks, partial_sums in launches:
         for_prepare, for_update = constants(name, layout, partial_sums != 0)
-        kernels.prepare[(spans,)](table, tasks, first, **for_prepare)
+        kernels.prepare[(spans,)](table, prepared, first, **for_prepare)
         if blocks:
             kernels.update[(blocks,)](
-                table, tasks, first, spans, chunks, partial_sums, **for_update
+                table, prepared, first, spans, chunks, partial_sums, **for_update
             )

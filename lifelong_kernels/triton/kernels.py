@@ -1,6 +1,6 @@
 """csrc/cuda/kernels.cuh in Triton: `prepare` once per span, then `update` once per chunk.
 
-`table` holds a Call and then the Spans of csrc/span.h. `tasks` has a row for each span: its size
+`table` holds a Call and then the Spans of csrc/span.h. `prepared` has a row for each span: its size
 (zero in a skipped step), its noise key, and its rule's coefficients.
 """
 
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from .. import _C
-from .storage import ABSENT, CORRECTION, IMPORTANCE, format_of, load, mix, store
+from .storage import STREAMS, VALUES, load, mix, store
 
 CALL, STRENGTH, GRAD_SCALE, FOUND_INF = (
     tl.constexpr(_C.words[f"Call{field}"])
@@ -18,7 +18,7 @@ SPAN, SIZE, FIRST_CHUNK, STEP, LR, SEED, SETTINGS = (
     tl.constexpr(_C.words[f"Span{field}"])
     for field in ("", ".size", ".first_chunk", ".step", ".lr", ".seed", ".settings")
 )
-TASK = tl.constexpr(16)
+PREPARED = tl.constexpr(16)
 
 
 @triton.jit
@@ -48,14 +48,16 @@ def _row(pointer: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 @triton.jit(do_not_specialize=["first"])
 def prepare(
     table: tl.tensor,
-    tasks: tl.tensor,
+    prepared: tl.tensor,
     first: tl.int32,
     COEFFICIENTS: tl.constexpr,
+    ORDER: tl.constexpr,
+    TAKEN: tl.constexpr,
     COUNT: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
     index = (first + tl.program_id(0)).to(tl.int64)
-    span, task = table + CALL + index * SPAN, tasks + index * TASK
+    span, own = table + CALL + index * SPAN, prepared + index * PREPARED
     zero = tl.zeros((), tl.float64)
     skipped = _live_scalar(table + FOUND_INF, zero) != 0
 
@@ -65,16 +67,19 @@ def prepare(
         steps = tl.load(step) + tl.where(skipped, zero, zero + 1)
         tl.debug_barrier()  # every thread reads the count before one writes it
         tl.store(step, steps)
-    seed = (tl.load(span + SEED) >> 32).to(tl.uint32)  # it shares its word with the layout
-    tl.store(task, tl.where(skipped, 0, tl.load(span + SIZE)))
-    tl.store(task + 1, mix(mix(steps.to(tl.int64).to(tl.uint32)) + seed).to(tl.int64))
+    seed = tl.load(span + SEED).to(tl.uint32)
+    tl.store(own, tl.where(skipped, 0, tl.load(span + SIZE)))
+    tl.store(own + 1, mix(mix(steps.to(tl.int64).to(tl.uint32)) + seed).to(tl.int64))
 
-    s = _row((span + SETTINGS).to(tl.pointer_type(tl.float64)), 7)
-    s = (_live_scalar(span + LR, s[0]), s[1], s[2], s[3], s[4], s[5], s[6])
-    grad_scale = _live_scalar(table + GRAD_SCALE, zero + 1)
-    coefficients = COEFFICIENTS(s, steps, _double(table + STRENGTH), grad_scale)
+    arguments = (steps, _double(table + STRENGTH), _live_scalar(table + GRAD_SCALE, zero + 1))
+    for i in tl.static_range(TAKEN):  # ORDER has a hex digit for each setting that the rule takes
+        value = _double(span + SETTINGS + (ORDER >> 4 * i & 15))
+        if ORDER >> 4 * i & 15 == 0:
+            value = _live_scalar(span + LR, value)
+        arguments += (value,)  # type: ignore[assignment]
+    coefficients = COEFFICIENTS(*arguments)
     for i in tl.static_range(COUNT):
-        tl.store((task + 2).to(tl.pointer_type(T)) + i, coefficients[i].to(T))
+        tl.store((own + 2).to(tl.pointer_type(T)) + i, coefficients[i].to(T))
 
 
 @triton.jit
@@ -90,11 +95,11 @@ def _visit(
     T: tl.constexpr,
 ) -> tl.tensor:
     e = (load(data, at, mask, 0, LAYOUT, T),)
-    for stream in tl.static_range(1, CORRECTION):
+    for stream in tl.static_range(1, VALUES):
         e += (load(data, at, mask, stream, LAYOUT, T),)  # type: ignore[assignment]
-    e, terms = APPLY(coefficients, e, format_of(LAYOUT, IMPORTANCE) != ABSENT)
+    e, terms = APPLY(coefficients, e, LAYOUT)
     noise = mix(at.to(tl.uint32) + noise_key)
-    for stream in tl.static_range(CORRECTION):
+    for stream in tl.static_range(VALUES):
         if WRITES >> stream & 1:
             store(data, at, mask, e[stream], noise, stream, LAYOUT)
     return terms
@@ -103,7 +108,7 @@ def _visit(
 @triton.jit(do_not_specialize=["first", "spans", "chunks", "partial_sums"])
 def update(
     table: tl.tensor,
-    tasks: tl.tensor,
+    prepared: tl.tensor,
     first: tl.int32,
     spans: tl.int32,
     chunks: tl.int64,
@@ -128,13 +133,13 @@ def update(
             later = tl.load(table + CALL + (index + half) * SPAN + FIRST_CHUNK) <= chunk
             index = tl.where(later, index + half, index)
             left = left - half
-        span, task = table + CALL + index * SPAN, tasks + index * TASK
-        data = _row(span, CORRECTION + 1)
-        c = _row((task + 2).to(tl.pointer_type(T)), COUNT)
-        key = tl.load(task + 1).to(tl.uint32)
+        span, own = table + CALL + index * SPAN, prepared + index * PREPARED
+        data = _row(span, STREAMS)
+        c = _row((own + 2).to(tl.pointer_type(T)), COUNT)
+        key = tl.load(own + 1).to(tl.uint32)
 
         begin = (chunk - tl.load(span + FIRST_CHUNK)) * CHUNK
-        end = tl.minimum(begin + CHUNK, tl.load(task))
+        end = tl.minimum(begin + CHUNK, tl.load(own))
         while begin + BLOCK <= end:  # a mask would rule out 128-bit accesses
             at = tl.multiple_of(begin, BLOCK) + tl.arange(0, BLOCK)
             total += _visit(data, c, key, at, None, APPLY, WRITES, LAYOUT, T)

@@ -1,7 +1,7 @@
 """csrc/rules.h in Triton, operation for operation, so that the bits agree.
 
-Each rule is two functions. The first turns a span's settings into coefficients, in float64. The
-second maps an element (theta, g, m, v, b, anchor) to the new element and its term of the sum.
+Each rule is two functions. The first turns the settings that it names into coefficients, in float64.
+The second maps an element (theta, g, m, v, b, anchor) to the new element and its term of the sum.
 """
 
 from typing import NamedTuple
@@ -9,7 +9,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .storage import ANCHOR, GRAD, IMPORTANCE, MOMENTUM, VARIANCE, WEIGHT
+from .storage import ABSENT, ANCHOR, FLOAT16, GRAD, IMPORTANCE, WEIGHT, format_of
+
+STIFFEST, LARGEST = tl.constexpr(2.0**50), tl.constexpr(2.0**126)
+FLT_MAX = tl.constexpr((2 - 2.0**-23) * 2.0**127)
 
 
 @triton.jit
@@ -30,6 +33,11 @@ def _flush_subnormal(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _at_most(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    return tl.where(x > LIMIT, LIMIT, x)
+
+
+@triton.jit
 def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     result = tl.full((), 1, tl.float64)
     while exponent > 0:
@@ -47,37 +55,54 @@ def _task_gradient(e: tl.tuple, unscale: tl.tensor, weight_decay: tl.tensor) -> 
 
 @triton.jit
 def momentum_coefficients(
-    s: tl.tuple, steps: tl.tensor, strength: tl.tensor, grad_scale: tl.tensor
+    steps: tl.tensor,
+    strength: tl.tensor,
+    grad_scale: tl.tensor,
+    lr: tl.tensor,
+    momentum: tl.tensor,
+    dampening: tl.tensor,
+    weight_decay: tl.tensor,
+    nesterov: tl.tensor,
+    maximize: tl.tensor,
 ) -> tl.tuple:
-    lr, mu, dampening, weight_decay, nesterov, maximize, _ = s
-    admitted = tl.where((mu == 0) | (steps == 1), 1, 1 - dampening)
-    lr_c = lr * tl.where(nesterov != 0, 1 + mu * admitted, admitted)
+    mu = momentum
+    undamped = tl.where((mu == 0) | (steps == 1), 1, 1 - dampening)
+    lr_c = lr * tl.where(nesterov != 0, 1 + mu * undamped, undamped)
     lr_d = lr * tl.where(nesterov != 0, mu * mu, mu)
     unscale = tl.where(maximize != 0, -1 / grad_scale, 1 / grad_scale)
-    return unscale, weight_decay, lr, mu, admitted, 2 * strength, lr_c, lr_d, nesterov
+    return unscale, weight_decay, lr, mu, undamped, 2 * strength, lr_c, lr_d, nesterov
 
 
 @triton.jit
-def momentum(c: tl.tuple, e: tl.tuple, PENALIZED: tl.constexpr) -> tl.tuple:
-    unscale, weight_decay, lr, mu, admitted, two_lambda, lr_c, lr_d, nesterov = c
+def apply_momentum(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
+    unscale, weight_decay, lr, mu, undamped, two_lambda, lr_c, lr_d, nesterov = c
     theta, _, v, variance, b, anchor = e
     g = _task_gradient(e, unscale, weight_decay)
-    if PENALIZED:
-        k, gap = b * two_lambda, theta - anchor
+    if format_of(LAYOUT, IMPORTANCE) != ABSENT:
+        k, gap = _at_most(b * two_lambda, STIFFEST), theta - anchor
         soft = k * lr <= 0.5
+        v = tl.where(soft, v, tl.where(k * lr_c > 4, 0, v))
         # Soft weights divide 1, because a zero would send the whole warp down the slow path.
         stiff = _divide(tl.where(soft, 1, g + k * (gap - v * lr_d)), k * lr_c + 1)
         g = tl.where(soft, g + k * gap, stiff)
-    v = _flush_subnormal(v * mu + g * admitted)
+    v = _flush_subnormal(v * mu + g * undamped)
     theta -= tl.where(nesterov != 0, g * lr + (v * mu) * lr, v * lr)
     return (theta, g, v, variance, b, anchor), 0
 
 
 @triton.jit
 def adam_coefficients(
-    s: tl.tuple, steps: tl.tensor, strength: tl.tensor, grad_scale: tl.tensor
+    steps: tl.tensor,
+    strength: tl.tensor,
+    grad_scale: tl.tensor,
+    lr: tl.tensor,
+    beta1: tl.tensor,
+    beta2: tl.tensor,
+    eps: tl.tensor,
+    weight_decay: tl.tensor,
+    decoupled: tl.tensor,
+    maximize: tl.tensor,
 ) -> tl.tuple:
-    lr, beta1, beta2, eps, weight_decay, decoupled, maximize = s
     t = tl.minimum(steps, 1e15).to(tl.int64)
     unscale = tl.where(maximize != 0, -1 / grad_scale, 1 / grad_scale)
     coupled = tl.where(decoupled != 0, 0, weight_decay)
@@ -89,12 +114,17 @@ def adam_coefficients(
 
 
 @triton.jit
-def adam(c: tl.tuple, e: tl.tuple, PENALIZED: tl.constexpr) -> tl.tuple:
+def apply_adam(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
     unscale, weight_decay, step_size, shrink, rest1, beta2, rest2, debias2, eps, two_lambda = c
     theta, _, m, v, b, anchor = e
     g = _task_gradient(e, unscale, weight_decay)
-    if PENALIZED:
-        g += b * two_lambda * (theta - anchor)
+    k = b  # zero
+    if format_of(LAYOUT, IMPORTANCE) != ABSENT:
+        k = _at_most(b * two_lambda, STIFFEST)
+        g += k * (theta - anchor)
+    bound = (tl.abs(g) + k + 1) * 2.0**20
+    ended = v > bound * bound
+    m, v = tl.where(ended, 0, m), tl.where(ended, 0, v)
     m = _flush_subnormal(m + (g - m) * rest1)
     v = _flush_subnormal(v * beta2 + g * rest2 * g)
     theta = theta * shrink - _divide(m * step_size, _square_root(v) * debias2 + eps)
@@ -102,65 +132,81 @@ def adam(c: tl.tuple, e: tl.tuple, PENALIZED: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def penalty_coefficients(
-    s: tl.tuple, steps: tl.tensor, strength: tl.tensor, grad_scale: tl.tensor
+def grad_coefficients(
+    steps: tl.tensor, strength: tl.tensor, grad_scale: tl.tensor, maximize: tl.tensor
 ) -> tl.tuple:
-    return strength, 2 * strength * grad_scale, 1 / grad_scale
+    return 2 * strength, tl.where(maximize != 0, -grad_scale, grad_scale)
 
 
 @triton.jit
-def penalty_grad(c: tl.tuple, e: tl.tuple, PENALIZED: tl.constexpr) -> tl.tuple:
+def penalty_grad(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
+    two_lambda, scale = c
     theta, g, m, v, b, anchor = e
-    return (theta, g + b * c[1] * (theta - anchor), m, v, b, anchor), 0
+    LIMIT: tl.constexpr = 2.0**15 if format_of(LAYOUT, GRAD) == FLOAT16 else LARGEST
+    pull = _at_most(_at_most(b * two_lambda, LARGEST) * (theta - anchor) * scale, LIMIT)
+    return (theta, g + tl.where(pull < -LIMIT, -LIMIT, pull), m, v, b, anchor), 0
 
 
 @triton.jit
-def penalty_value(c: tl.tuple, e: tl.tuple, PENALIZED: tl.constexpr) -> tl.tuple:
+def sum_coefficients(steps: tl.tensor, strength: tl.tensor, grad_scale: tl.tensor) -> tl.tuple:
+    return strength, 1 / grad_scale
+
+
+@triton.jit
+def penalty_value(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
     gap = e[WEIGHT] - e[ANCHOR]
-    return e, e[IMPORTANCE] * c[0] * gap * gap
+    return e, _at_most(_at_most(e[IMPORTANCE] * c[0], LARGEST) * gap * gap, LARGEST)
 
 
 @triton.jit
-def squared_norm(c: tl.tuple, e: tl.tuple, PENALIZED: tl.constexpr) -> tl.tuple:
-    x = e[WEIGHT] * c[2]
+def squared_norm(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
+    x = e[GRAD] * c[1]
     return e, x * x
 
 
 @triton.jit
-def fold_coefficients(
-    s: tl.tuple, steps: tl.tensor, strength: tl.tensor, grad_scale: tl.tensor
-) -> tl.tuple:
-    return s[0], s[1]
+def faults(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
+    b, zero = e[GRAD], e[WEIGHT] * 0
+    return e, tl.where((b >= 0) & (b <= FLT_MAX), zero, zero + 1)
 
 
 @triton.jit
-def fold(c: tl.tuple, e: tl.tuple, PENALIZED: tl.constexpr) -> tl.tuple:
-    decay, online = c
-    theta, addition, m, v, b, anchor = e
-    kept, gap = b * decay, theta - anchor
+def fold_coefficients(
+    steps: tl.tensor,
+    strength: tl.tensor,
+    grad_scale: tl.tensor,
+    decay: tl.tensor,
+    online: tl.tensor,
+    uniform: tl.tensor,
+) -> tl.tuple:
+    return decay, online, uniform
+
+
+@triton.jit
+def fold(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
+    decay, online, uniform = c
+    theta, g, m, v, b, anchor = e
+    kept, added = _at_most(b * decay, LARGEST), _at_most(g + uniform, LARGEST)
+    gap = theta - anchor
     pull = tl.where(online != 0, 0, kept)
-    b = kept + addition
-    share = tl.where(pull > 0, _divide(addition, b), 0)
+    b = kept + added
+    share = tl.where(pull > 0, _divide(added, b), 0)
     anchor = tl.where(pull > 0, anchor + share * gap, theta)
-    return (theta, addition, m, v, b, anchor), pull * share * gap * gap
+    return (theta, g, m, v, b, anchor), _at_most(pull * share * gap * gap, LARGEST)
 
 
 class Rule(NamedTuple):
     coefficients: triton.JITFunction
     coefficient_count: int
     apply: triton.JITFunction
-    writes: int  # a bit for each stream
-
-
-def _streams(*streams: tl.constexpr) -> int:
-    return sum(1 << stream.value for stream in streams)
 
 
 RULES = {
-    "Momentum": Rule(momentum_coefficients, 9, momentum, _streams(WEIGHT, MOMENTUM)),
-    "Adam": Rule(adam_coefficients, 10, adam, _streams(WEIGHT, MOMENTUM, VARIANCE)),
-    "PenaltyGrad": Rule(penalty_coefficients, 3, penalty_grad, _streams(GRAD)),
-    "PenaltyValue": Rule(penalty_coefficients, 3, penalty_value, 0),
-    "SquaredNorm": Rule(penalty_coefficients, 3, squared_norm, 0),
-    "Fold": Rule(fold_coefficients, 2, fold, _streams(IMPORTANCE, ANCHOR)),
+    "Momentum": Rule(momentum_coefficients, 9, apply_momentum),
+    "Adam": Rule(adam_coefficients, 10, apply_adam),
+    "PenaltyGrad": Rule(grad_coefficients, 2, penalty_grad),
+    "PenaltyValue": Rule(sum_coefficients, 2, penalty_value),
+    "SquaredNorm": Rule(sum_coefficients, 2, squared_norm),
+    "Faults": Rule(sum_coefficients, 2, faults),
+    "Fold": Rule(fold_coefficients, 3, fold),
 }

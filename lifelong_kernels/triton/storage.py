@@ -1,11 +1,17 @@
-"""csrc/storage.h in Triton: loads and stores of each format, through a 32-bit word."""
+"""csrc/storage.h and codecs.h in Triton: loads and stores of each format, through a 32-bit word."""
 
 import triton
 import triton.language as tl
 
-WEIGHT, GRAD, MOMENTUM, VARIANCE, IMPORTANCE, ANCHOR, CORRECTION = map(tl.constexpr, range(7))
+from .. import _C
+
+WEIGHT, GRAD, MOMENTUM, VARIANCE, IMPORTANCE, ANCHOR, CORRECTION = (
+    tl.constexpr(_C.streams.index(name))
+    for name in ("weight", "grad", "momentum", "variance", "importance", "anchor", "correction")
+)
+STREAMS, VALUES = tl.constexpr(len(_C.streams)), CORRECTION
 ABSENT, FLOAT32, FLOAT64, BFLOAT16, FLOAT16 = map(tl.constexpr, range(5))
-STOCHASTIC, MISALIGNED = tl.constexpr(1 << 28), tl.constexpr(1 << 29)
+STOCHASTIC, MISALIGNED = map(tl.constexpr, _C.layout_flags)
 
 SIGN_BIT = tl.constexpr(0x80000000)
 HALF_MIN = tl.constexpr(2.0**-14)

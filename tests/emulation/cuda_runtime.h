@@ -25,9 +25,19 @@ inline uint4 __ldca(const uint4* from) { return *from; }
 inline void __stwb(uint4* to, uint4 value) { *to = value; }
 
 using cudaStream_t = void*;
-enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
-inline const char* cudaGetErrorString(cudaError_t) { return "invalid configuration"; }
-inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorNoKernelImageForDevice };
+inline const char* cudaGetErrorString(cudaError_t status) {
+  return status == cudaErrorInvalidConfiguration ? "invalid configuration" : "no kernel image";
+}
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+// Device 0 runs the kernels, and any other is a card that they were not compiled for.
+inline int current_device;
+inline cudaError_t cudaSetDevice(int device) { return current_device = device, cudaSuccess; }
+struct cudaFuncAttributes {};
+inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, void (*)()) {
+  return current_device ? cudaErrorNoKernelImageForDevice : cudaSuccess;
+}
 
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;

@@ -17,7 +17,7 @@ namespace {
 
 struct Shape {
   int64_t size;
-  uint32_t formats;  // a hex digit for each stream, the weight last
+  uint64_t formats;  // a hex digit for each stream, the weight last
   int offset;        // elements by which the gradient is off its alignment
 };
 
@@ -84,8 +84,14 @@ bool matches(const char* name, const std::vector<Shape>& shapes, std::vector<dou
 
 int main() {
   std::vector<Shape> shapes;
-  for (uint32_t formats :
-       {0x111111, 0x1111, 0x222222, 0x5111133, 0x5111144, 0x10333333, 0x10333311}) {
+  const uint64_t layouts[] = {0x111111,
+                              0x1111,
+                              0x222222,
+                              0x5111133,
+                              0x5111144,
+                              Layout::kStochastic | 0x333333,
+                              Layout::kStochastic | 0x133311};
+  for (uint64_t formats : layouts) {
     for (int64_t size : {0, 1, 7, 8, 9, 0, 1023, 4096, 4097, 40001, 0}) {
       for (int offset : {0, 1}) shapes.push_back({size, formats, offset});
     }
@@ -96,10 +102,12 @@ int main() {
 
   bool good = matches<Momentum>("Momentum", shapes, {0.1, 0.9, 0.1, 0.01, 1, 0});
   good &= matches<Adam>("Adam", shapes, {0.1, 0.9, 0.99, 1e-8, 0.01, 1, 0});
-  good &= matches<PenaltyGrad>("PenaltyGrad", shapes, {});
+  good &= matches<PenaltyGrad>("PenaltyGrad", shapes, {1});
   good &= matches<PenaltyValue>("PenaltyValue", shapes, {});
-  good &= matches<Fold>("Fold", shapes, {0.5, 0});
+  good &= matches<Fold>("Fold", shapes, {0.5, 0, 0.25});
+  good &= matches<Faults>("Faults", shapes, {});
   good &= matches<SquaredNorm>("SquaredNorm", many, {});
   good &= matches<Adam>("Empty", {{0, 0x111111, 0}}, {0.1, 0.9, 0.99, 1e-8, 0.01, 1, 0});
+  good &= cuda::obstacle(0).empty() && cuda::obstacle(1) == "no kernel image";
   return !good;
 }

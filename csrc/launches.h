@@ -22,7 +22,7 @@ struct Launch {
 };
 
 // Sorts `spans` by layout and numbers their chunks of `chunk` elements.
-inline std::vector<Launch> plan(std::span<Span> spans, int64_t chunk, bool sums) {
+inline std::vector<Launch> launches_for(std::span<Span> spans, int64_t chunk, bool sums) {
   constexpr int64_t kMaxGrid = INT32_MAX;
   const auto by_layout = [](const Span& a, const Span& b) { return a.layout.bits < b.layout.bits; };
   if (!std::is_sorted(spans.begin(), spans.end(), by_layout)) {

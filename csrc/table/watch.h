@@ -1,0 +1,37 @@
+// Notices when dicts gain, lose or replace an item.
+#pragma once
+
+#include <vector>
+
+#include "python.h"
+
+namespace lk {
+
+// It keeps addresses and no references, so whoever must tell a new object from a dead one at the
+// same address keeps the old one alive.
+class Watch {
+ public:
+  // Whether `dicts` hold other objects than at the last call.
+  bool changed(const py::iterable& dicts) {
+    size_t count = 0;
+    bool differs = false;
+    const auto see = [&](PyObject* object) {
+      if (count == seen_.size()) seen_.emplace_back(), differs = true;
+      differs |= std::exchange(seen_[count++], object) != object;
+    };
+    for (const py::handle dict : dicts) {
+      differs |= !PyDict_Check(dict.ptr());  // any other mapping cannot be vouched for
+      PyObject *key, *value;
+      for (Py_ssize_t at = 0; PyDict_Next(dict.ptr(), &at, &key, &value);) see(key), see(value);
+      see(nullptr);
+    }
+    differs |= count != seen_.size();
+    seen_.resize(count);
+    return differs;
+  }
+
+ private:
+  std::vector<PyObject*> seen_;
+};
+
+}  // namespace lk

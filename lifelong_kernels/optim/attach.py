@@ -1,0 +1,155 @@
+"""A penalty on an optimizer that knows nothing of it."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .. import private, shards
+from ..penalty import BasePenalty
+from ..penalty.terms import STREAMS, Terms
+from ..table import Table
+from .link import FORMAT_KEY, Packed, Protected
+
+_STIFFEST = 1e20  # the square of a larger pull can overflow an optimizer's state
+
+
+def adapt(optimizer: Any) -> Protected:
+    """Moves `optimizer` to a subclass of its own class, as some load and save without the hooks."""
+    if getattr(optimizer, "_overlap_with_ddp", False):
+        raise ValueError("with overlap_with_ddp=True the step runs in DDP's hook, past any penalty")
+    hooks = _Hooks(nests=sum("step" in vars(base) for base in type(optimizer).__mro__) > 2)
+    optimizer.register_step_pre_hook(hooks.before_step)
+    optimizer.register_step_post_hook(hooks.after_step)
+    optimizer.__class__, optimizer._penalty_hooks = _attached(type(optimizer)), hooks
+    if "step" in vars(optimizer):  # a scheduler has taken the old class's
+        optimizer.step = _outermost(optimizer.step, lambda *_: hooks)
+    return optimizer
+
+
+def _outermost(step: Callable[..., Any], hooks_of: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(step)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        hooks_of(*args).inside = False  # which a step that raised has left set
+        return step(*args, **kwargs)
+
+    return step if hasattr(step, "__self__") else wrapper
+
+
+@cache
+def _attached(kind: type[Optimizer]) -> type:
+    step = _outermost(kind.step, lambda self, *_: self._penalty_hooks)
+    return type(kind.__name__, (_Attached, kind), {"step": step, "__module__": kind.__module__})
+
+
+class _Attached(Protected):
+    def state_dict(self, *args: Any, **kwargs: Any) -> Packed:
+        packed = super().state_dict(*args, **kwargs)
+        self._embed(packed, [])
+        return packed
+
+    def load_state_dict(self, state_dict: Packed, *args: Any, **kwargs: Any) -> None:
+        rest, _, commit = self._extract(state_dict)
+        for group in rest["param_groups"]:
+            group.pop(FORMAT_KEY, None)
+        super().load_state_dict(rest, *args, **kwargs)
+        commit()
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError(
+            "a copy of this optimizer would lose its attached penalty; use state_dict()"
+        )
+
+
+def _peak(terms: Terms, params: list[Tensor]) -> float:
+    """The largest importance of these parameters, over all ranks."""
+    importances, peak = [terms[param].importance for param in params if param in terms], 0.0
+    for home, positions in shards.by_home(importances).items():
+        parts = [shards.local(importances[i]).real for i in positions]
+        peaks = [part.max().double() for part in parts if part.numel()]
+        own = torch.stack([torch.zeros((), dtype=torch.float64, device=home.device), *peaks]).max()
+        peak = max(peak, home.reduce(own, "MAX").item())
+    return peak
+
+
+def _instability(optimizer: Optimizer, group: dict[str, Any], stiffness: float) -> str | None:
+    if stiffness > _STIFFEST:
+        return f"2 * strength * importance reaches {stiffness:.3g}, and its limit is {_STIFFEST:g}"
+    if not stiffness or not isinstance(getattr(optimizer, "optim", optimizer), torch.optim.SGD):
+        return None
+    if getattr(group["lr"], "is_cuda", False) and torch.cuda.is_current_stream_capturing():
+        return None  # it cannot be read now; the warm-up steps have checked it
+    settings = group if "nesterov" in group else {**optimizer.optim.defaults, **group}  # type: ignore[attr-defined]  # ZeRO
+    mu = settings["momentum"]
+    product = float(group["lr"]) * (stiffness + float(settings["weight_decay"]))
+    limit = 2 * (1 + mu) / (1 + 2 * mu) if settings["nesterov"] else 2 * (1 + mu)
+    if product * (1 - settings["dampening"] if mu else 1) < limit:
+        return None
+    return f"lr * 2 * strength * importance reaches {product:.3g}, and its limit is {limit:.3g}"
+
+
+class _Hooks:
+    def __init__(self, nests: bool) -> None:
+        self._nests = nests  # torch runs the hooks again where `step` calls `super().step()`
+        self.inside = False
+        self._table = Table("PenaltyGrad", STREAMS)
+        self._peaks: tuple[Any, list[float]] = None, []  # what they were found for, and the groups'
+        self._gradless: list[Tensor] = []  # parameters that have a gradient for this step only
+
+    def _check_stability(self, optimizer: Optimizer, penalty: BasePenalty, terms: Terms) -> None:
+        groups, factor = optimizer.param_groups, 2 * penalty.strength
+        if (key := (penalty.revision, [len(g["params"]) for g in groups])) != self._peaks[0]:
+            self._peaks = key, [_peak(terms, group["params"]) for group in groups]
+        for group, peak in zip(groups, self._peaks[1], strict=True):
+            if _instability(optimizer, group, factor * peak):  # unless the stiff ones are frozen
+                peak = _peak(terms, [param for param in group["params"] if param.requires_grad])
+                if cause := _instability(optimizer, group, factor * peak):
+                    raise RuntimeError(
+                        f"{type(optimizer).__name__} would diverge: {cause}. "
+                        "Use lk.SGD or lk.AdamW, which are stable at any strength"
+                    )
+
+    def _add(self, optimizer: Optimizer, penalty: BasePenalty, terms: Terms) -> None:
+        groups = optimizer.param_groups
+        # GradScaler leaves the unscaling to torch's fused optimizers.
+        scale = getattr(optimizer, "grad_scale", None)
+        if scale is not None and any(
+            param.dtype == torch.float16 and param.requires_grad for param in terms
+        ):
+            raise ValueError(
+                "a scaled penalty could overflow float16 gradients after GradScaler has "
+                "checked them; use lk.SGD or lk.AdamW, which add it in float32"
+            )
+        work = self._table.gather(groups, (terms,), penalty.prepare)
+        self._gradless += work.gradless
+        settings = [{"maximize": bool(group.get("maximize"))} for group in groups]
+        work.run("PenaltyGrad", settings, penalty.strength, penalty.backend, scale)
+
+    @private.uncompiled
+    def before_step(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        penalty, terms = optimizer.penalty, optimizer._terms()
+        if self.inside or not terms or private.is_priming_step(optimizer):
+            return None
+        self._check_stability(optimizer, penalty, terms)
+        self.inside = self._nests
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            return self._add(optimizer, penalty, terms)
+
+        def penalized() -> Any:
+            loss = closure()
+            self._add(optimizer, penalty, penalty.follow())
+            # A line search needs the value that belongs to the gradient.
+            return loss + penalty.value() if isinstance(optimizer, torch.optim.LBFGS) else loss
+
+        if len(args) > 1:
+            return (args[0], penalized, *args[2:]), kwargs
+        return args, {**kwargs, "closure": penalized}
+
+    def after_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+        self.inside = False
+        while self._gradless:
+            self._gradless.pop().grad = None

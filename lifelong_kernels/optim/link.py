@@ -1,0 +1,199 @@
+"""What every optimizer with a penalty shares: finding its terms, and carrying it in checkpoints.
+
+docs/checkpoints.md has the format, and the habits of other loaders that shape it.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .. import buffers, shards
+from ..penalty import BasePenalty
+from ..penalty.names import Names
+from ..penalty.saving import FORMAT, check_format
+from ..penalty.terms import STREAMS, Terms, is_trained, slots_for
+
+Packed = dict[str, Any]
+FORMAT_KEY, WITH_PENALTY = "lifelong_format", f"{FORMAT} with a penalty"
+
+
+def numbered(optimizer: Optimizer, packed: Mapping[str, Any]) -> list[tuple[Any, Tensor]]:
+    """The optimizer's parameters, with the keys that they have in a state dict."""
+    if not isinstance(packed, Mapping) or not {"state", "param_groups"} <= packed.keys():
+        raise ValueError("this is no saved optimizer: it lacks 'state' or 'param_groups'")
+    own = [group["params"] for group in optimizer.param_groups]
+    saved = [group.get("params", ()) for group in packed["param_groups"]]
+    if list(map(len, own)) != list(map(len, saved)):
+        raise ValueError(
+            f"the saved optimizer has parameter groups of sizes {list(map(len, saved))}, "
+            f"but this one has {list(map(len, own))}"
+        )
+    return [pair for lists in zip(saved, own, strict=True) for pair in zip(*lists, strict=True)]
+
+
+class Protected(Optimizer):
+    """An optimizer that can apply a penalty."""
+
+    penalty: BasePenalty | None = None
+    _begun = False  # whether it has stepped
+    _revision: int | None = None  # the penalty's, when it was last found to concern this optimizer
+
+    def _terms(self) -> Terms:
+        self._begun = True
+        if self.penalty is None:
+            return {}
+        terms = self.penalty.follow()
+        if self._revision != self.penalty.revision:
+            own = {param for group in self.param_groups for param in group["params"]}
+            if own.isdisjoint(terms or Names(self.penalty.model).places):
+                raise ValueError(
+                    "the penalty protects none of the optimizer's parameters; build both from the "
+                    "same model, and the optimizer after anything that replaces parameters"
+                )
+            self._revision = self.penalty.revision
+        return terms
+
+    def _riders(self, packed: Packed) -> dict[Any, Tensor]:
+        """The parameters whose saved entries hold an importance and an anchor, if only zeros.
+
+        A new optimizer's terms go in the header, so that accelerate's round trip allocates nothing.
+        """
+        terms = self.penalty.follow() if self.penalty else None
+        if terms is None or not (
+            self._begun or self.state or not terms or any(map(shards.is_sharded, terms))
+        ):
+            return {}
+        return {key: param for key, param in numbered(self, packed) if is_trained(param)}
+
+    def _names(self, penalty: BasePenalty) -> list[str | None]:
+        places = Names(penalty.model).places
+        params = (param for group in self.param_groups for param in group["params"])
+        return [place.name if (place := places.get(param)) else None for param in params]
+
+    def _embed(self, packed: Packed, ids: list[int]) -> None:
+        """Puts the penalty into a state dict that this optimizer has just made."""
+        if (penalty := self.penalty) is None:
+            return
+        header, names, riders = penalty.state_dict(), self._names(penalty), self._riders(packed)
+        tensors = {key: header.pop(key) for key in STREAMS}
+        wanted = {}
+        for (key, param), name in zip(numbered(self, packed), names, strict=True):
+            if name is not None and key in riders and key not in wanted:
+                held = {stream: own.pop(name) for stream, own in tensors.items() if name in own}
+                wanted[key] = slots_for(param, held, penalty.compact)
+        for key, entry in zip(wanted, buffers.conform([*wanted.values()]), strict=True):
+            packed["state"][key] = {**packed["state"].get(key, {}), **entry}
+        # A tuple is pickled whole, and every rank would unpickle CUDA tensors onto the same card.
+        place = (lambda tensor: shards.whole(tensor).cpu()) if riders else shards.whole
+        header["others"] = tuple(
+            (name, *(place(own[name]) for own in tensors.values())) for name in tensors["anchor"]
+        )
+        first = packed["param_groups"][0]
+        if not (constants := header["constants"]):
+            del header["format"]  # so that loading it in place over a full one fails at once
+        elif FORMAT_KEY in first:
+            first[FORMAT_KEY] = WITH_PENALTY
+        manifest = {"format": FORMAT, "constants": constants, "names": names, "ids": ids}
+        first.pop("penalty", None)  # it goes last; see _is_stale
+        first["penalty"] = {**header, "constants": json.dumps(manifest)}
+
+    def _extract(self, packed: Packed) -> tuple[Packed, list[int], Callable[[], None]]:
+        """Undoes `_embed`. Returns the rest, the rows' ids, and what puts the penalty in place."""
+        pairs, penalty = numbered(self, packed), self.penalty
+        first = packed["param_groups"][0]
+        header = _read_header(first)
+        state, names, ids = dict(packed["state"]), [], []
+        if header and penalty:
+            names = self._names(penalty)
+            state, names, ids = _match_rows(state, [key for key, _ in pairs], names, header)
+        held: dict[str, dict[Any, Any]] = {stream: {} for stream in STREAMS}
+        for name, *tensors in reversed(header.get("others", ())):
+            for own, tensor in zip(held.values(), tensors, strict=True):
+                own[name] = tensor
+        for index, (key, _) in enumerate(pairs):
+            if header and isinstance(entry := state.get(key), Mapping):
+                for stream in STREAMS.keys() & entry.keys() if names else ():
+                    held[stream][names[index]] = entry[stream]
+                state[key] = {field: v for field, v in entry.items() if field not in STREAMS}
+
+        groups = [{**group} for group in packed["param_groups"]]
+        groups[0].pop("penalty", None)
+        if first.get(FORMAT_KEY) == WITH_PENALTY:
+            groups[0][FORMAT_KEY] = FORMAT
+        if penalty:
+            groups[0]["penalty"] = None
+        state = {key: entry for key, entry in state.items() if not _is_blank(entry)}
+        rest = {**packed, "state": state, "param_groups": groups}
+        return rest, ids, _staged(penalty, first, {**header, **held} if header else {})
+
+
+def _is_blank(entry: Any) -> bool:
+    return isinstance(entry, Mapping) and not entry
+
+
+def _read_header(group: Packed) -> Packed:
+    """The saved penalty's description in any format, or nothing if there is none."""
+    if (header := group.get("penalty")) is None:
+        return {}
+    if not isinstance(header, Mapping) or "constants" not in header:
+        raise ValueError("the saved penalty is incomplete: it has no 'constants'")
+    check_format(header.get("format", FORMAT), "penalty")
+    if isinstance(header["constants"], str):
+        header = {**header, **json.loads(header["constants"])}
+        check_format(header["format"], "penalty")
+    return {"format": 1, **header}
+
+
+def _match_rows(
+    state: Packed, keys: list[Any], own: list[str | None], header: Packed
+) -> tuple[Packed, list[str | None], list[int]]:
+    """Moves each entry to the position of its parameter, and tells whose each position's is."""
+    saved = header.get("names", own)  # format 1 has only positions
+    ids = [*header.get("ids", ()), *range(len(header.get("ids", ())), len(saved))]
+    place = {name: index for index, name in reversed([*enumerate(saved)]) if name is not None}
+    order = [place.get(name, index) for index, name in enumerate(own)]
+    by_name = sorted(order) == [*range(len(saved))]
+    ids = [ids[index] for index in order] if by_name else []
+    if keys and isinstance(keys[0], str):  # torch.distributed.checkpoint has matched them
+        return state, own, ids
+    if len(saved) != len(own):
+        raise ValueError("the checkpoint's parameters were edited, so its penalty cannot be placed")
+    if not by_name:
+        return state, saved, ids
+    moved = {
+        key: state.pop(keys[i]) for key, i in zip(keys, order, strict=True) if keys[i] in state
+    }
+    return state | moved, [saved[index] for index in order], ids
+
+
+def _is_stale(group: Packed) -> bool:
+    """Whether the penalty rode along in an optimizer that did not apply it.
+
+    torch keeps keys that it does not know, and saves each group with "params" last.
+    """
+    keys = [*group]
+    return keys.index("penalty") < keys.index("params")
+
+
+def _staged(penalty: BasePenalty | None, group: Packed, saved: Packed) -> Callable[[], None]:
+    """Checks and copies the saved penalty. Nothing changes until the result is called."""
+    full = bool(saved["constants"]) if saved else group.get(FORMAT_KEY) == WITH_PENALTY
+    if full and not (penalty and saved):
+        raise ValueError(
+            "the checkpoint carries a penalty, which would be lost; "
+            "make the optimizer with penalty=lk.Penalty(model, 0.0) to receive it"
+        )
+    if not (penalty and saved):
+        return lambda: None
+    if saved["format"] > 1 and _is_stale(group) and (penalty.terms or not full):
+        return lambda: None
+    if penalty.terms and not full:
+        raise ValueError(
+            "the checkpoint's penalty is empty and would erase this one. To reset the optimizer, "
+            "make a new one; to roll the penalty back, first call penalty.release(*penalty.terms)"
+        )
+    return partial(penalty.restore, penalty.unpack(saved))

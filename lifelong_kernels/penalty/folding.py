@@ -1,0 +1,111 @@
+"""A new task's importance: read, checked, and folded into the terms."""
+
+from collections.abc import Callable, Mapping
+from math import isnan
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import buffers, shards, table
+from ..registry import _C
+from ..table import Table
+from .terms import STREAMS, Terms
+
+
+def read(importance: Mapping[str, Any], find: Callable[[str], Tensor]) -> dict[Tensor, Tensor]:
+    """This rank's part of each tensor, by its parameter."""
+    found: dict[Tensor, Tensor] = {}
+    for count, (name, tensor) in enumerate(importance.items(), 1):
+        param = find(name)
+        if not isinstance(tensor, Tensor) or tensor.is_complex():
+            raise TypeError(f"importance[{name!r}] must be a real tensor")
+        if tensor.shape != param.shape:
+            raise ValueError(
+                f"importance[{name!r}] has shape {tuple(tensor.shape)} but the parameter has "
+                f"{tuple(param.shape)}"
+            )
+        found[param] = shards.part_for(tensor.to_dense() if tensor.is_sparse else tensor, param)
+        if len(found) < count:
+            raise ValueError(f"importance names one parameter twice, once as {name!r}")
+    return found
+
+
+def first_fault(work: _C.Work, backend: str) -> tuple[int, bool] | None:
+    """The first row that the rule Faults objects to on any rank, and whether for its weight."""
+    if table.total(work.run("Faults", [], 0.0, backend)).item() == 0:
+        return None
+    sums = table.each(work.run("Faults", [], 0.0, backend, each=True))
+    return next((position, isnan(count)) for position, count in sums.items() if count != 0)
+
+
+def _needs_converting(addition: Tensor, param: Tensor) -> bool:
+    own = shards.local(param)
+    readable = addition.is_floating_point() and addition.itemsize in (2, 4) and own.itemsize < 8
+    return not (
+        (addition.dtype is own.dtype or readable)
+        and addition.stride() == own.stride()
+        and addition.device == own.device
+    )
+
+
+class Fold:
+    """Every check and allocation comes first, so that `run` has nothing left to fail on.
+
+    Importances that the kernel cannot read as they are pass through one scratch tensor in turn.
+    """
+
+    def __init__(
+        self,
+        rows: Table,
+        terms: Terms,
+        additions: Mapping[Tensor, Tensor | None],
+        others: list[Tensor],
+        prepare: Callable[..., None],
+    ) -> None:
+        odd = {p: b for p, b in additions.items() if b is not None and _needs_converting(b, p)}
+        direct = {p: b for p, b in additions.items() if p not in odd} if odd else additions
+        groups = [{"params": [*direct]}, {"params": others}]
+        work = rows.gather(
+            groups, (terms,), prepare, None, [*direct.values(), *[None] * len(others)]
+        )
+        self._steps: list[tuple[list[Tensor], _C.Work, Any]] = [([*direct, *others], work, None)]
+
+        scratch: dict[torch.device, Tensor] = {}
+        for param in sorted(odd, key=Tensor.numel, reverse=True):
+            own, dtype = shards.local(param), buffers.state_dtype(param, compact=False)
+            if (size := own.numel() * dtype.itemsize) >= len(scratch.get(own.device, ())):
+                scratch[own.device] = buffers.new_bytes(size + 16 - size % 16, own.device)
+            view = scratch[own.device].view(dtype).as_strided(own.shape, buffers.dense_strides(own))
+            single = Table("Fold", STREAMS)
+            single.ids = [rows.ids[0] - len(self._steps)] if rows.ids else []
+            work = single.gather([{"params": [param]}], (terms,), prepare, None, [view])
+            self._steps.append(([param], work, (view, odd[param])))
+
+    def _each_step(self) -> Any:
+        for params, work, conversion in self._steps:
+            if conversion:
+                view, source = conversion
+                # Both parts of a complex weight get the importance.
+                view.copy_(source).mul_(1 + 1j) if view.is_complex() else view.copy_(source)
+            yield params, work
+
+    def check(self, terms: Terms, backend: str) -> None:
+        for params, work in self._each_step():
+            if fault := first_fault(work, backend):
+                name = terms[params[fault[0]]].place.name
+                raise ValueError(
+                    f"the parameter {name!r} contains NaN or inf"
+                    if fault[1]
+                    else f"importance[{name!r}] contains NaN, inf or a negative number"
+                )
+
+    def run(
+        self, settings: dict[str, Any], backend: str, stochastic: bool
+    ) -> list[tuple[list[Tensor], table.Sums]]:
+        """Returns what is left over in each row. A second call only finishes the first."""
+        groups = [settings, {**settings, "uniform": 0.0}]
+        return [
+            (params, work.run("Fold", groups, 0.0, backend, stochastic=stochastic, each=True))
+            for params, work in self._each_step()
+        ]

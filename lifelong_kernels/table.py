@@ -1,0 +1,91 @@
+"""The door to the native table (csrc/table), which keeps a checked row for each parameter."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import shards
+from .registry import _C
+
+Sums = list[tuple[Tensor, shards.Home | None, Any]]
+
+
+class Table(_C.Table):
+    """Rows for one rule. `keys` says, for each store, what its entries call each stream."""
+
+    def __init__(self, rule: str, *keys: Mapping[str, str]) -> None:
+        super().__init__(rule, keys)
+        self._arguments = rule, *keys
+
+    def __reduce__(self) -> Any:
+        return Table, self._arguments, (None, {"ids": self.ids})
+
+
+def _ends_lease(method: Callable[..., Any]) -> Any:
+    def change(self: "Entry", *args: Any, **kwargs: Any) -> Any:
+        self.lease = None
+        return method(self, *args, **kwargs)
+
+    return change
+
+
+class Entry(dict[str, Any]):
+    """A parameter's tensors. Tables refer to them under a lease that ends when the entry changes
+    or dies, so a tensor that is replaced, offloaded or released is freed at once."""
+
+    lease: object = None
+
+    __setitem__, __delitem__, __ior__, clear, pop, popitem, setdefault, update = map(
+        _ends_lease,
+        (
+            *(dict.__setitem__, dict.__delitem__, dict.__ior__, dict.clear),
+            *(dict.pop, dict.popitem, dict.setdefault, dict.update),
+        ),
+    )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "lease": None}
+
+
+def stream_set(*names: str) -> int:
+    """A bit for each of these streams. The count of steps comes after the last."""
+    return sum(1 << [*_C.streams, "step"].index(name) for name in names)
+
+
+def total(sums: Sums) -> Tensor:
+    """The sum over all rows and ranks, on the device of the first row."""
+    return shards.total([home.reduce(value) if home else value for value, home, _ in sums])
+
+
+def each(sums: Sums) -> dict[int, float]:
+    """Each row's sum over all ranks, by its position. It waits for the device."""
+    found: dict[int, float] = {}
+    for values, home, positions in sums:
+        whole = home.reduce(values.clone()) if home else values
+        found.update(zip(positions, whole.tolist(), strict=True))
+    return found
+
+
+# What follows is called from csrc/table.
+
+local, part_for, ranks = shards.local, shards.part_for, shards.Home.of
+increment_version = torch.autograd.graph.increment_version
+
+
+def classify(param: Tensor) -> tuple[bool, bool]:
+    return isinstance(param, torch.nn.Parameter), shards.is_sharded(param)
+
+
+@torch.no_grad()
+def own_grad(param: Tensor, fresh: bool) -> Tensor:
+    """This rank's part of `.grad`, which is first made to exist and to be sharded like `param`.
+    With `fresh`, it is moved to dense memory of its own."""
+    grad = param.grad
+    if grad is None:
+        param.grad = torch.zeros_like(param)
+    elif fresh or not shards.same_sharding(grad, param):
+        param.grad = torch.empty_like(param, dtype=grad.dtype)
+        local(param.grad).copy_(part_for(grad, param).to_dense())
+    return local(param.grad)
