@@ -32,6 +32,7 @@ GENERATIONS = ["75", "80", "90", "100", "110", "120"]
 CXX_FLAGS = [
     *("-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wno-psabi"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
+    "-DNDEBUG",  # or pybind11 asks for the GIL's state at every change of a reference count
     f"-DTORCH_TARGET_VERSION={TORCH_2_10}",
 ]
 NVCC_FLAGS = ["-std=c++20", "-O3", "-fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden"]

@@ -95,7 +95,7 @@ Span Spans::describe(std::span<const Operand, kOperands> operands, std::vector<C
 void Spans::add(Span& span, int stream, const View& view, const View& lead, bool apart) {
   check_place(view);
   check_dtype(view, stream, lead);
-  if (!std::ranges::equal(view.sizes, lead.sizes)) {
+  if (!same_dims(view.sizes, lead.sizes)) {
     refuse(view.name, " has shape ", view.sizes, " but ", lead.name, " has shape ", lead.sizes);
   }
   // Elements pair by index. The lead's memory order is the one that all streams are walked in.

@@ -7,6 +7,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <algorithm>
 #include <span>
 #include <utility>
 #include <vector>
@@ -37,6 +38,11 @@ struct Place {
 };
 
 using Dims = std::span<const int64_t>;
+
+// std::ranges::equal calls memcmp, which costs more than a tensor's few dimensions.
+inline bool same_dims(Dims a, Dims b) {
+  return std::ranges::equal(a, b, [](int64_t x, int64_t y) { return x == y; });
+}
 
 inline Tensor empty(Dims sizes, Dims strides, int32_t dtype, Place place) {
   Handle handle;

@@ -1,4 +1,4 @@
-"""The kernels as functions that keep nothing. Each is also registered under `torch.ops.lifelong_kernels`.
+"""The kernels as stateless functions. Each is also registered under `torch.ops.lifelong_kernels`.
 
 A tensor argument is one tensor (a flat buffer, say) or a list, all on one device. Elements pair by
 index whatever the strides. `None` in a list leaves that entry out: no gradient reads as zero, and

@@ -5,22 +5,31 @@ Each rank also trains a plain model on all the data, which the distributed one m
 
 import copy
 import sys
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from oracle import assert_same
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import lifelong_kernels as lk
-from lifelong_kernels.shards import is_sharded, whole
+from lifelong_kernels.shards import Home, is_sharded, whole
 
 
 def build():
@@ -129,18 +138,71 @@ def check_distributed_checkpoint(rank, folder):
         dcp.save(state, checkpoint_id=folder / name)
         on_two = resume(shard(build()), make, folder / name)
         on_one = resume(build(), make, folder / name, no_dist=True)
+        for broadcast in (False, True):
+            options = StateDictOptions(
+                full_state_dict=True, cpu_offload=broadcast, broadcast_from_rank0=broadcast
+            )
+            full = get_state_dict(model, optimizer, options=options)
+            other = shard(build())
+            empty = lk.Penalty(other, 0.0)
+            receiver = make(other, empty)
+            set_model_state_dict(other, full[0], options=options)
+            set_optimizer_state_dict(other, receiver, full[1], options=options)
+            assert_same(snapshot(other, empty, receiver), snapshot(*run))
         assert_same(snapshot(*on_one), snapshot(*run))
         assert_close(on_one[1].value(), penalty.value())
         train(model, optimizer, [8], rank), train(on_two[0], on_two[2], [8], rank)
         assert_same(snapshot(*on_two), snapshot(*run))
 
 
-CHECKS = [check_training, check_compact_replicas, check_distributed_checkpoint]
+def check_zero_redundancy(rank, folder):
+    def make(model, penalty):
+        optimizer = ZeroRedundancyOptimizer(
+            model.parameters(), torch.optim.SGD, lr=0.05, momentum=0.9
+        )
+        penalty.attach(optimizer)
+        return optimizer
+
+    model, _, optimizer = two_tasks(DistributedDataParallel, make, rank)
+    for receiver in range(2):
+        optimizer.consolidate_state_dict(receiver)
+        if receiver == rank:
+            saved = copy.deepcopy(optimizer.state_dict())
+    twin = copy.deepcopy(model)
+    other = make(twin, lk.Penalty(twin, 0.0))
+    other.load_state_dict(saved)
+    train(twin, other, [8])
+    plain, _, plain_optimizer = two_tasks(lambda model: model, make_attached)
+    train(plain, plain_optimizer, [8])
+    assert_close(gathered(twin.parameters()), gathered(plain.parameters()))
+
+
+def check_only_what_nccl_takes_is_reduced(rank, folder):
+    """With the meta device standing in for the card, as under FSDP2's CPUOffloadPolicy."""
+    sent = []
+
+    def all_reduce(tensor, *_):
+        sent.append((tensor.device.type, tensor.is_contiguous()))
+        raise InterruptedError
+
+    for wire in ("meta", "cpu"):
+        with mock.patch.object(dist, "all_reduce", all_reduce), suppress(InterruptedError):
+            Home(torch.device("cpu"), (dist.group.WORLD,), wire).reduce(torch.ones(4)[::2])
+    assert sent == [("meta", True), ("cpu", True)]
+
+
+CHECKS = [
+    check_zero_redundancy,
+    check_only_what_nccl_takes_is_reduced,
+    check_training,
+    check_compact_replicas,
+    check_distributed_checkpoint,
+]
 
 if __name__ == "__main__":
     rank, folder = int(sys.argv[1]), Path(sys.argv[2])
     store = f"file://{folder}/store"
-    dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
+    dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=2, rank=rank)
     for check in CHECKS:
         check(rank, folder)
         (folder / f"{check.__name__}.{rank}").touch()

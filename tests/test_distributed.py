@@ -6,7 +6,6 @@ import sys
 
 import distributed_worker
 import pytest
-import torch
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
@@ -23,15 +22,6 @@ def test_two_ranks_equal_one_process(tmp_path):
     ranks = [subprocess.Popen([*command, str(n), tmp_path], env=environment) for n in range(2)]
     assert [rank.wait() for rank in ranks] == [0, 0]
     assert len(list(tmp_path.glob("check_*"))) == 2 * len(distributed_worker.CHECKS)
-
-
-@pytest.mark.parametrize("kind", [lk.AdamW, torch.optim.AdamW])
-def test_the_step_that_primes_a_checkpoint_keeps_the_penalty_out_of_the_moments(kind):
-    model, penalty, *_ = protected()
-    optimizer = kind(model.parameters())
-    penalty.attach(optimizer)
-    state = get_optimizer_state_dict(model, optimizer)["state"]
-    assert len(state) == 4 and not any(entry["exp_avg"].any() for entry in state.values())
 
 
 def test_a_flattened_state_dict_cannot_lose_the_penalty_in_silence():

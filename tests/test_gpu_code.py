@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 
 from lifelong_kernels import _C
 
@@ -61,6 +62,12 @@ def check_machine_code(binary, *selection):
     return len(updates)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it takes a machine with no driver")
+def test_cuda_kernels_that_cannot_run_say_why():
+    """Which is what sends backend="auto" to Triton."""
+    assert re.search("driver|no CUDA", _C.cuda_obstacle(0))
+
+
 @needs_triton
 @pytest.mark.parametrize("arch", ["80", "90"])
 def test_cuda_moves_128_bits_at_a_time_and_does_not_spill(arch):
@@ -71,8 +78,10 @@ def test_cuda_moves_128_bits_at_a_time_and_does_not_spill(arch):
 
 
 @needs_triton
-@pytest.mark.parametrize("arch", ["80", "90"])
+@pytest.mark.parametrize("arch", ["80", "90", "100"])
 def test_triton_moves_128_bits_at_a_time_and_does_not_spill(arch, tmp_path):
     command = [sys.executable, TESTS / "compile_triton.py", arch, tmp_path]
     subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, check=True)
     assert sum(check_machine_code(cubin) for cubin in tmp_path.glob("*.cubin")) == 20
+    # Division and square root use the scalar FFMA, but a paired one is a product fused with a sum.
+    assert not any("FFMA2" in cuobjdump("-sass", cubin) for cubin in tmp_path.glob("*.cubin"))

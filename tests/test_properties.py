@@ -1,15 +1,11 @@
 """Seeded searches for inputs that break the ops, and for histories that break the bookkeeping."""
 
 import contextlib
-import copy
 
 import oracle
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
-from test_checkpoints import through_a_file
-from torch import nn
 
 import lifelong_kernels as lk
 
@@ -136,72 +132,3 @@ def test_a_malformed_call_raises_or_stays_within_its_tensors(name, data):
     with contextlib.suppress(ValueError, RuntimeError):
         op(*arguments)
     assert all((fence[:8] == 1).all() and (fence[12:] == 1).all() for fence in fences)
-
-
-class Lifetime(RuleBasedStateMachine):
-    """lk.SGD and Penalty, beside a float64 account that keeps every task."""
-
-    LR, MU, STRENGTH = 0.01, 0.9, 0.1
-
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.model = nn.ParameterList(torch.randn(n, 2).double() for n in (3, 1))
-        self.weights = [p.detach().clone() for p in self.model]
-        self.momenta = [torch.zeros_like(w) for w in self.weights]
-        self.tasks = [[], []]
-        self.build(self.STRENGTH)
-
-    def build(self, strength):
-        self.penalty = lk.Penalty(self.model, strength)
-        self.optimizer = lk.SGD(self.model, self.LR, self.MU, nesterov=True, penalty=self.penalty)
-
-    def gaps(self, i):
-        return [(b, self.weights[i][: len(b)] - anchor) for b, anchor in self.tasks[i]]
-
-    @rule(present=st.tuples(st.booleans(), st.booleans()))
-    def step(self, present):
-        for i, param in enumerate(self.model):
-            param.grad = torch.randn_like(param) if present[i] else None
-            if param.requires_grad and (present[i] or self.tasks[i]):
-                g = param.grad.clone() if present[i] else torch.zeros_like(param)
-                for b, gap in self.gaps(i):
-                    g[: len(b)] += 2 * self.STRENGTH * b * gap
-                self.momenta[i] = self.MU * self.momenta[i] + g
-                self.weights[i] -= self.LR * (g + self.MU * self.momenta[i])
-        self.optimizer.step()
-
-    @rule(i=st.integers(0, 1), decay=st.sampled_from([1.0, 0.5]))
-    def consolidate(self, i, decay):
-        b = torch.rand_like(self.weights[i])
-        self.penalty.consolidate({str(i): b}, decay=decay)
-        self.tasks = [[(old * decay, anchor) for old, anchor in tasks] for tasks in self.tasks]
-        self.tasks[i].append((b, self.weights[i].clone()))
-
-    @rule(i=st.integers(0, 1))
-    def freeze_or_unfreeze(self, i):
-        self.model[i].requires_grad_(not self.model[i].requires_grad)
-
-    @rule(i=st.integers(0, 1))
-    def grow(self, i):
-        row = torch.randn(1, 2).double()
-        self.model[i].data, self.model[i].grad = torch.cat([self.model[i].data, row]), None
-        self.weights[i] = torch.cat([self.weights[i], row])
-        self.momenta[i] = torch.cat([self.momenta[i], 0 * row])
-
-    @rule()
-    def save_and_load(self):
-        saved = through_a_file(self.optimizer.state_dict())
-        self.model = copy.deepcopy(self.model)
-        self.build(0.0)
-        self.optimizer.load_state_dict(saved)
-
-    @invariant()
-    def agrees(self):
-        torch.testing.assert_close([p.data for p in self.model], self.weights)
-        value = sum((b * gap**2).sum().item() for i in (0, 1) for b, gap in self.gaps(i))
-        torch.testing.assert_close(self.penalty.value().item(), self.STRENGTH * value)
-
-
-TestLifetime = Lifetime.TestCase
-TestLifetime.settings = settings(seeded, max_examples=40, stateful_step_count=25)

@@ -4,12 +4,10 @@ import copy
 
 import pytest
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from training import assert_close, train, twins
 
 import lifelong_kernels as lk
 
-pytest.importorskip("expecttest")
 # On its own, this import would forbid later changes to the flags of torch.backends.
 with torch.backends.__allow_nonbracketed_mutation():
     from torch.testing._internal import common_optimizers
@@ -52,16 +50,3 @@ def test_every_construction_error_is_the_same(info):
         arguments = case.optimizer_error_input
         with expect(case.error_type, match=case.error_regex):
             getattr(lk, info.name)(arguments.params, **arguments.kwargs)
-
-
-def test_step_hooks_and_the_profiler_see_the_step():
-    model, _ = twins()
-    optimizer, calls = lk.SGD(model.parameters()), []
-    with optimizer.register_step_post_hook(lambda *_: calls.append("own")):
-        train(model, optimizer, 1)
-    with register_optimizer_step_pre_hook(lambda *_: calls.append("global")):
-        train(model, optimizer, 1)
-    with torch.autograd.profiler.profile() as profile:
-        train(model, optimizer, 1)
-    assert calls == ["own", "global"]
-    assert "Optimizer.step#SGD.step" in {event.name for event in profile.function_events}

@@ -12,6 +12,10 @@ namespace lk::cuda {
 
 constexpr int kThreads = 128;
 
+// Left to itself, ptxas spills the general layout to fit a fifth block on a multiprocessor.
+template <class L>
+constexpr int kMinBlocks = std::is_same_v<L, AnyLayout> ? 4 : 0;
+
 // Spans travel as kernel arguments: that needs no pinned memory, and a CUDA graph keeps its own
 // copy.
 template <int kCapacity>
@@ -91,7 +95,7 @@ __device__ const Prepared<Rule>& owner(const Prepared<Rule>* prepared, int count
 }
 
 template <class Rule, class L>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kMinBlocks<L>)
     update(const Prepared<Rule>* __restrict__ prepared, int count, L layout, int chunk_size,
            int64_t chunks, double* partial_sums) {
   using T = typename L::T;

@@ -29,7 +29,4 @@ struct Glance {
 // A function of lifelong_kernels/table.py, for what only Python knows.
 py::object host(const char* function);
 
-// A string that is made once, and whose hash is kept.
-inline py::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
-
 }  // namespace lk

@@ -59,7 +59,6 @@ TensorList Row::set(Spans& spans, py::handle weight, std::span<const Keys> keys,
   for (int s = kGrad + 1; s < kOperands; ++s) {
     if (const Handle tensor = operands[s].tensor) {
       marks_[marked_++] = {tensor, query(aoti_torch_get_data_ptr, tensor),
-                           query(aoti_torch_get_storage_size, tensor),
                            query(aoti_torch_get_dtype, tensor)};
     }
   }
@@ -67,26 +66,23 @@ TensorList Row::set(Spans& spans, py::handle weight, std::span<const Keys> keys,
   return borrowed;
 }
 
-bool Row::Mark::holds() const {
-  return query(aoti_torch_get_storage_size, tensor) == storage_size &&
-         query(aoti_torch_get_data_ptr, tensor) == data &&
-         query(aoti_torch_get_dtype, tensor) == dtype;
-}
-
-// The row has no reference to the weight: torch.utils.swap_tensors refuses a tensor that has one.
-// Resizing a storage moves it, so the weight's address stands for its size too.
-bool Row::holds(py::handle weight) const {
-  if (!ready) return false;
+// Resizing a storage moves it, so an address stands for the storage's size too.
+bool Row::entries_hold() const {
   for (const auto& lease : leases_) {
     if (lease && lease->ended) return false;
   }
+  return std::all_of(marks_, marks_ + marked_, [](const Mark& mark) {
+    void* data;
+    return !aoti_torch_get_data_ptr(mark.tensor, &data) && data == mark.data &&
+           query(aoti_torch_get_dtype, mark.tensor) == mark.dtype;
+  });
+}
+
+// The row has no reference to the weight: torch.utils.swap_tensors refuses a tensor that has one.
+bool Row::weight_holds(py::handle weight) const {
   const Glance now(weight);
-  const auto same = [](Dims a, Dims b) {
-    return std::ranges::equal(a, b, std::ranges::equal_to());
-  };
   return (now.data == lead.data || lead.count == 0) && now.kind == kind_ &&
-         same(now.sizes, lead.sizes) && lead.has_strides(now.strides) &&
-         std::all_of(marks_, marks_ + marked_, [](const Mark& mark) { return mark.holds(); });
+         same_dims(now.sizes, lead.sizes) && lead.has_strides(now.strides);
 }
 
 }  // namespace lk

@@ -29,8 +29,10 @@ class Row {
   // Returns the weight, which must outlive `spans`.
   TensorList set(Spans& spans, py::handle weight, std::span<const Keys> keys, int64_t position);
 
-  // Whether the span is still true, by the few checks that memory safety needs.
-  bool holds(py::handle weight) const;
+  // Whether the span is still true, by the few checks that memory safety needs. The first needs no
+  // GIL of its own, so other threads can run it for the one that holds it.
+  bool entries_hold() const;
+  bool weight_holds(py::handle weight) const;
 
   // These are addresses, which Table confirms before it follows them.
   PyObject* param = nullptr;
@@ -41,18 +43,11 @@ class Row {
   bool ready = false;  // false from a change until `set`, and for a row that needs staging
   bool repeated = false, is_parameter = false, sharded = false;
 
-  Span span;
-  View lead;  // the weight; its handle is not kept
-  std::vector<Claim> claims;
-
  private:
   struct Mark {
     Handle tensor;
     void* data;
-    int64_t storage_size;
     int32_t dtype;
-
-    bool holds() const;
   };
 
   uint64_t kind_;
@@ -60,6 +55,11 @@ class Row {
   int marked_;
   Mark marks_[kOperands - 2];  // all but the weight and the gradient
   std::vector<int64_t> dims_;  // what `lead` points to
+
+ public:
+  View lead;  // the weight; its handle is not kept
+  Span span;
+  std::vector<Claim> claims;
 };
 
 }  // namespace lk

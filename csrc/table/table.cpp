@@ -1,22 +1,39 @@
 #include "table.h"
 
 #include <pybind11/stl.h>
+#include <torch/csrc/stable/ops.h>
 
 #include <unordered_set>
 
 namespace lk {
 namespace {
 
-py::object attribute(PyObject* object, py::handle name) {
-  PyObject* value = PyObject_GetAttr(object, name.ptr());
-  if (!value) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(value);
-}
+// An attribute of tensors. A plain Parameter's getter is called without being looked up.
+class Attribute {
+ public:
+  explicit Attribute(const char* name) : name_(name) {}
+
+  py::object of(PyObject* tensor) {
+    if (!getter_) {
+      plain_ = py::object(py::module_::import("torch.nn").attr("Parameter")).release();
+      getter_ = py::object(plain_.attr(name_)).release();
+    }
+    if (py::type::handle_of(tensor).ptr() != plain_.ptr()) return py::handle(tensor).attr(name_);
+    PyObject* value = Py_TYPE(getter_.ptr())->tp_descr_get(getter_.ptr(), tensor, plain_.ptr());
+    if (!value) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(value);
+  }
+
+ private:
+  const char* name_;
+  py::handle plain_, getter_;
+};
+
+Attribute grad_attribute("grad"), requires_grad_attribute("requires_grad");
 
 // Plain tensors that are given a gradient by hand, such as master weights, are not frozen.
 bool is_frozen(const Row& row) {
-  static const py::handle name = interned("requires_grad");
-  return row.is_parameter && attribute(row.param, name).ptr() == Py_False;
+  return row.is_parameter && requires_grad_attribute.of(row.param).ptr() == Py_False;
 }
 
 py::object weight_of(const Row& row) {
@@ -42,10 +59,12 @@ std::unique_ptr<Work> Table::gather(const py::list& groups, const py::tuple& sto
                                     py::handle prepare, py::handle uses, py::handle grads) {
   auto work = std::make_unique<Work>(Work{.own = &rule_, .stores = stores});
   follow(groups, stores, uses);
+  confirm_entries();
   Selection selection = select(grads, *work);
   if (!selection.stale.empty() && !prepare.is_none()) {
     prepare(selection.stale);
     follow(groups, stores, uses);
+    confirm_entries();
     selection = select(grads, *work);
   }
 
@@ -65,7 +84,7 @@ std::unique_ptr<Work> Table::gather(const py::list& groups, const py::tuple& sto
     const Row& row = rows_[position];
     Work::Part& part = work->parts[row.home];
     Spans& spans = part.spans;
-    if (spans.list.empty()) spans.list.reserve(selection.members.size());
+    if (spans.list.empty()) part.reserve(selection.members.size());
     Span& span = spans.list.emplace_back(row.span);
     span.seed = position < ids.size() ? ids[position] : position;
     part.positions.push_back(position), part.groups.push_back(row.group);
@@ -121,11 +140,20 @@ void Table::follow(const py::list& groups, const py::tuple& stores, py::handle u
   }
 }
 
+// This is mostly waiting for memory, which a loop of its own and more threads can overlap.
+void Table::confirm_entries() {
+  constexpr int64_t kMinRows = 256;
+  torch::stable::parallel_for(0, rows_.size(), kMinRows, [&](int64_t first, int64_t last) {
+    for (Row& row : std::span(rows_).subspan(first, last - first)) {
+      row.ready = row.ready && row.entries_hold();
+    }
+  });
+}
+
 // A rule that writes weights takes the rows that have a gradient or a term, and one that writes
 // gradients those that have a term. Neither takes a frozen one. Other rules take every row, with
 // the gradients that are given.
 Table::Selection Table::select(py::handle given, Work& work) const {
-  static const py::handle kGradName = interned("grad");
   const bool trains = rule_.writes & stream_set(kWeight, kGrad);
   Selection selection;
   selection.members.reserve(rows_.size());
@@ -139,13 +167,13 @@ Table::Selection Table::select(py::handle given, Work& work) const {
         has_term |= row.entries[k] && !keys_[k][kImportance].empty();
       }
       if (!has_term && !(rule_.writes >> kWeight & 1)) continue;
-      grad = attribute(row.param, kGradName);
+      grad = grad_attribute.of(row.param);
       if ((!has_term && grad.is_none()) || is_frozen(row)) continue;
       grad = gradient(row, std::move(grad), work);
     } else if (!given.is_none()) {
       grad = given.cast<py::list>()[position];
     }
-    const bool stale = !row.holds(weight_of(row));
+    const bool stale = !row.ready || !row.weight_holds(weight_of(row));
     selection.members.push_back(
         {position, grad.is_none() ? -1 : int(selection.grads.size()), stale});
     if (!grad.is_none()) selection.grads.append(grad);
@@ -194,7 +222,7 @@ void Table::check_claims(const Selection& selection) {
     return claims;
   };
   for (size_t i = 0; i < rows_.size(); ++i) {
-    if (!member[i] && rows_[i].ready) rows_[i].ready = rows_[i].holds(weight_of(rows_[i]));
+    if (!member[i] && rows_[i].ready) rows_[i].ready = rows_[i].weight_holds(weight_of(rows_[i]));
   }
   std::vector<Claim> claims = collect();
   bool clashes = false;

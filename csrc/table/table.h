@@ -35,6 +35,7 @@ class Table {
   };
 
   void follow(const py::list& groups, const py::tuple& stores, py::handle uses);
+  void confirm_entries();
   Selection select(py::handle given, Work& work) const;
   py::object gradient(const Row& row, py::object grad, Work& work) const;
   void set(uint32_t position, Work& work);

@@ -18,6 +18,10 @@ struct Work {
     std::vector<uint32_t> positions = {}, groups = {};  // of each span's row
     bool written = false;
     std::optional<Tensor> sum = {};
+
+    void reserve(size_t count) {
+      spans.list.reserve(count), positions.reserve(count), groups.reserve(count);
+    }
   };
 
   // See lifelong_kernels/_C.pyi.

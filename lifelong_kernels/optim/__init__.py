@@ -1,4 +1,4 @@
-"""Optimizers whose whole step is one pass over memory, and what joins a penalty to any optimizer."""
+"""Optimizers whose step is one pass over memory, and what joins a penalty to any optimizer."""
 
 from .adam import Adam, AdamW
 from .penalty import Penalty

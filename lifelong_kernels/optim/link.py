@@ -89,17 +89,17 @@ class Protected(Optimizer):
             packed["state"][key] = {**packed["state"].get(key, {}), **entry}
         # A tuple is pickled whole, and every rank would unpickle CUDA tensors onto the same card.
         place = (lambda tensor: shards.whole(tensor).cpu()) if riders else shards.whole
-        header["others"] = tuple(
-            (name, *(place(own[name]) for own in tensors.values())) for name in tensors["anchor"]
-        )
+        others = [*tensors["anchor"]]
+        header["others"] = tuple(tuple(place(own[n]) for own in tensors.values()) for n in others)
+        manifest = {key: header.pop(key) for key in ("format", "constants")}
+        header["constants"] = json.dumps({**manifest, "names": names, "ids": ids, "whose": others})
         first = packed["param_groups"][0]
-        if not (constants := header["constants"]):
-            del header["format"]  # so that loading it in place over a full one fails at once
-        elif FORMAT_KEY in first:
-            first[FORMAT_KEY] = WITH_PENALTY
-        manifest = {"format": FORMAT, "constants": constants, "names": names, "ids": ids}
-        first.pop("penalty", None)  # it goes last; see _is_stale
-        first["penalty"] = {**header, "constants": json.dumps(manifest)}
+        if manifest["constants"]:
+            header["format"] = ()  # a key that an empty penalty lacks, so that loading one fails
+            if FORMAT_KEY in first:
+                first[FORMAT_KEY] = WITH_PENALTY
+        first.pop("penalty", None)
+        first["penalty"] = header  # last; see _is_stale
 
     def _extract(self, packed: Packed) -> tuple[Packed, list[int], Callable[[], None]]:
         """Undoes `_embed`. Returns the rest, the rows' ids, and what puts the penalty in place."""
@@ -111,7 +111,7 @@ class Protected(Optimizer):
             names = self._names(penalty)
             state, names, ids = _match_rows(state, [key for key, _ in pairs], names, header)
         held: dict[str, dict[Any, Any]] = {stream: {} for stream in STREAMS}
-        for name, *tensors in reversed(header.get("others", ())):
+        for name, *tensors in header.get("others", ()):
             for own, tensor in zip(held.values(), tensors, strict=True):
                 own[name] = tensor
         for index, (key, _) in enumerate(pairs):
@@ -141,11 +141,14 @@ def _read_header(group: Packed) -> Packed:
         return {}
     if not isinstance(header, Mapping) or "constants" not in header:
         raise ValueError("the saved penalty is incomplete: it has no 'constants'")
-    check_format(header.get("format", FORMAT), "penalty")
-    if isinstance(header["constants"], str):
-        header = {**header, **json.loads(header["constants"])}
-        check_format(header["format"], "penalty")
-    return {"format": 1, **header}
+    if isinstance(version := header.get("format"), int):
+        check_format(version, "penalty")
+    if not isinstance(header["constants"], str):
+        return {"format": 1, **header}
+    header = {**header, **json.loads(header["constants"])}
+    check_format(header["format"], "penalty")
+    pairs = zip(header["whose"], header.get("others", ()), strict=False)
+    return {**header, "others": [(name, *tensors) for name, tensors in pairs]}
 
 
 def _match_rows(

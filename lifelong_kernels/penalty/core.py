@@ -51,6 +51,7 @@ class BasePenalty:
     @property
     def lost(self) -> list[str]:
         """The names of the terms that have lost their parameter."""
+        self._watch = _C.Watch()  # which would not notice one that has shrunk in place
         self._look()
         return [term.place.name for term in self._lost]
 
@@ -109,7 +110,7 @@ class BasePenalty:
         try:
             finish()
         except BaseException:
-            finish()  # the fold is in place and cannot be undone, so an interrupted one is completed
+            finish()  # a fold in place cannot be undone, so an interrupted one is completed
             raise
 
     def release(self, *names: str) -> None:

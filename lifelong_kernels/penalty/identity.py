@@ -16,7 +16,7 @@ from .names import Names, Path, Place, without_wrappers
 
 def heirs(param: Tensor, place: Place, names: Names, protected: Container[Tensor]) -> list[Tensor]:
     """Those that take on the term of `param`, which lay at `place`. None, if it is lost."""
-    found = [param] if param in names.places else []
+    found = {param} & names.places.keys()
     for path in place.paths:
         owner, key = path[-1]
         occupant = private.members(owner)[1].get(key) if owner in names.modules else None
@@ -25,11 +25,11 @@ def heirs(param: Tensor, place: Place, names: Names, protected: Container[Tensor
         # Beside the old Parameter, or tied to other weights, it could be anything.
         doubtful = param in names.places or len(names.places[occupant].paths) > len(place.paths)
         if not doubtful or _carries(occupant, param):
-            found.append(occupant)
+            found.add(occupant)
 
     for path in place.paths:
         newcomers = _newcomers(path, names)
-        wrapped = [p for p in found if p in newcomers]
+        wrapped = found & newcomers.keys()
         if found and not wrapped:
             continue  # its module has moved elsewhere, and the term with it
         others = [p for p in newcomers if p not in found and p not in protected]
@@ -38,11 +38,11 @@ def heirs(param: Tensor, place: Place, names: Names, protected: Container[Tensor
         # PEFT's modules_to_save freezes the original, and trains a copy that stands in for it.
         if wrapped and not any(p.requires_grad for p in wrapped):
             if trained:
-                found = [p for p in found if p not in wrapped]
+                found -= wrapped
             elif any(p.requires_grad and "modules_to_save" in newcomers[p] for p in others):
                 return []
-        found += trained or copies
-    return found
+        found.update(trained or copies)
+    return sorted(found, key=lambda heir: (heir is not param, names.places[heir].name))
 
 
 def _newcomers(path: Path, names: Names) -> dict[Tensor, str]:

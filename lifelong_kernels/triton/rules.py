@@ -13,6 +13,19 @@ from .storage import ABSENT, ANCHOR, FLOAT16, GRAD, IMPORTANCE, WEIGHT, format_o
 
 STIFFEST, LARGEST = tl.constexpr(2.0**50), tl.constexpr(2.0**126)
 FLT_MAX = tl.constexpr((2 - 2.0**-23) * 2.0**127)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def _times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """A product that goes into a sum. On Blackwell, Triton 3.6 pairs up float32 operations, and its
+    ptxas fuses a paired multiply and add whatever it is told."""
+    if INTERPRETED or a.dtype != tl.float32:
+        return a * b
+    else:
+        return tl.inline_asm_elementwise(
+            "mul.rn.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, True, 1
+        )
 
 
 @triton.jit
@@ -49,8 +62,8 @@ def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _task_gradient(e: tl.tuple, unscale: tl.tensor, weight_decay: tl.tensor) -> tl.tensor:
-    g = e[GRAD] * unscale
-    return tl.where(weight_decay != 0, g + e[WEIGHT] * weight_decay, g)
+    g = _times(e[GRAD], unscale)
+    return tl.where(weight_decay != 0, g + _times(e[WEIGHT], weight_decay), g)
 
 
 @triton.jit
@@ -83,10 +96,12 @@ def apply_momentum(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
         soft = k * lr <= 0.5
         v = tl.where(soft, v, tl.where(k * lr_c > 4, 0, v))
         # Soft weights divide 1, because a zero would send the whole warp down the slow path.
-        stiff = _divide(tl.where(soft, 1, g + k * (gap - v * lr_d)), k * lr_c + 1)
-        g = tl.where(soft, g + k * gap, stiff)
-    v = _flush_subnormal(v * mu + g * undamped)
-    theta -= tl.where(nesterov != 0, g * lr + (v * mu) * lr, v * lr)
+        stiff = _divide(
+            tl.where(soft, 1, g + _times(k, gap - _times(v, lr_d))), _times(k, lr_c) + 1
+        )
+        g = tl.where(soft, g + _times(k, gap), stiff)
+    v = _flush_subnormal(_times(v, mu) + _times(g, undamped))
+    theta -= tl.where(nesterov != 0, _times(g, lr) + _times(v * mu, lr), _times(v, lr))
     return (theta, g, v, variance, b, anchor), 0
 
 
@@ -121,13 +136,13 @@ def apply_adam(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
     k = b  # zero
     if format_of(LAYOUT, IMPORTANCE) != ABSENT:
         k = _at_most(b * two_lambda, STIFFEST)
-        g += k * (theta - anchor)
+        g += _times(k, theta - anchor)
     bound = (tl.abs(g) + k + 1) * 2.0**20
     ended = v > bound * bound
     m, v = tl.where(ended, 0, m), tl.where(ended, 0, v)
-    m = _flush_subnormal(m + (g - m) * rest1)
-    v = _flush_subnormal(v * beta2 + g * rest2 * g)
-    theta = theta * shrink - _divide(m * step_size, _square_root(v) * debias2 + eps)
+    m = _flush_subnormal(m + _times(g - m, rest1))
+    v = _flush_subnormal(_times(v, beta2) + _times(g * rest2, g))
+    theta = _times(theta, shrink) - _divide(m * step_size, _times(_square_root(v), debias2) + eps)
     return (theta, g, m, v, b, anchor), 0
 
 
@@ -191,7 +206,7 @@ def fold(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
     pull = tl.where(online != 0, 0, kept)
     b = kept + added
     share = tl.where(pull > 0, _divide(added, b), 0)
-    anchor = tl.where(pull > 0, anchor + share * gap, theta)
+    anchor = tl.where(pull > 0, anchor + _times(share, gap), theta)
     return (theta, g, m, v, b, anchor), _at_most(pull * share * gap * gap, LARGEST)
 
 
