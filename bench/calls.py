@@ -3,25 +3,29 @@
 The shapes are not those of any model, and not the ones that the kernels were tuned on.
 """
 
+import copy
 import io
+import random
 import subprocess
 import sys
 from collections.abc import Iterator
+from fnmatch import fnmatch
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
 from torch import nn
 
 import lifelong_kernels as lk
-from lifelong_kernels.timing import Action, interleaved
+from lifelong_kernels.timing import Action, interleaved, ratio
 
 from . import peers, report
 from .problem import STRENGTH, Problem
 from .shapes import shapes_of
 
 Case = tuple[str, Action, list[Action]]  # a name, ours, and the peers
-SHAPES = ["1x1000", "1x100003", "1x1e7", "300x1001", "100x300007", "10000x101"]
+SHAPES = ["1x1000", "1x100003", "1x1e7", "500x1000", "100x300007", "10000x101"]
 OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "SGD": ("SGD", {}),
     "SGD, momentum": ("SGD", {"momentum": 0.9}),
@@ -71,6 +75,29 @@ def optimizer_cases(problem: Problem) -> Iterator[Case]:
     yield case
 
 
+def missing_cases(problem: Problem) -> Iterator[Case]:
+    """A random fifth of the gradients is missing at each step, as with routed experts."""
+    draw, count = random.Random(0), len(problem.params)
+    choices = [set(draw.sample(range(count), count // 5)) for _ in range(50)]
+
+    def stepper(library: Any, **mode: Any) -> Action:
+        own = Problem(problem.shapes, problem.device)
+        optimizer, grads = library.AdamW(own.params, 1e-5, **mode), own.grads
+        changes = cycle(zip(choices, [*choices[1:], choices[0]], strict=True))
+
+        def step() -> None:  # both sides pay for setting the gradients
+            back, gone = next(changes)
+            for index in back:
+                own.params[index].grad = grads[index]
+            for index in gone:
+                own.params[index].grad = None
+            optimizer.step()
+
+        return step
+
+    yield "AdamW, gradients missing", stepper(lk), [stepper(torch.optim, fused=True)]
+
+
 def penalty_cases(problem: Problem) -> Iterator[Case]:
     params, grads, b, anchors = problem.params, problem.grads, problem.importances, problem.anchors
     data, named = [p.detach() for p in params], {str(i): t for i, t in enumerate(b)}
@@ -108,7 +135,20 @@ def penalty_cases(problem: Problem) -> Iterator[Case]:
         torch._foreach_add_(totals, b)
         torch._foreach_lerp_(centres, data, torch._foreach_div(b, totals))
 
-    yield "consolidate", partial(penalty.consolidate, named), [fold]
+    def checked_fold() -> None:
+        ends = [end for tensors in (b, data) for t in tensors for end in t.aminmax()]
+        lows = torch.stack(ends)
+        if not (lows.isfinite().all() & (lows[: 2 * len(b)] >= 0).all()):
+            raise ValueError
+        gaps, new = torch._foreach_sub(data, centres), torch._foreach_add(totals, b)
+        moves = torch._foreach_mul(torch._foreach_div(b, new), gaps)
+        pulls = torch._foreach_mul(totals, gaps)
+        torch.stack([pull.dot(move) for pull, move in zip(pulls, moves, strict=True)]).tolist()
+        torch._foreach_add_(centres, moves)
+        totals[:] = new
+
+    yield "consolidate", partial(penalty.consolidate, named), [checked_fold]
+    yield "consolidate, peer unchecked", partial(penalty.consolidate, named), [fold]
 
 
 def state_cases(problem: Problem) -> Iterator[Case]:
@@ -123,6 +163,10 @@ def state_cases(problem: Problem) -> Iterator[Case]:
     ours.step(), theirs.step()
     yield "save", partial(save, ours), [partial(save, theirs)]
     yield "load", partial(load, ours, save(ours)), [partial(load, theirs, save(theirs))]
+    # torch's optimizer goes on to write into what it was given, unless that is a copy.
+    kept = copy.deepcopy(theirs.state_dict())
+    copying = lambda: theirs.load_state_dict(copy.deepcopy(kept))  # noqa: E731
+    yield "load, leaving the source alone", partial(ours.load_state_dict, kept), [copying]
 
     @torch.no_grad()
     def flatten() -> None:
@@ -133,15 +177,19 @@ def state_cases(problem: Problem) -> Iterator[Case]:
 
 
 def main() -> None:
-    parser = report.parser(__doc__, "calls", rounds=5)
+    parser = report.parser(__doc__, "calls", rounds=11)
     parser.add_argument("--shapes", nargs="+", default=SHAPES, help=shapes_of.__doc__)
+    parser.add_argument("--calls", nargs="+", default=["*"], help="such as 'SGD*'")
     args = parser.parse_args()
     out = report.Report(args.csv, args.device)
 
     def measure(shapes: str, name: str, ours: Action, others: list[Action]) -> None:
+        if not any(fnmatch(name, pattern) for pattern in args.calls):
+            return
         actions = {str(i): action for i, action in enumerate([ours, *others])}
-        own, *rest = (t.total for t in interleaved(actions, args.device, args.rounds).values())
-        out.add(shapes=shapes, call=name, ms=own, best_peer_ms=min(rest), ratio=min(rest) / own)
+        own, *rest = interleaved(actions, args.device, args.rounds).values()
+        times = {"ms": own.total, "best_peer_ms": min(rest).total}
+        out.add(shapes=shapes, call=name, **times, **report.columns(ratio(min(rest), own)))
 
     imports = [
         partial(subprocess.run, [sys.executable, "-c", f"import {n}"])
@@ -149,7 +197,7 @@ def main() -> None:
     ]
     measure("-", "import", imports[0], [imports[1]])
     for shapes in args.shapes:
-        for cases in (optimizer_cases, penalty_cases, state_cases):
+        for cases in (optimizer_cases, missing_cases, penalty_cases, state_cases):
             for case in cases(Problem(shapes_of(shapes), args.device)):
                 measure(shapes, *case)
 

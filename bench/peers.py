@@ -15,6 +15,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "AdamW": {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01},
 }
 MAX_NORM = 1.0
+_LARGEST_GRAPH = 100  # tensors of one shape; a graph of thousands takes hours to compile
 
 
 def stock(problem: Problem, kind: str, **mode: Any) -> Action:
@@ -97,7 +98,7 @@ def _adamw(p: Lists, g: Lists, m: Lists, v: Lists, t: Tensor) -> None:
 
 
 def compiled(problem: Problem, kind: str, foreach: bool) -> Action:
-    """The whole step in one graph. On a GPU, foreach ops make Inductor share launches."""
+    """The whole step, compiled. On a GPU, foreach ops make Inductor share launches."""
     rule = _nesterov if kind == "SGD" else _adamw
     params, grads = [p.detach() for p in problem.params], problem.grads
     first = [torch.zeros_like(p) for p in params]
@@ -107,7 +108,7 @@ def compiled(problem: Problem, kind: str, foreach: bool) -> Action:
     count = 0
 
     @torch.compile(fullgraph=True, dynamic=False)
-    def graph() -> None:
+    def graph(params: Lists, grads: Lists, first: Lists, second: Lists, b: Lists, a: Lists) -> None:
         if foreach:
             pulls = torch._foreach_mul(b, torch._foreach_sub(params, a))
             total = list(torch._foreach_add(grads, pulls, alpha=2 * STRENGTH))
@@ -117,6 +118,12 @@ def compiled(problem: Problem, kind: str, foreach: bool) -> Action:
             g = grads[i] + 2 * STRENGTH * b[i] * (p - a[i])
             _PER_TENSOR[kind](p, g, first[i], second[i] if second else p, factors)
 
+    size = _LARGEST_GRAPH if len(set(problem.shapes)) == 1 else len(params)
+    parts = [
+        [tensors[start : start + size] for tensors in (params, grads, first, second, b, a)]
+        for start in range(0, len(params), size)
+    ]
+
     def step() -> None:
         nonlocal count
         if kind == "AdamW":
@@ -124,7 +131,8 @@ def compiled(problem: Problem, kind: str, foreach: bool) -> Action:
             lr, (beta1, beta2) = SETTINGS[kind]["lr"], SETTINGS[kind]["betas"]
             factors[0].fill_(lr / (1 - beta1**count))
             factors[1].fill_((1 - beta2**count) ** -0.5)
-        graph()
+        for part in parts:
+            graph(*part)
 
     return step
 

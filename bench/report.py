@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from lifelong_kernels.timing import Ratio
+
 from .machine import describe
 
 
@@ -17,6 +19,10 @@ def parser(description: str | None, name: str, rounds: int) -> argparse.Argument
     result.add_argument("--rounds", type=int, default=rounds)
     result.add_argument("--csv", type=Path, default=f"results/{name}.csv")
     return result
+
+
+def columns(ratio: Ratio) -> dict[str, float]:
+    return {"ratio": ratio.value, "low": ratio.low, "high": ratio.high}
 
 
 class Report:

@@ -1,7 +1,7 @@
 """Times whole optimizer.step() calls beside their peers, after checking that the results agree.
 
-`ratio` is a row's time over that of the first row of its suite. `share` is GB/s over the machine's
-streaming rate. `peak_mb` is what a step allocates.
+`ratio` is a row's time over that of the first row of its suite, and `low` and `high` its interval.
+`share` is GB/s over the machine's streaming rate. `peak_mb` is what a step allocates.
 """
 
 import gc
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 import lifelong_kernels as lk
-from lifelong_kernels.timing import Action, interleaved
+from lifelong_kernels.timing import Action, interleaved, ratio
 
 from . import machine, peers, report
 from .problem import Problem
@@ -115,7 +115,7 @@ def run_suite(
         )
         out.add(
             **{"shapes": shapes, "suite": suite, "contender": name, "ms": time.total, **split},
-            ratio=time.total / next(iter(times.values())).total,
+            **report.columns(ratio(time, next(iter(times.values())))),
             gb_per_s=speed or "",
             share=speed / rate if speed else "",
             peak_mb=machine.peak_megabytes(steps[name], args.device),

@@ -6,7 +6,7 @@ Each use has a test in tests/test_private.py, and none can break `import`.
 from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -26,8 +26,16 @@ def members(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def uncompiled(function: Function) -> Function:
-    """`torch.compiler.disable`, without importing the compiler until it is called."""
-    return getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
+    """`torch.compiler.disable`, which costs no import and no time outside a compiled function."""
+    disabled = getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
+
+    @wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return (disabled if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+    # The compiler keeps what it learns with the code, which must therefore not be shared.
+    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
+    return cast(Function, wrapper)
 
 
 def lean_step(step: Callable[..., Any]) -> Callable[..., Any]:

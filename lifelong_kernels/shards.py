@@ -49,6 +49,8 @@ def same_sharding(a: Any, b: Any) -> bool:
 
 def part_for(value: Any, like: Any) -> Tensor:
     """The elements of `value` that pair with this rank's part of `like`."""
+    if type(value) is Tensor and type(like) is nn.Parameter:  # the usual case, told quickly
+        return value
     if same_sharding(value, like):
         return local(value)
     if not is_sharded(like):

@@ -1,6 +1,6 @@
 """The door to the native table (csrc/table), which keeps a checked row for each parameter."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -23,7 +23,9 @@ class Table(_C.Table):
         return Table, self._arguments, (None, {"ids": self.ids})
 
 
-def _ends_lease(method: Callable[..., Any]) -> Any:
+def _ends_lease(name: str) -> Any:
+    method = getattr(dict, name)
+
     def change(self: "Entry", *args: Any, **kwargs: Any) -> Any:
         self.lease = None
         return method(self, *args, **kwargs)
@@ -37,13 +39,9 @@ class Entry(dict[str, Any]):
 
     lease: object = None
 
-    __setitem__, __delitem__, __ior__, clear, pop, popitem, setdefault, update = map(
-        _ends_lease,
-        (
-            *(dict.__setitem__, dict.__delitem__, dict.__ior__, dict.clear),
-            *(dict.pop, dict.popitem, dict.setdefault, dict.update),
-        ),
-    )
+    __setitem__, __delitem__, __ior__ = map(_ends_lease, ("__setitem__", "__delitem__", "__ior__"))
+    clear, pop, popitem = map(_ends_lease, ("clear", "pop", "popitem"))
+    setdefault, update = map(_ends_lease, ("setdefault", "update"))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "lease": None}

@@ -1,6 +1,8 @@
 """Interleaved timing, for the self-check, the examples and the benchmarks."""
 
 from collections.abc import Callable, Mapping
+from itertools import accumulate
+from math import comb
 from statistics import median
 from time import perf_counter
 from typing import NamedTuple
@@ -17,6 +19,30 @@ class Timing(NamedTuple):
     total: float  # from the call, on an idle device, until the work is done
     host: float  # until the call returns
     device: float  # on the device, with the host out of the way
+    rounds: tuple[float, ...] = ()  # `total`, in each round
+
+
+class Ratio(NamedTuple):
+    """A median, and an interval that holds the true one 95 times in 100."""
+
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.value:.2f}x ({self.low:.2f} to {self.high:.2f})"
+
+
+def ratio(peer: Timing, ours: Timing) -> Ratio:
+    """The peer's time over ours, taken round by round, so that a drift in speed cancels.
+
+    The interval is the sign test's, which assumes nothing of the noise. It takes 6 rounds; with
+    fewer, it is their whole range.
+    """
+    ratios = sorted(a / b for a, b in zip(peer.rounds, ours.rounds, strict=True))
+    tails = accumulate(comb(len(ratios), k) / 2 ** len(ratios) for k in range(len(ratios)))
+    outside = max(sum(tail <= 0.025 for tail in tails) - 1, 0)
+    return Ratio(median(ratios), ratios[outside], ratios[-1 - outside])
 
 
 def _on_cpu(action: Action) -> Timing:
@@ -56,15 +82,23 @@ def interleaved(
         with torch.cuda.device(device):
             return _on_cuda(action, filler)
 
+    def burst(action: Action) -> Timing:
+        """Its first call finds another action's data in the caches, and counts only if alone."""
+        start, taken = perf_counter(), [measure(action)]
+        while len(taken) < _LONGEST_BURST and perf_counter() - start < _BURST_SECONDS:
+            taken.append(measure(action))
+        return _medians(taken[1:] or taken)
+
     for action in actions.values():
         action()
     samples: dict[str, list[Timing]] = {name: [] for name in actions}
-    for _ in range(rounds):
+    for index in range(rounds):
         reset()
-        for name, action in actions.items():
-            start = perf_counter()
-            for _ in range(_LONGEST_BURST):
-                samples[name].append(measure(action))
-                if perf_counter() - start > _BURST_SECONDS:
-                    break
-    return {name: Timing(*map(median, zip(*taken, strict=True))) for name, taken in samples.items()}
+        for name in [*actions][:: -1 if index % 2 else 1]:  # none always follows the same one
+            samples[name].append(burst(actions[name]))
+    return {name: _medians(taken) for name, taken in samples.items()}
+
+
+def _medians(taken: list[Timing]) -> Timing:
+    totals, hosts, devices, _ = zip(*taken, strict=True)
+    return Timing(median(totals), median(hosts), median(devices), totals)

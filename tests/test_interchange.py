@@ -116,9 +116,11 @@ def test_accelerates_round_trip_copies_nothing(kind, steps):
     model, penalty, *_ = protected()
     optimizer = attached(kind, model, penalty)
     train(model, optimizer, steps)
-    held = lambda: [
-        t for e in (*optimizer.state.values(), *penalty.terms.values()) for t in e.values()
-    ]
+
+    def held():
+        entries = *optimizer.state.values(), *penalty.terms.values()
+        return [tensor for entry in entries for tensor in entry.values()]
+
     before, value = held(), penalty.value()
     assert len(optimizer.state_dict()["state"]) == 4 * steps
     Accelerator(cpu=True).prepare(optimizer)

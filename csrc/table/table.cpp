@@ -145,7 +145,7 @@ void Table::confirm_entries() {
   constexpr int64_t kMinRows = 256;
   torch::stable::parallel_for(0, rows_.size(), kMinRows, [&](int64_t first, int64_t last) {
     for (Row& row : std::span(rows_).subspan(first, last - first)) {
-      row.ready = row.ready && row.entries_hold();
+      if (row.ready && !row.entries_hold()) row.ready = false;
     }
   });
 }

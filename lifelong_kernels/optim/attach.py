@@ -24,7 +24,7 @@ def adapt(optimizer: Any) -> Protected:
     hooks = _Hooks(nests=sum("step" in vars(base) for base in type(optimizer).__mro__) > 2)
     optimizer.register_step_pre_hook(hooks.before_step)
     optimizer.register_step_post_hook(hooks.after_step)
-    optimizer.__class__, optimizer._penalty_hooks = _attached(type(optimizer)), hooks
+    optimizer.__class__, optimizer._penalty_hooks = _attached(optimizer.__class__), hooks
     if "step" in vars(optimizer):  # a scheduler has taken the old class's
         optimizer.step = _outermost(optimizer.step, lambda *_: hooks)
     return optimizer

@@ -106,7 +106,7 @@ class Protected(Optimizer):
         pairs, penalty = numbered(self, packed), self.penalty
         first = packed["param_groups"][0]
         header = _read_header(first)
-        state, names, ids = dict(packed["state"]), [], []
+        state, names, ids = dict(packed["state"]), list[Any](), list[int]()
         if header and penalty:
             names = self._names(penalty)
             state, names, ids = _match_rows(state, [key for key, _ in pairs], names, header)

@@ -1,7 +1,6 @@
 """Any number of tasks, folded into one importance and one anchor for each weight."""
 
 from collections.abc import Iterable, Mapping
-from functools import cache
 from typing import Any
 
 import torch
@@ -67,7 +66,12 @@ class BasePenalty:
             online: Moves the earlier tasks' anchor to the current weights too.
         """
         settings = {"decay": check_number("decay", decay, 1e38), "online": online, "uniform": 0.0}
-        old, names = self.follow(), cache(lambda: Names(self.model))
+        old, found = self.follow(), list[Names]()
+
+        def names() -> Names:  # walking the model takes longer than folding small tensors
+            found[:] = found or [Names(self.model)]
+            return found[0]
+
         additions: Mapping[Tensor, Tensor | None]
         if isinstance(importance, Mapping):
 

@@ -12,6 +12,8 @@ from ..registry import _C
 from ..table import Table
 from .terms import STREAMS, Terms
 
+_MIXABLE = {torch.float32, torch.bfloat16, torch.float16}
+
 
 def read(importance: Mapping[str, Any], find: Callable[[str], Tensor]) -> dict[Tensor, Tensor]:
     """This rank's part of each tensor, by its parameter."""
@@ -41,12 +43,8 @@ def first_fault(work: _C.Work, backend: str) -> tuple[int, bool] | None:
 
 def _needs_converting(addition: Tensor, param: Tensor) -> bool:
     own = shards.local(param)
-    readable = addition.is_floating_point() and addition.itemsize in (2, 4) and own.itemsize < 8
-    return not (
-        (addition.dtype is own.dtype or readable)
-        and addition.stride() == own.stride()
-        and addition.device == own.device
-    )
+    readable = addition.dtype is own.dtype or {addition.dtype, own.dtype} <= _MIXABLE
+    return not (readable and addition.stride() == own.stride() and addition.device == own.device)
 
 
 class Fold:

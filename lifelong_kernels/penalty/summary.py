@@ -1,7 +1,7 @@
 """A look at where a penalty's importance lies and how far the weights have drifted."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ class Summary(dict[str, Row]):
 
 @torch.no_grad()
 def summarize(terms: Sequence[tuple[Tensor, Term, Mapping[str, Tensor]]]) -> Summary:
-    sums = []
+    sums: list[Any] = []
     for param, term, tensors in terms:
         weight, importance, anchor = map(shards.local, (param, *tensors.values()))
         protected = importance != 0

@@ -1,6 +1,6 @@
 """csrc/rules.h in Triton, operation for operation, so that the bits agree.
 
-Each rule is two functions. The first turns the settings that it names into coefficients, in float64.
+Each rule is two functions. The first turns the settings that it names into float64 coefficients.
 The second maps an element (theta, g, m, v, b, anchor) to the new element and its term of the sum.
 """
 
