@@ -57,7 +57,6 @@ def run_recipe(heading, model, **names):
     [("Hugging Face Trainer", "checkpoint-2"), ("Lightning", "epoch=0.ckpt")],
 )
 def test_a_trainer_resumes_bit_for_bit(heading, halfway, dtype, tmp_path):
-    pytest.importorskip("lightning")
     model = llama_model().to(dtype)
     whole = run_recipe(heading, model, folder=str(tmp_path / "a"), checkpoint=None)
     saved = str(tmp_path / "a" / halfway)
@@ -65,6 +64,18 @@ def test_a_trainer_resumes_bit_for_bit(heading, halfway, dtype, tmp_path):
     values = [(run.get("penalty") or run["task"].penalty).value() for run in (whole, resumed)]
     assert values[0] == values[1] > 0
     assert_same(weights(resumed["model"]), weights(whole["model"]))
+
+
+def test_a_trainer_resumed_from_the_weights_alone_is_still_protected(tmp_path):
+    model = llama_model()
+    whole = run_recipe("Hugging Face Trainer", model, folder=str(tmp_path), checkpoint=None)
+    for name in ("optimizer.pt", "scheduler.pt"):  # which save_only_model leaves out
+        (tmp_path / "checkpoint-2" / name).unlink()
+    saved = str(tmp_path / "checkpoint-2")
+    resumed = run_recipe("Hugging Face Trainer", model, folder=str(tmp_path), checkpoint=saved)
+    assert_same(*(run["penalty"].state_dict()["anchor"] for run in (whole, resumed)))
+    assert resumed["trainer"].optimizer.optimizer.penalty.value() > 0
+    assert resumed["trainer"].optimizer.defaults["lr"] == 1e-3
 
 
 def test_lora_protects_its_factors_and_nothing_else():

@@ -68,3 +68,20 @@ def test_one_optimizer_spans_devices(backend):
         lk.ops.apply_momentum_(params[0], params[1], None, lr=1.0, momentum=0.0, backend=backend)
     lk.SGD(params, lr=10**0.5, max_grad_norm=1.0).step()
     assert max(param.abs().max().item() for param in params) < 1e-5
+
+
+@pytest.mark.parametrize("home", ["cpu", "cuda"])
+def test_a_tensor_lr_reaches_every_device(backend, home):
+    devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    params = [torch.ones(5, device=device, requires_grad=True) for device in devices]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    lk.SGD(params, lr=torch.tensor(0.25, device=home)).step()
+    assert all((param == 0.75).all() for param in params)
+
+
+def test_terms_that_a_distributed_checkpoint_pickles_lie_on_the_cpu(backend):
+    model, optimizer, _ = optimized(lk.AdamW, backend)
+    model[0].bias.requires_grad_(False)
+    (pair,) = optimizer.state_dict()["param_groups"][0]["penalty"]["others"]
+    assert all(tensor.is_cpu for tensor in pair)
