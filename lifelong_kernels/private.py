@@ -20,9 +20,15 @@ def local_tensor(tensor: Any) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+MEMBERS = ("_modules", "_parameters")  # in `vars(module)`
+
+
 def members(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The very dicts that hold a module's children and its parameters."""
-    return module._modules, module._parameters
+    children, params = module._modules, module._parameters
+    if isinstance(children, dict):
+        return children, params
+    return dict(children.items()), dict(params.items())  # TorchScript has views
 
 
 def uncompiled(function: Function) -> Function:

@@ -62,6 +62,9 @@ UTILITIES = {
     "compile a layer": lambda m: m.__setitem__(0, torch.compile(m[0])),
     "assign": lambda m: m.load_state_dict(copy.deepcopy(m.state_dict()), assign=True),
     "copy a layer": lambda m: m.__setitem__(1, copy.deepcopy(m[1])),
+    "prune and assign": lambda m: (prune.identity(m[0], "weight"), UTILITIES["assign"](m)),
+    "new spectral_norm": lambda m: parametrizations.spectral_norm(m[0]),
+    "truncate and copy": lambda m: (m.__delitem__(slice(3, None)), UTILITIES["copy a layer"](m)),
     "nest": lambda m: m.__setitem__(1, nn.Sequential(nn.Identity(), m[1])),
 }
 
@@ -99,6 +102,7 @@ SURGERY = {
     "a fresh, larger head": lambda m: m.__setitem__(2, nn.Linear(4, 5)),
     "a shrunk weight": lambda m: setattr(m[2].weight, "data", m[2].weight.data[:2]),
     "a weight that is split in two": lambda m: parametrizations.weight_norm(m[0]),
+    "other coordinates": lambda m: parametrizations.orthogonal(m[0]),
     "a tie to other values": tie,
 }
 
@@ -164,6 +168,61 @@ def test_a_peft_copy_with_other_values_is_refused():
     get_peft_model(model, LoraConfig(target_modules=["0"], modules_to_save=["2"]))
     model[2].modules_to_save.default.reset_parameters()
     assert penalty.lost == ["2.weight", "2.bias"]
+
+
+def test_every_user_of_a_tied_weight_that_peft_copies_is_protected():
+    model = stack()
+    tie(model)
+    penalty = lk.Penalty(model, 1.0)
+    penalty.consolidate(1.0)
+    wrapped = get_peft_model(model, LoraConfig(target_modules=["2"], modules_to_save=["1"]))
+    penalty.value()
+    wrapped.add_adapter("b", LoraConfig(target_modules=["2"], modules_to_save=["1"]))
+    assert {name for name in penalty.terms if name.endswith("weight")} == {
+        *("0.weight", "2.base_layer.weight"),
+        *("1.modules_to_save.default.weight", "1.modules_to_save.b.weight"),
+    }
+
+
+def test_a_frozen_layer_keeps_its_term_beside_new_ones_that_look_like_it():
+    model = stack()
+    nn.init.constant_(model[0].bias, -1)
+    penalty = anchored(model)
+    model[0] = nn.Sequential(
+        model[0].requires_grad_(False), copy.deepcopy(model[0]), nn.LayerNorm(4)
+    )
+    assert [*penalty.terms][:3] == ["0.0.weight", "0.0.bias", "1.weight"]
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_the_old_head_may_stay_on_as_a_teacher(copied):
+    model = nn.ModuleDict({"head": nn.Linear(10, 5)})
+    nn.init.constant_(model.head.bias, -1)
+    penalty, head = anchored(model), copy.deepcopy(model.head)
+    if not copied:
+        nn.init.normal_(head.weight)
+    model["teacher"], model["head"] = model.head.requires_grad_(False), head
+    assert [*pulls(model, penalty).values()] == [[-0.5 * copied]] * 2
+    penalty.release("head.weight", "head.bias")
+    assert [*penalty.terms] == ["teacher.weight", "teacher.bias"]
+
+
+def test_every_term_can_be_released_when_names_collide():
+    model = stack()
+    penalty = anchored(model)
+    for _ in range(2):
+        del model[0]
+        assert penalty.lost
+    assert len(penalty.lost) == 4
+    penalty.release(*penalty.terms)
+    assert not penalty.terms
+
+
+def test_a_scripted_model_is_protected():
+    model = torch.jit.script(stack())
+    penalty = anchored(model)
+    lk.SGD(model.parameters(), 0.25, penalty=penalty).step()
+    assert penalty.value().item() == pytest.approx(55 / 4)
 
 
 def test_a_new_adapter_after_a_merge_is_refused():

@@ -46,6 +46,33 @@ def test_parameters_in_another_order_are_matched_by_name(kind, options, steps):
         assert_same(weights(twin), weights(model))
 
 
+def test_groups_in_another_order_keep_their_settings():
+    model, penalty, *_ = protected()
+    body, head = [*model[0].parameters()], [*model[2].parameters()]
+    saved = lk.SGD(
+        [{"params": body, "lr": 1.0}, {"params": head}], 2.0, penalty=penalty
+    ).state_dict()
+    optimizer = lk.SGD([{"params": head}, {"params": body}], penalty=penalty)
+    optimizer.load_state_dict(saved)
+    assert [group["lr"] for group in optimizer.param_groups] == [2, 1]
+    mixed = lk.SGD([{"params": pair} for pair in zip(body, head, strict=True)], penalty=penalty)
+    with pytest.raises(ValueError, match="different groups"):
+        mixed.load_state_dict(saved)
+
+
+def test_an_attached_optimizers_checkpoint_opens_in_a_plain_one():
+    model, penalty, *_ = protected()
+    model.idle = nn.Parameter(torch.ones(1))
+    optimizer, plain = (
+        attached(torch.optim.AdamW, model, penalty),
+        torch.optim.AdamW(model.parameters()),
+    )
+    model(torch.ones(5).double()).sum().backward()
+    optimizer.step()
+    plain.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert len(plain.state) == 4
+
+
 @pytest.mark.parametrize("steps", [0, 2])
 def test_bitsandbytes_resumes_with_its_penalty(steps):
     model, penalty, *_ = protected(torch.float32)

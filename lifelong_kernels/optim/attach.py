@@ -46,6 +46,13 @@ def _attached(kind: type[Optimizer]) -> type:
 
 
 class _Attached(Protected):
+    def _riders(self, packed: Packed) -> dict[Any, Tensor]:
+        """Its kind would take an entry that holds just a term for a complete one."""
+        riders, state = super()._riders(packed), packed["state"]
+        if not state:
+            return riders if self._begun else {}
+        return {key: param for key, param in riders.items() if state.get(key)}
+
     def state_dict(self, *args: Any, **kwargs: Any) -> Packed:
         packed = super().state_dict(*args, **kwargs)
         self._embed(packed, [])

@@ -103,27 +103,24 @@ class Protected(Optimizer):
 
     def _extract(self, packed: Packed) -> tuple[Packed, list[int], Callable[[], None]]:
         """Undoes `_embed`. Returns the rest, the rows' ids, and what puts the penalty in place."""
-        pairs, penalty = numbered(self, packed), self.penalty
-        first = packed["param_groups"][0]
-        header = _read_header(first)
-        state, names, ids = dict(packed["state"]), list[Any](), list[int]()
-        if header and penalty:
-            names = self._names(penalty)
-            state, names, ids = _match_rows(state, [key for key, _ in pairs], names, header)
-        held: dict[str, dict[Any, Any]] = {stream: {} for stream in STREAMS}
-        for name, *tensors in header.get("others", ()):
-            for own, tensor in zip(held.values(), tensors, strict=True):
-                own[name] = tensor
-        for index, (key, _) in enumerate(pairs):
-            if header and isinstance(entry := state.get(key), Mapping):
-                for stream in STREAMS.keys() & entry.keys() if names else ():
-                    held[stream][names[index]] = entry[stream]
-                state[key] = {field: v for field, v in entry.items() if field not in STREAMS}
-
+        keys, penalty = [key for key, _ in numbered(self, packed)], self.penalty
+        first, state = packed["param_groups"][0], dict(packed["state"])
         groups = [{**group} for group in packed["param_groups"]]
         groups[0].pop("penalty", None)
         if first.get(FORMAT_KEY) == WITH_PENALTY:
             groups[0][FORMAT_KEY] = FORMAT
+        header, names, ids = _read_header(first), list[Any](), list[int]()
+        if header and penalty:
+            names, ids = _match_by_name(state, groups, self._names(penalty), header)
+        held: dict[str, dict[Any, Any]] = {stream: {} for stream in STREAMS}
+        for name, *tensors in header.get("others", ()):
+            for own, tensor in zip(held.values(), tensors, strict=True):
+                own[name] = tensor
+        for index, key in enumerate(keys):
+            if header and isinstance(entry := state.get(key), Mapping):
+                for stream in STREAMS.keys() & entry.keys() if names else ():
+                    held[stream][names[index]] = entry[stream]
+                state[key] = {field: v for field, v in entry.items() if field not in STREAMS}
         if penalty:
             groups[0]["penalty"] = None
         state = {key: entry for key, entry in state.items() if not _is_blank(entry)}
@@ -151,26 +148,33 @@ def _read_header(group: Packed) -> Packed:
     return {**header, "others": [(name, *tensors) for name, tensors in pairs]}
 
 
-def _match_rows(
-    state: Packed, keys: list[Any], own: list[str | None], header: Packed
-) -> tuple[Packed, list[str | None], list[int]]:
-    """Moves each entry to the position of its parameter, and tells whose each position's is."""
+def _match_by_name(
+    state: Packed, groups: list[Packed], own: list[str | None], header: Packed
+) -> tuple[list[str | None], list[int]]:
+    """Moves entries and settings to where their parameters are now. Returns the name and the row
+    id that each position's entry then has."""
+    keys = [key for group in groups for key in group["params"]]
     saved = header.get("names", own)  # format 1 has only positions
     ids = [*header.get("ids", ()), *range(len(header.get("ids", ())), len(saved))]
-    place = {name: index for index, name in reversed([*enumerate(saved)]) if name is not None}
+    place = {name: index for index, name in enumerate(saved) if name is not None}
     order = [place.get(name, index) for index, name in enumerate(own)]
     by_name = sorted(order) == [*range(len(saved))]
     ids = [ids[index] for index in order] if by_name else []
     if keys and isinstance(keys[0], str):  # torch.distributed.checkpoint has matched them
-        return state, own, ids
+        return own, ids
     if len(saved) != len(own):
         raise ValueError("the checkpoint's parameters were edited, so its penalty cannot be placed")
     if not by_name:
-        return state, saved, ids
-    moved = {
-        key: state.pop(keys[i]) for key, i in zip(keys, order, strict=True) if keys[i] in state
-    }
-    return state | moved, [saved[index] for index in order], ids
+        return saved, ids
+    source = dict(zip(keys, (keys[index] for index in order), strict=True))
+    state |= {key: state.pop(old) for key, old in source.items() if old in state}
+    settings = {key: group for group in groups for key in group["params"]}
+    for index, group in enumerate(groups):
+        old, *others = [settings[source[key]] for key in group["params"]] or [group]
+        if any(other is not old for other in others):
+            raise ValueError(f"the parameters of group {index} were saved in different groups")
+        groups[index] = {**old, "params": group["params"]}
+    return [saved[index] for index in order], ids
 
 
 def _is_stale(group: Packed) -> bool:

@@ -43,16 +43,21 @@ class BasePenalty:
 
     @property
     def terms(self) -> dict[str, Term]:
-        """By name. A term that has lost its parameter keeps its name until it is released."""
+        """By name. A lost term keeps its name until it is released, and any namesake gets a '."""
         self._look()
-        return {term.place.name: term for term in (*self._terms.values(), *self._lost)}
+        named: dict[str, Term] = {}
+        for term in {id(term): term for term in (*self._lost, *self._terms.values())}.values():
+            name = term.place.name
+            while name in named:
+                name += "'"
+            named[name] = term
+        return named
 
     @property
     def lost(self) -> list[str]:
         """The names of the terms that have lost their parameter."""
         self._watch = _C.Watch()  # which would not notice one that has shrunk in place
-        self._look()
-        return [term.place.name for term in self._lost]
+        return [*self.terms][: len(self._lost)]
 
     @torch.no_grad()
     def consolidate(
@@ -120,9 +125,9 @@ class BasePenalty:
     def release(self, *names: str) -> None:
         """Stops protecting these parameters, such as a head that a new one has replaced."""
         terms = self.terms
-        if unknown := [name for name in names if name not in terms]:
-            raise ValueError(f"the penalty does not protect {unknown[0]!r}")
-        released = {id(terms[name]) for name in names}
+        if unknown := {*names} - terms.keys() - Names(self.model).params.keys():
+            raise ValueError(f"the penalty does not protect {unknown.pop()!r}")
+        released = {id(terms[name]) for name in names if name in terms}
         self._hold(
             {param: term for param, term in self._terms.items() if id(term) not in released},
             [term for term in self._lost if id(term) not in released],
@@ -190,7 +195,7 @@ class BasePenalty:
         return [(param, term, copies.get(param, term)) for param, term in terms.items()]
 
     def _look(self) -> None:
-        if not (self._watch.changed(self._watched) or self._lost):
+        if not (self._watch.changed(self._watched, private.MEMBERS) or self._lost):
             return
         names, terms, missing = Names(self.model), {}, []
         taken = set(self._terms)
@@ -210,9 +215,9 @@ class BasePenalty:
         """Makes these the terms, and watches the way to each of them through the model."""
         paths = (path for term in terms.values() for path in term.place.paths)
         modules = dict.fromkeys(module for path in paths for module, _ in path)
-        self._watched = [members for module in modules for members in private.members(module)]
+        self._watched = [*map(vars, modules)]
         self._watch = _C.Watch()
-        self._watch.changed(self._watched)
+        self._watch.changed(self._watched, private.MEMBERS)
         self._terms, self._lost = terms, [*missing]
         self._named = {term.place.name: param for param, term in terms.items()}
         self._groups = [{"params": [*terms], "maximize": False}]
@@ -220,7 +225,7 @@ class BasePenalty:
         self.revision += 1
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_watch": None}
+        return {**vars(self), "_watch": None, "_watched": [{}]}  # which reads as a change
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _watch=_C.Watch())

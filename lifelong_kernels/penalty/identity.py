@@ -1,69 +1,116 @@
 """Which parameters a term belongs to, after the model has changed.
 
-A term follows its Parameter, and failing that its slot in its module. A new module in the old
-one's place inherits it only by carrying the old values on.
+A term follows its Parameter, and failing that its slot in its module. Any other parameter inherits
+it only by standing in the old one's place and carrying the old values on.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from itertools import pairwise
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import buffers, private, shards
 from .names import Names, Path, Place, without_wrappers
+
+_ORIGINAL, _COPIES = "original_module", "modules_to_save"  # PEFT freezes one, and trains the others
 
 
 def heirs(param: Tensor, place: Place, names: Names, protected: Container[Tensor]) -> list[Tensor]:
     """Those that take on the term of `param`, which lay at `place`. None, if it is lost."""
     found = {param} & names.places.keys()
     for path in place.paths:
-        owner, key = path[-1]
-        occupant = private.members(owner)[1].get(key) if owner in names.modules else None
-        if occupant is None or occupant in protected or occupant in found:
-            continue
-        # Beside the old Parameter, or tied to other weights, it could be anything.
-        doubtful = param in names.places or len(names.places[occupant].paths) > len(place.paths)
-        if not doubtful or _carries(occupant, param):
-            found.add(occupant)
+        for other, elsewhere in _successors(path, names):
+            # Beside the old Parameter, or tied to other weights, it could be anything.
+            shared = param in names.places or len(names.places[other].paths) > len(place.paths)
+            certain = not (elsewhere or shared)
+            if other not in protected and (certain or _carries(other, param)):
+                found.add(other)
 
-    for path in place.paths:
-        newcomers = _newcomers(path, names)
-        wrapped = found & newcomers.keys()
-        if found and not wrapped:
-            continue  # its module has moved elsewhere, and the term with it
-        others = [p for p in newcomers if p not in found and p not in protected]
-        copies = [p for p in others if _carries(p, param)]
-        trained = [p for p in copies if p.requires_grad]
-        # PEFT's modules_to_save freezes the original, and trains a copy that stands in for it.
-        if wrapped and not any(p.requires_grad for p in wrapped):
-            if trained:
-                found -= wrapped
-            elif any(p.requires_grad and "modules_to_save" in newcomers[p] for p in others):
-                return []
-        found.update(trained or copies)
+    for heir in [*found]:
+        paths = names.places[heir].paths
+        copies = {copy for path in paths for copy in _peft_copies(path) if copy not in protected}
+        faithful = {copy for copy in copies if _carries(copy, heir)}
+        wrapped = _count(paths, _ORIGINAL) > _count(place.paths, _ORIGINAL)
+        rewritten = _count(paths, "parametrizations") > _count(place.paths, "parametrizations")
+        if (wrapped and faithful != copies) or (rewritten and any(map(_is_rewritten, paths))):
+            return []
+        found |= faithful
+        if wrapped and faithful and _count(paths, _ORIGINAL) == len(paths):
+            found.remove(heir)  # nothing uses it any more
     return sorted(found, key=lambda heir: (heir is not param, names.places[heir].name))
 
 
-def _newcomers(path: Path, names: Names) -> dict[Tensor, str]:
-    """Where another module has taken a place on `path`: its parameters whose names end alike."""
-    found = {}
+def _count(paths: list[Path], key: str) -> int:
+    return sum(key == own for path in paths for _, own in path)
+
+
+def _successors(path: Path, names: Names) -> Iterator[tuple[Tensor, bool]]:
+    """What lies where `path` led, and whether it is in another module."""
+    owner, slot = path[-1]
+    if owner in names.modules:
+        children, params = private.members(owner)
+        occupants = [params.get(slot), params.get(f"{slot}_orig")]  # as pruning renames it
+        if "parametrizations" in children and slot in children["parametrizations"]:
+            occupants.append(getattr(children["parametrizations"][slot], "original", None))
+        yield from ((occupant, False) for occupant in occupants if occupant is not None)
     for depth, ((parent, key), (child, _)) in enumerate(pairwise(path), 1):
-        module = private.members(parent)[0].get(key)
-        if parent in names.modules and module is not None and module is not child:
-            ending = "." + without_wrappers(".".join(key for _, key in path[depth:]))
-            for name, param in module.named_parameters(remove_duplicate=False):
-                if f".{without_wrappers(name)}".endswith(ending):
-                    found[param] = name
-    return found
+        siblings = private.members(parent)[0]
+        module = siblings.get(key) if parent in names.modules else None
+        if module is None or module is child or (key.isdigit() and child in siblings.values()):
+            continue  # nothing has replaced it, or a list has only shifted
+        prefix = without_wrappers("".join(f"{key}." for _, key in path[depth:-1]))
+        new, old = _parameters(module), dict(owner.named_parameters(recurse=False))
+        if (occupant := new.get(prefix + slot)) is None:
+            continue
+        # Any two fresh biases are equal, so a constant counts only if its whole module is copied.
+        if not _is_constant(occupant) or all(
+            _carries(new.get(prefix + k), p) for k, p in old.items()
+        ):
+            yield occupant, True
+
+
+def _parameters(module: nn.Module) -> dict[str, Tensor]:
+    """By the names that they would have without PEFT."""
+    named = module.named_parameters(remove_duplicate=False)
+    return {without_wrappers(name, "base_layer", _ORIGINAL): param for name, param in named}
+
+
+def _peft_copies(path: Path) -> Iterator[Tensor]:
+    """Each adapter's own copy of the parameter that `path` leads to."""
+    for depth, (module, key) in enumerate(path, 1):
+        if key in (_ORIGINAL, _COPIES) and {_ORIGINAL, _COPIES} <= {
+            *private.members(module)[0].keys()
+        }:
+            name = ".".join(key for _, key in path[depth + (key == _COPIES) :])
+            yield from (copy.get_parameter(name) for copy in getattr(module, _COPIES).values())
+
+
+def _is_rewritten(path: Path) -> bool:
+    """A parametrization's `right_inverse` puts the Parameter into other coordinates."""
+    chain = path[-1][0]
+    return isinstance(chain, nn.utils.parametrize.ParametrizationList) and any(
+        hasattr(each, "right_inverse") and "SpectralNorm" not in type(each).__name__
+        for each in chain
+    )
+
+
+def _has_values(param: Tensor) -> bool:
+    return not (nn.parameter.is_lazy(param) or param.is_meta)
 
 
 @torch.no_grad()
-def _carries(new: Tensor, old: Tensor) -> bool:
+def _is_constant(param: Tensor) -> bool:
+    values = shards.whole(param).flatten() if _has_values(param) else torch.empty(0)
+    return bool((values == values[:1]).all())
+
+
+@torch.no_grad()
+def _carries(new: Tensor | None, old: Tensor) -> bool:
     """Whether `new` starts with the values of `old`."""
-    if torch.nn.parameter.is_lazy(new) or new.is_meta or old.is_meta:
-        return False
-    if not buffers.fits_in(old.shape, new.shape):
+    if new is None or not (
+        _has_values(new) and _has_values(old) and buffers.fits_in(old.shape, new.shape)
+    ):
         return False
     start = shards.whole(new)[tuple(map(slice, old.shape))]
     return torch.equal(start, shards.whole(old).to(start))

@@ -12,8 +12,8 @@ _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
 _PREFIXES = ("module.", "base_model.model.")  # DDP's and PEFT's
 
 
-def without_wrappers(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+def without_wrappers(name: str, *others: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in (*_WRAPPERS, *others))
 
 
 class Place(NamedTuple):

@@ -78,8 +78,9 @@ def _saved(state: Mapping[str, Any], key: str, name: str, param: Tensor) -> Tens
     tensor = state[key].get(name)
     if not isinstance(tensor, Tensor):
         problem = (
-            "is missing. With torch.distributed.checkpoint, save the penalty in its optimizer's "
-            "state, through get_state_dict and without flatten_optimizer_state_dict"
+            "is missing. With torch.distributed.checkpoint, which may already have overwritten "
+            "other terms, load the penalty in its optimizer's state, frozen as it was saved and "
+            "without flatten_optimizer_state_dict. Frozen terms miss broadcast_from_rank0 too"
         )
     elif not buffers.fits_in(tensor.shape, param.shape):  # the parameter may have grown
         problem = f"has shape {tuple(tensor.shape)} but the parameter has {tuple(param.shape)}"
