@@ -97,10 +97,24 @@ def roberta():
     return Case(hf.RobertaForCausalLM(config), text(), lk.causal_lm)
 
 
-def mixture_of_experts():
-    experts = {"num_local_experts": 3, "num_key_value_heads": 2, "experts_implementation": "eager"}
-    model = hf.MixtralForCausalLM(hf.MixtralConfig(**SMALL, **experts, vocab_size=VOCABULARY))
-    return Case(model, text(), lk.causal_lm, "experts")
+def mixtral(implementation="eager"):
+    experts = {"num_local_experts": 3, "experts_implementation": implementation}
+    config = hf.MixtralConfig(**SMALL, **experts, num_key_value_heads=2, vocab_size=VOCABULARY)
+    return Case(hf.MixtralForCausalLM(config), text(), lk.causal_lm)
+
+
+def qwen_moe(implementation="eager"):
+    """With so many experts that some get one row, and some none."""
+    experts = {
+        "num_experts": 24,
+        "num_experts_per_tok": 2,
+        "experts_implementation": implementation,
+    }
+    widths = {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+    config = hf.Qwen2MoeConfig(
+        **SMALL, **experts, **widths, num_key_value_heads=2, vocab_size=VOCABULARY
+    )
+    return Case(hf.Qwen2MoeForCausalLM(config), text(), lk.causal_lm)
 
 
 def lora():
@@ -124,7 +138,7 @@ class Net(nn.Module):
 def lstm():
     parts = {"rnn": nn.LSTM(3, 6, 2, dropout=0.5), "head": nn.Linear(6, CLASSES)}
     model = Net(lambda m, x: m.head(m.rnn(x.transpose(0, 1))[0][-1]), **parts)
-    return Case(model, features(SAMPLES, 3), general="rnn")
+    return Case(model, features(SAMPLES, 3), general=".")
 
 
 def time_first():
@@ -200,7 +214,7 @@ def routed_rows():
         return m.head(m.expert(rows[order])[order.argsort()].view(len(x), -1, 6).tanh().sum(1))
 
     model = Net(function, expert=nn.Linear(6, 6), head=nn.Linear(6, CLASSES))
-    return Case(model, features(3, 6), general="expert")
+    return Case(model, features(3, 6))
 
 
 def shared_rows():
@@ -245,11 +259,11 @@ def python_function():
         return m.head(HiddenUse.apply(HiddenUse.apply(m.both(x), m.both), m.hidden))
 
     parts = {"both": nn.Linear(6, 6), "hidden": nn.Linear(6, 6), "head": nn.Linear(6, CLASSES)}
-    return Case(Net(function, **parts), features(6), general="both|hidden")
+    return Case(Net(function, **parts), features(6), general=".")
 
 
 ALL = [
-    *(resnet, vit, gpt2, gpt2_without_a_mask, llama, gemma, bert, mixture_of_experts, lora, lstm),
+    *(resnet, vit, gpt2, gpt2_without_a_mask, llama, gemma, bert, mixtral, qwen_moe, lora, lstm),
     *(time_first, convolutions, tied_and_functional, routed_rows, shared_rows),
     *(roberta, partly_covered, instance_norm, checkpointed, reentrant, python_function),
 ]

@@ -9,6 +9,7 @@ if not torch.cuda.is_available():
 from targets import TARGETS
 
 from lifelong_kernels import _C
+from lifelong_kernels.importance import loop
 
 
 @pytest.fixture(autouse=True)
@@ -28,3 +29,11 @@ def target(request):
 @pytest.fixture(params=sorted({t.device for t in TARGETS}))
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def looped(monkeypatch):
+    """The parameters that took the general path."""
+    seen, add = set(), loop.add
+    monkeypatch.setattr(loop, "add", lambda *args: (seen.update(args[-1]), add(*args)))
+    return seen

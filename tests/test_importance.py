@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from alone import each_method
 from architectures import Net, llama
 from oracle import assert_same
 from torch import nn
@@ -14,8 +15,6 @@ from training import mlp
 
 import lifelong_kernels as lk
 from lifelong_kernels.importance import sliced
-
-each_method = pytest.mark.parametrize("method", [lk.ewc, lk.mas, lk.scp], ids=["ewc", "mas", "scp"])
 
 
 @pytest.fixture
@@ -200,10 +199,10 @@ def test_scp_takes_random_slices_of_many_outputs():
     assert_close(actual, squared_gradients(model, slices @ logits[targets != -100].mean(0) / 2))
 
 
-def test_scp_refuses_an_iterator_if_it_needs_another_pass(data, monkeypatch):
-    monkeypatch.setattr(sliced, "ONE_PASS_BYTES", 1)
-    with pytest.raises(ValueError, match="several passes"):
-        lk.scp(mlp(), iter([data]))
+def test_scp_makes_several_passes_over_an_iterator(data, monkeypatch):
+    monkeypatch.setattr(sliced, "PASS_BYTES", 1)
+    model = mlp()
+    assert_close(lk.scp(model, iter(batched(data, 4))), lk.scp(model, [data]))
 
 
 @each_method
@@ -253,7 +252,7 @@ def test_no_batch_outlives_its_turn(method):
         return model[2](hidden), torch.zeros(len(x))
 
     method(mlp(), [torch.randn(4, 5).double()] * 4, forward=forward)
-    assert len(outputs) == 4
+    assert len(outputs) == 4 + 5  # a witness for each batch, and two for the first
 
 
 X, Y = torch.ones(2, 5), torch.zeros(2)
@@ -267,7 +266,12 @@ X, Y = torch.ones(2, 5), torch.zeros(2)
         ([X], {}, "needs numeric targets"),
         ([(X, Y + 3)], {}, "classes from 0 to 2"),
         ([(X, Y + 0.5)], {}, "classes from 0 to 2"),
-        ([(X, torch.ones(2, 3))], {}, "log_prob"),
+        ([(X, torch.full((2, 3), 2.0))], {}, "log_prob"),
+        ([(X, torch.full((2, 3), 2.0))], {"likelihood": "bernoulli"}, "from 0 to 1"),
+        ([(X, Y)], {"likelihood": "bernoulli"}, "a target for each logit"),
+        ([(X, Y)], {"likelihood": "normal"}, "likelihood must be"),
+        ([(X, Y - 100)], {}, "the integer -100"),
+        ([(X, Y[:1])], {"forward": lambda m, b: m(b[0]), "split": True}, "a row for each sample"),
         ([(X[None], Y[None])], {}, "causal_lm"),
         ([(X, Y)], {"labels": "best"}, "labels must be"),
         ([(X, Y)], {"max_samples": 0}, "max_samples"),

@@ -1,4 +1,4 @@
-"""Exact importances. docs/importance.md defines them, and docs/architecture.md shows how."""
+"""Exact importances. docs/importance.md defines them, and shows how."""
 
 from .forwards import causal_lm
 from .per_sample import ewc, mas

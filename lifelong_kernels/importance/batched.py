@@ -1,92 +1,103 @@
 """The fast path: every sample's gradient from one backward pass, for the weights that allow it."""
 
-import logging
-from collections.abc import Mapping
+from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import GraphExecGroup
 
-from . import graph, probe
+from .batches import Batch, Cotangents, Objective, passes
 from .factors import Factor, accumulate
-from .graph import Node, Use
-from .layers import BySample
-from .loop import Cotangents
-
-log = logging.getLogger("lifelong_kernels")
-Plan = dict[Tensor, list[tuple[Use, BySample]]]
+from .private import Node
+from .runs import Run
+from .uses import Use, View, uses_of
+from .weights import Sums, Weights
 
 
-class BatchedPath:
-    def __init__(self, sums: Mapping[Tensor, Tensor], power: int) -> None:
-        self._sums, self._power = sums, power
-        self._orders: dict[Any, list[BySample | None]] = {}  # by the structure of the graph
+def add(
+    sums: Sums, power: int, batch: Batch, objective: Objective, weights: Weights
+) -> list[Tensor]:
+    """Adds what it can of this batch to the sums. Returns the parameters that it left out."""
+    if batch.size == 1 or not batch.traced:
+        return weights.params
+    run = batch.whole()
+    cotangents, left_out, plan = objective(run), None, _Plan(run, weights)
+    for each, cotangent, keep in passes(run, batch.whole, cotangents) if plan.uses else ():
+        plan = plan if each is plan.run else _Plan(each, weights)
+        failed = _Pass(plan, sums, power, cotangents).run(cotangent, keep)
+        if left_out not in (None, failed):
+            raise RuntimeError("the model takes another path each time that it runs on a batch")
+        left_out = failed
+    return [param for param in weights.params if param in (left_out or plan.uncovered)]
 
-    def add(self, output: Tensor, cotangents: Cotangents) -> list[Tensor]:
-        """Adds what it can of this batch to the sums. Returns the parameters that it left out."""
-        nodes = graph.nodes(output)
-        if any("Checkpoint" in type(node).__name__ for node in nodes):
-            return list(self._sums)  # the reentrant kind, which refuses a partial backward pass
-        found = graph.uses_by_parameter(nodes)
-        covered = {param: uses for param in self._sums if (uses := found.get(param))}
-        opaque = graph.is_opaque(nodes)
-        plan = self._plan(output, nodes, covered, opaque) if covered else {}
-        rest = [param for param in self._sums if param not in plan and (opaque or param in found)]
-        if rest:
-            log.info("%d of %d parameters take the general path", len(rest), len(self._sums))
-        for index, cotangent in enumerate(cotangents.of(slice(None)) if plan else ()):
-            keep = bool(rest) or index + 1 < cotangents.passes
-            self._pass(output, cotangent, cotangents.weight, plan, keep)
-        return rest
 
-    def _plan(
-        self, output: Tensor, nodes: Any, covered: dict[Tensor, list[Use]], opaque: bool
-    ) -> Plan:
-        uses = [use for own in covered.values() for use in own]
-        key = None if opaque else probe.structure(nodes, uses, len(output))
-        if (orders := self._orders.get(key)) is None:
-            for param in covered:
-                param.grad = None
-            orders, certain = probe.orders(output, uses, always=opaque)
-            if certain and key is not None:
-                self._orders[key] = orders
-        remaining = iter(orders)
-        paired = {param: [(use, next(remaining)) for use in own] for param, own in covered.items()}
-        # A gradient that appeared while probing came from a use inside a Python function.
-        return {
-            param: pairs  # type: ignore[misc]
-            for param, pairs in paired.items()
-            if param.grad is None and all(order for _, order in pairs)
-        }
+class _Plan:
+    """The uses of each parameter that the rules cover."""
 
-    def _pass(
-        self, output: Tensor, cotangent: Tensor, weight: float, plan: Plan, keep: bool
-    ) -> None:
-        factors: dict[Tensor, list[Factor]] = {param: [] for param in plan}
-        waiting: dict[Node, list[tuple[Tensor, Use, BySample]]] = {}
-        for param, pairs in plan.items():
-            for use, order in pairs:
-                waiting.setdefault(use.node, []).append((param, use, order))
-        # Activation checkpointing hands out a saved tensor once for each group of readers.
-        readers = GraphExecGroup()
+    def __init__(self, run: Run, weights: Weights) -> None:
+        assert run.graph is not None
+        self.run, graph = run, run.graph
+        self.uses: dict[Tensor, list[Use]] = {}
+        self.uncovered: set[Tensor] = set()
+        for param, leaves in weights.leaves.items():
+            if nodes := [graph.leaves[leaf] for leaf in leaves if leaf in graph.leaves]:
+                if (uses := uses_of(graph.consumers, nodes)) is None:
+                    self.uncovered.add(param)
+                elif uses:
+                    self.uses[param] = uses
 
-        @torch.no_grad()
-        def finish(param: Tensor) -> None:
+
+class _Pass:
+    """A parameter is added once all its uses are in, and only if the rows of each had owners."""
+
+    def __init__(self, plan: _Plan, sums: Sums, power: int, cotangents: Cotangents) -> None:
+        self._plan, self._sums, self._power, self._weight = plan, sums, power, cotangents.weight
+        self._failed = set(plan.uncovered)
+        self._awaited = {param: len(uses) for param, uses in plan.uses.items()}
+        self._factors: dict[Tensor, dict[tuple[View, ...], list[Factor]]] = {}
+
+    def run(self, cotangent: Tensor, keep: bool) -> set[Tensor]:
+        """Returns the parameters that it left out."""
+        at: dict[Node, list[tuple[Tensor, Use]]] = {}
+        for param, uses in self._plan.uses.items():
+            for use in uses:
+                at.setdefault(use.node, []).append((param, use))
+        listeners = {node: partial(self._collect, own) for node, own in at.items()}
+        self._plan.run.listen(cotangent, dict(listeners), self._finish, keep)
+        return self._failed
+
+    @torch.no_grad()
+    def _collect(self, uses: list[tuple[Tensor, Use]], grads: tuple[Tensor | None, ...]) -> None:
+        for param, use in uses:
+            self._awaited[param] -= 1
+            if grads[0] is not None and param not in self._failed:
+                self._take(param, use, grads[0])
+            if not self._awaited[param]:
+                self._finish([param])
+
+    def _take(self, param: Tensor, use: Use, grad: Tensor) -> None:
+        rows = self._plan.run.trace.rows(use.node, use.rule.rows)
+        if rows is None:
+            self._failed.add(param)
+            return
+        own = self._factors.setdefault(param, {})
+        for index, factor in enumerate(use.rule.factors(grad, rows)):
+            views = (*use.views, ("select", 0, index)) if use.rule.splits else use.views
+            if factor is not None:
+                own.setdefault(views, []).append(factor)
+            if len(self._plan.uses[param]) == 1:  # so that one expert's factors exist at a time
+                self._add(param, own)
+
+    @torch.no_grad()
+    def _finish(self, params: Iterable[Tensor]) -> None:
+        for param in params:
+            if (own := self._factors.pop(param, None)) and param not in self._failed:
+                self._add(param, own)
+
+    def _add(self, param: Tensor, own: dict[tuple[View, ...], list[Factor]]) -> None:
+        while own:
+            views, factors = own.popitem()
             total = self._sums[param]
-            for method, *arguments in plan[param][0][0].views:
+            for method, *arguments in views:
                 total = getattr(total, method)(*arguments)
-            if own := factors.pop(param):
-                accumulate(total, own, self._power, weight)
-
-        def collect(node: Node, grads: tuple[Tensor | None, ...]) -> None:
-            for param, use, order in waiting[node] if grads[0] is not None else ():
-                with readers:
-                    factors[param].append(use.rule(grads[0], order))  # type: ignore[arg-type]
-                if len(factors[param]) == len(plan[param]):  # tied uses are summed before the power
-                    finish(param)
-
-        probe.listen(output, cotangent, {node: partial(collect, node) for node in waiting}, keep)
-        for param in list(factors):
-            finish(param)
+            accumulate(total, factors, self._power, self._weight)

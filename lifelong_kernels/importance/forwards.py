@@ -1,138 +1,248 @@
-"""From a batch to the model's output and targets."""
+"""Readers: how to run the model on a batch, and how to take one sample out of it."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import tree_map_only
+
+from . import texts, trees
+from .predictions import Prediction, as_targets, logits
+from .texts import IGNORED, Inputs
 
 Forward = Callable[[nn.Module, Any], Any]
-IGNORED = -100
-_TARGET_KEYS = ("labels", "label")
+
+# Hugging Face's names for what has a row for each sample. Size alone proves nothing: a vector of
+# positions, which all samples share, can be as long as the batch.
+_ROWS = {
+    *("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "position_ids", "bbox"),
+    *("decoder_input_ids", "decoder_attention_mask", "labels", "shift_labels"),
+    *("pixel_values", "pixel_mask", "input_values", "input_features"),
+}
+_UNSHIFTED = ("ForTokenClassification", "ForMaskedLM")
 
 
-class Result(NamedTuple):
-    output: Tensor  # samples along dimension 0
-    targets: Tensor | None
+class Reader:
+    """For a forward of the user's, whose batch is opaque unless they say that it can be `split`."""
 
-    @property
-    def counted(self) -> Tensor | None:
-        """Which positions count, if the targets are classes, one for each row of the output."""
-        targets = self.targets
-        if targets is None or targets.is_floating_point() or self.output.dim() < 2:
+    def __init__(self, model: nn.Module, forward: Forward | None = None, split: bool = False):
+        self.model, self._forward, self._split = model, forward, split
+        self._to_model = _mover(model)
+
+    def parts(self, batch: Any) -> list[Any]:
+        """What the other methods take. One batch makes several if its rows pack texts."""
+        return [batch]
+
+    def size(self, part: Any) -> int | None:
+        """The number of samples, if `sample` can take them apart."""
+        if not self._split:
             return None
-        return targets != IGNORED if targets.shape == self.output.shape[:-1] else None
+        if (size := _common_length(trees.leaves(part))) is None:
+            raise ValueError("split=True needs a row for each sample in every tensor of the batch")
+        return size
+
+    def sample(self, part: Any, index: int) -> Any:
+        return trees.mapped(lambda tensor: tensor[index : index + 1], part)
+
+    def predict(self, part: Any) -> Prediction:
+        assert self._forward is not None
+        returned = self._forward(self.model, part)
+        paired = isinstance(returned, tuple | list) and len(returned) == 2
+        output, targets = returned if paired else (returned, None)
+        prediction = Prediction.of(output, targets, declared=True)
+        inputs = dict(part) if isinstance(part, Mapping) else {}
+        if texts.is_packed(inputs) and len(prediction.output) == len(inputs["input_ids"]):
+            raise ValueError(
+                "a row of the batch packs several texts, and forward returns it as one sample; "
+                "pass forward=lk.causal_lm, or call that in your forward"
+            )
+        return prediction
 
 
-def run(forward: Forward, model: nn.Module, batch: Any) -> Result:
-    torch.clear_autocast_cache()  # a weight that was cast under no_grad would have no graph
-    returned = forward(model, batch)
-    paired = isinstance(returned, tuple | list) and len(returned) == 2
-    output, targets = returned if paired else (returned, None)
-    output = _logits(output)
-    if not (isinstance(output, Tensor) and output.is_floating_point() and output.dim()):
-        kind = (
-            f"{output.dtype} {tuple(output.shape)}" if isinstance(output, Tensor) else type(output)
-        )
-        raise ValueError(
-            f"the output must be a floating tensor with samples along dimension 0, not {kind};"
-            " pass forward=, which returns output or (output, targets)"
-        )
-    return Result(output, _as_targets(targets, output))
-
-
-def _as_targets(given: Any, output: Tensor) -> Tensor | None:
-    try:
-        targets = torch.as_tensor(given)
-    except (TypeError, ValueError, RuntimeError):
-        return None  # none, or names or the like, which only labels="true" would miss
-    targets = targets.to(output.device, None if targets.is_floating_point() else torch.int64)
-    column = targets.shape == (*output.shape[:-1], 1) and output.shape[-1] > 1
-    return targets.squeeze(-1) if column else targets
-
-
-def _logits(output: Any) -> Any:
-    if isinstance(output, Mapping) and "logits" in output:
-        return output["logits"]
-    return getattr(output, "logits", output)
-
-
-def _to_model(model: nn.Module, inputs: Any) -> Any:
-    """Moves tensors to the model's device, and floating ones to its dtype if it has just one."""
-    params = list(model.parameters())
-    dtypes = {param.dtype for param in params}
-    dtype = params[0].dtype if len(dtypes) == 1 and params[0].is_floating_point() else None
-
-    def move(item: Any) -> Any:
-        return item.to(params[0].device, dtype if item.data.is_floating_point() else None)
-
-    return tree_map_only(
-        (Tensor, PackedSequence),  # whose own `to` keeps the lengths on the CPU
-        move,
-        dict(inputs) if isinstance(inputs, Mapping) else inputs,
-        is_leaf=lambda item: isinstance(item, PackedSequence),
-    )
-
-
-def default(model: nn.Module, batch: Any) -> tuple[Any, Any]:
+class _Plain(Reader):
     """Takes `(x, y, ...)`, a bare `x`, or a mapping of keyword arguments and labels."""
-    _refuse_encoder_decoder(model)
-    inputs, targets = batch, None
-    if isinstance(batch, tuple | list):
-        inputs, targets = batch[0], batch[1] if len(batch) > 1 else None
-    inputs = _to_model(model, inputs)
-    if not isinstance(inputs, dict):
-        output, first = _logits(model(inputs)), inputs
-    else:
-        labels = [inputs.pop(key) for key in _TARGET_KEYS if key in inputs]
-        targets = labels[0] if labels else targets
-        output, first = _logits(model(**inputs)), inputs.get("input_ids")
-    from_tokens = isinstance(first, Tensor) and not first.is_floating_point()
-    if from_tokens and isinstance(output, Tensor) and output.dim() > 2:
-        raise ValueError(
-            "the model gives an output for each token, and it is unclear which tokens count and "
-            "whether labels are shifted; pass forward=lk.causal_lm, or a forward of your own"
-        )
-    return output, targets
+
+    def parts(self, batch: Any) -> list[Any]:
+        inputs, targets = _inputs_and_targets(batch)
+        if isinstance(inputs, dict) and texts.is_packed(inputs):
+            raise ValueError(
+                "a row of the batch packs several texts; pass forward=lk.causal_lm for a language "
+                "model, and else batches with one text a row"
+            )
+        return [(inputs, targets)]
+
+    def size(self, part: Any) -> int | None:
+        inputs, targets = part
+        if self._split or isinstance(inputs, Tensor):
+            return _common_length(trees.leaves(part))
+        if isinstance(inputs, dict) and _has_only_rows(inputs):
+            return _common_length(trees.leaves([inputs, targets]))
+        return None
+
+    def predict(self, part: Any) -> Prediction:
+        inputs, targets = self._to_model(part[0]), part[1]
+        named = isinstance(inputs, dict)
+        output = logits(self.model(**inputs) if named else self.model(inputs))
+        first = inputs.get("input_ids") if named else inputs
+        from_tokens = isinstance(first, Tensor) and not first.is_floating_point()
+        if from_tokens and isinstance(output, Tensor) and output.dim() > 2:
+            raise ValueError(
+                "the model gives an output for each token, and it is unclear which tokens count and"
+                " whether labels are shifted; pass forward=lk.causal_lm, or a forward of your own"
+            )
+        return Prediction.of(output, targets, declared=False)
+
+
+class _EncoderDecoder(_Plain):
+    """The decoder reads the labels, shifted by the model's own rule."""
+
+    def predict(self, part: Any) -> Prediction:
+        inputs, labels = self._to_model(part)
+        if not isinstance(inputs, dict) or (labels is None and "decoder_input_ids" not in inputs):
+            raise ValueError("an encoder-decoder model takes a mapping with its inputs and labels")
+        if labels is not None and labels.dim() == 1:  # it classifies the whole text
+            return super().predict(part)
+        if "decoder_input_ids" not in inputs:
+            # Given labels, the model also takes a loss, which costs a copy of the logits.
+            shift = getattr(self.model, "prepare_decoder_input_ids_from_labels", None)
+            decoded = {"decoder_input_ids": shift(labels)} if shift else {"labels": labels}
+            inputs = {**inputs, **decoded}
+        return _unshifted(self.model(**inputs), labels, inputs.get("decoder_attention_mask"))
+
+
+class _Tokens(Reader):
+    """Token classification and masked language models: each label is that of its own token."""
+
+    def parts(self, batch: Any) -> list[Any]:
+        inputs, labels = _inputs_and_targets(batch)
+        inputs = inputs if isinstance(inputs, dict) else {"input_ids": inputs}
+        return texts.apart(inputs if labels is None else {**inputs, "labels": labels})
+
+    def size(self, part: Inputs) -> int | None:
+        return _common_length(trees.leaves(part)) if self._split or _has_only_rows(part) else None
+
+    def sample(self, part: Inputs, index: int) -> Inputs:
+        return texts.unpadded(super().sample(part, index))
+
+    def predict(self, part: Inputs) -> Prediction:
+        inputs = dict(self._to_model(part))
+        labels = inputs.pop("labels", None)
+        return _unshifted(self.model(**inputs), labels, inputs.get("attention_mask"))
+
+
+class _NextTokens(_Tokens):
+    def parts(self, batch: Any) -> list[Any]:
+        return texts.apart(_causal_inputs(self.model, batch))
+
+    def predict(self, part: Inputs) -> Prediction:
+        return Prediction.of(*_next_tokens(self.model, self._to_model(part)), declared=True)
+
+
+def reader_for(model: nn.Module, forward: Forward | None, split: bool = False) -> Reader:
+    kind = Reader
+    if forward is causal_lm:
+        kind = _NextTokens
+    elif forward is None:
+        base = model.get_base_model() if hasattr(model, "peft_type") else model  # type: ignore[operator]
+        unshifted = any(each.__name__.endswith(_UNSHIFTED) for each in type(base).__mro__)
+        kind = _Tokens if unshifted else _EncoderDecoder if _has_an_encoder(model) else _Plain
+    return kind(model, forward, split)
 
 
 def causal_lm(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
-    """A `forward` for next-token prediction, with padding on either side.
+    """A `forward` for next-token prediction. It returns a row for each text.
 
     `batch` is a tensor of token ids, or a mapping with `input_ids` and optionally `attention_mask`
-    and `labels` (unshifted, as Hugging Face has them).
+    and `labels` (unshifted, as Hugging Face has them). Rows may be padded on either side, or pack
+    several texts.
     """
-    _refuse_encoder_decoder(model)
+    (inputs,) = texts.apart(_causal_inputs(model, batch), in_one=True)
+    return _next_tokens(model, _mover(model)(inputs))
+
+
+def _causal_inputs(model: nn.Module, batch: Any) -> Inputs:
+    if _has_an_encoder(model):
+        raise ValueError("lk.causal_lm is not for encoder-decoder models; pass no forward")
     if isinstance(batch, tuple | list) and len(batch) == 1:
         (batch,) = batch
     if not isinstance(batch, Tensor | Mapping):
         raise TypeError("lk.causal_lm takes a tensor of token ids, or a mapping with input_ids")
-    inputs = _to_model(model, {"input_ids": batch} if isinstance(batch, Tensor) else batch)
-    inputs.setdefault("labels", inputs["input_ids"])
-    mask = inputs.get("attention_mask")
-    if mask is not None:
-        # With all padding on the right, every model numbers the positions as for a lone sample.
-        order = (mask == 0).byte().argsort(dim=1, stable=True)
-        for key, value in inputs.items():
-            if isinstance(value, Tensor) and value.shape == mask.shape:
-                inputs[key] = value.gather(1, order)
-        inputs["labels"] = (
-            inputs["labels"].long().masked_fill(inputs["attention_mask"] == 0, IGNORED)
-        )
+    inputs = {"input_ids": batch} if isinstance(batch, Tensor) else batch
+    return {"labels": inputs["input_ids"], **inputs}
+
+
+def _next_tokens(model: nn.Module, part: Inputs) -> tuple[Tensor, Tensor]:
+    inputs = dict(part)
     ids, labels = inputs.pop("input_ids").long(), inputs.pop("labels").long()
+    targets = inputs.pop("shift_labels", nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED))
     if hasattr(getattr(model, "config", None), "use_cache"):
         inputs.setdefault("use_cache", False)
-    logits = _logits(model(ids, **inputs))
-    if logits.shape[1] > ids.shape[1]:  # prompt tuning puts tokens of its own in front
-        logits = logits[:, -ids.shape[1] :]
-    return logits, nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+    output = logits(model(ids, **inputs))
+    if output.shape[1] > ids.shape[1]:  # prompt tuning puts tokens of its own in front
+        output = output[:, -ids.shape[1] :]
+    return output, targets
 
 
-def _refuse_encoder_decoder(model: nn.Module) -> None:
-    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+def _unshifted(output: Any, labels: Tensor | None, mask: Tensor | None) -> Prediction:
+    prediction = Prediction.of(output, labels, declared=True)
+    rows = prediction.output.shape[:-1]
+    if labels is not None and labels.shape != rows:
         raise ValueError(
-            "an encoder-decoder model needs its labels as input; "
-            "pass forward=lambda model, batch: (model(**batch).logits, batch['labels'])"
+            f"labels of shape {tuple(labels.shape)} are not one for each of the {tuple(rows)} "
+            "tokens that the model predicts; pass a forward that pairs them"
         )
+    counted = prediction.counted
+    counted = prediction.output.new_ones(rows, dtype=torch.bool) if counted is None else counted
+    return prediction._replace(counted=counted if mask is None else counted & (mask != 0))
+
+
+def _has_an_encoder(model: nn.Module) -> bool:
+    return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+
+
+def _has_only_rows(inputs: Inputs) -> bool:
+    given = {k: v for k, v in inputs.items() if not isinstance(v, int | float | str | None)}
+    if not all(isinstance(value, Tensor) for value in given.values()):
+        return False
+    shared = "position_ids" in given and given["position_ids"].dim() != 2
+    return len(given) == 1 or (given.keys() <= _ROWS and not shared)
+
+
+def _common_length(tensors: list[Tensor]) -> int | None:
+    lengths = {len(tensor) if tensor.dim() else None for tensor in tensors}
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def _inputs_and_targets(batch: Any) -> tuple[Any, Tensor | None]:
+    inputs, targets = batch, None
+    if isinstance(batch, tuple | list) and not isinstance(batch, PackedSequence):
+        inputs, targets = batch[0], batch[1] if len(batch) > 1 else None
+    if isinstance(inputs, Mapping):
+        inputs = dict(inputs)
+        targets, *_ = *(inputs.pop(key) for key in ("labels", "label") if key in inputs), targets
+    return inputs, as_targets(targets)
+
+
+def _device(param: Tensor) -> torch.device:
+    """Where it is used. FSDP2 may keep the shards elsewhere."""
+    mesh = getattr(param, "device_mesh", None)
+    return param.device if mesh is None else torch.device(mesh.device_type)
+
+
+def devices(model: nn.Module) -> frozenset[torch.device]:
+    return frozenset(map(_device, model.parameters()))
+
+
+def _mover(model: nn.Module) -> Callable[[Any], Any]:
+    """Moves tensors to the model's device, and floating ones to its dtype if it has just one."""
+    first, *others = model.parameters()
+    uniform = first.is_floating_point() and all(other.dtype == first.dtype for other in others)
+    device, dtype = _device(first), first.dtype if uniform else None
+    return partial(
+        trees.mapped,
+        lambda item: item.to(device, dtype if item.data.is_floating_point() else None),
+        # A PackedSequence's own `to` keeps the lengths on the CPU.
+        is_leaf=lambda item: isinstance(item, Tensor | PackedSequence),
+    )

@@ -1,134 +1,153 @@
-"""Finds every use of every parameter in the autograd graph.
+"""The autograd graph of one batch, and what its structure proves about the samples.
 
-The graph shows what module hooks miss: functional uses, tied weights and autocast's copies.
+Dimension 0 is not always the sample: tokens are flattened, time comes first, experts see routed
+rows, and samples may even mix. So the owners of the output's rows are followed back through every
+operation, for every batch. No gradient is looked at, so nothing can pass by luck or fail by noise.
 """
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
-from . import layers
+from . import flow, private
+from .owners import Label, Owners, RowOwners, Unowned, joined
+from .private import Node, Shape
 
-Node = Any  # torch.autograd.graph.Node, whose saved values have no static types
-_COPIES = {"ToCopyBackward0", "CloneBackward0", "AliasBackward0", "AddBackward1"}
-_RESHAPES = {"ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0", "UnsqueezeBackward0"}
-
-
-def nodes(output: Tensor) -> dict[Node, list[tuple[Node, int]]]:
-    """Each node, with the nodes that consume its result and in which of their arguments."""
-    root = torch.autograd.graph.get_gradient_edge(output).node
-    consumers: dict[Node, list[tuple[Node, int]]] = {root: [(None, 0)]}
-    pending = [root]
-    while pending:
-        node = pending.pop()
-        for argument, (source, _) in enumerate(node.next_functions):
-            if source is not None:
-                if source not in consumers:
-                    pending.append(source)
-                consumers.setdefault(source, []).append((node, argument))
-    return consumers
+Consumers = dict[Node, list[tuple[Node, int]]]  # who takes a node's results, in which argument
 
 
-def is_opaque(graph: Iterable[Node]) -> bool:
-    return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in graph)
+class Graph:
+    def __init__(self, output: Tensor, hooked: bool) -> None:
+        """`hooked`: hooks were registered while it was made, and they may change any gradient."""
+        self.root = get_gradient_edge(output)
+        self.shape = tuple(output.shape)
+        self.consumers: Consumers = {self.root.node: [(None, 0)]}
+        self.sources: dict[Node, tuple[tuple[Node, int], ...]] = {}
+        self.leaves: dict[Tensor, Node] = {}
+        pending: list[Node] = [self.root.node]
+        while pending:
+            node = pending.pop()
+            if type(node).__name__ == "AccumulateGrad":
+                self.leaves[node.variable] = node
+                continue
+            self.sources[node] = node.next_functions
+            for argument, (source, _) in enumerate(self.sources[node]):
+                if source is not None:
+                    if source not in self.consumers:
+                        pending.append(source)
+                    self.consumers.setdefault(source, []).append((node, argument))
+        custom = [kind for kind in set(map(type, self.sources)) if not private.is_builtin(kind)]
+        if custom and any("NotImplemented" in node.name() for node in self.sources):
+            raise ValueError(
+                "the model calls an op that has no derivative, so gradients would be lost; if a "
+                "layer has converted itself for inference, load the model again"
+            )
+        self._builtin = not (hooked or custom)
+        # A custom function may use weights out of sight, or run a backward pass of its own.
+        self.known = not hooked and all(map(flow.is_quantized_product, custom))
+
+    @cached_property
+    def reusable(self) -> bool:
+        """Whether a second backward pass is sure to give what a first would."""
+        return self._builtin and not any(map(private.is_packed, self.sources))
+
+    def coarsest_epsilon(self) -> float:
+        dtypes = {private.dtype_of(node) for node in self.sources}
+        return max((torch.finfo(dtype).eps for dtype in dtypes if dtype), default=0.0)
 
 
-def shape_of(node: Node) -> tuple[int, ...]:
-    """Of the node's first result."""
-    return tuple(node._input_metadata[0].shape)
+class Trace:
+    """The owners of each node's results."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._sources, self._samples = graph.sources, graph.shape[0]
+        self._labels: dict[Node, dict[int, Label]] = {node: {} for node in graph.sources}
+        self._shapes: dict[tuple[Node, int], Shape] = {}
+        self.mixed = False  # samples seem to interact
+        self.surely_mixed = False
+        # Where samples are picked out one by one or by index, a label may claim elements that get
+        # no gradient. That is safe, but two such claims can clash with no interaction behind them.
+        self._rough = False
+        self.lost = False  # an operation on the samples has no rule
+        root = graph.root
+        if root.node in self._labels:
+            self._labels[root.node][root.output_nr] = Owners.along(
+                graph.shape, 0, np.arange(self._samples)
+            )
+        # Checkpointing keeps no indices. From the first node that needs some, the trace goes on
+        # during the backward pass, which recomputes them.
+        self._later: list[Node] = []
+        for node in _backward_order(graph):
+            reads = flow.reads_indices(node.__class__)
+            if self._later or (reads and self._is_owned(node) and private.is_packed(node)):
+                self._later.append(node)
+            else:
+                self._visit(node)
+
+    @contextmanager
+    def finishing(self) -> Iterator[None]:
+        """Around the first backward pass."""
+        later, self._later = self._later, []
+        with ExitStack() as hooks:
+            for node in later:
+                hooks.enter_context(node.register_prehook(partial(self._visit, node)))
+            yield
+
+    def rows(self, node: Node, rows: int) -> RowOwners | None:
+        """The owners of its first result, as so many rows, once the backward pass is there."""
+        if not isinstance(label := self._labels[node].get(0), Owners):
+            return None
+        return label.of_rows(self._shape((node, 0)), rows, self._samples)
+
+    def _is_owned(self, node: Node) -> bool:
+        return any(isinstance(label, Owners) for label in self._labels[node].values())
+
+    def _shape(self, result: tuple[Node, int]) -> Shape:
+        if (shape := self._shapes.get(result)) is None:
+            shape = self._shapes[result] = private.shape_of(*result)
+        return shape
+
+    def _visit(self, node: Node, _grads: Any = None) -> None:
+        for which, label in self._labels[node].items():
+            for argument, source in enumerate(self._sources[node]):
+                if source[0] is None:
+                    continue
+                if not isinstance(label, Owners):
+                    self._add(source, label)
+                    continue
+                result, operand = self._shape((node, which)), self._shape(source)
+                if 0 not in result and 0 not in operand:  # or no gradient goes this way
+                    self._rough |= len(label.ids) == 1 or flow.reads_indices(node.__class__)
+                    step = flow.Step(node, which, result, label, argument, operand, self._samples)
+                    self._add(source, flow.through(step))
+
+    def _add(self, result: tuple[Node, int], label: Label) -> None:
+        node, which = result
+        self.lost |= label is Unowned.LOST
+        mixed = label is Unowned.MIXED
+        if (labels := self._labels.get(node)) is not None:  # a leaf needs none
+            if which in labels:
+                label = joined(labels[which], label, self._shape(result))
+            labels[which] = label
+        if mixed or label is Unowned.MIXED:
+            self.mixed = True
+            self.surely_mixed |= not self._rough
 
 
-class Use(NamedTuple):
-    """A rule that gives a parameter's per-sample gradients from those of `node`'s result."""
-
-    node: Node
-    rows: int  # the result is this many rows, and each must belong to one sample
-    rule: layers.Rule
-    views: tuple[tuple[Any, ...], ...]  # Tensor methods, with arguments, that lead to the operand
-    shape: tuple[int, ...]  # of the result, as the model goes on to use it
-
-
-def uses_by_parameter(
-    graph: Mapping[Node, list[tuple[Node, int]]],
-) -> dict[Tensor, list[Use] | None]:
-    """For each leaf of the graph, all its uses, or None if the rules do not cover them."""
-    found: dict[Tensor, list[Use] | None] = {}
-    for node in graph:
-        if type(node).__name__ == "AccumulateGrad":
-            uses = list(_follow(graph, node, (), transposed=False))
-            covered = [use for use in uses if use is not None]
-            alike = len(covered) == len(uses) and len({use.views for use in covered}) == 1
-            found[node.variable] = covered if alike else None
-    return found
-
-
-def _follow(
-    graph: Mapping[Node, list[tuple[Node, int]]],
-    source: Node,
-    views: tuple[Any, ...],
-    transposed: bool,
-) -> Iterable[Use | None]:
-    """Walks from a parameter through whatever only rearranges it."""
-    operand = shape_of(source)
-    for node, argument in graph[source]:
-        name = type(node).__name__
-        if node is None or node._input_metadata[0].dtype.is_complex:
-            yield None
-        elif 0 in shape_of(node):
-            continue  # as for an expert that got no rows
-        elif name in _COPIES or _adds_a_constant(node, operand):
-            yield from _follow(graph, node, views, transposed)
-        elif len(operand) == 2 and _transposes(node):
-            yield from _follow(graph, node, views, not transposed)
-        elif name in _RESHAPES and not transposed and all(view[0] == "view" for view in views):
-            yield from _follow(graph, node, (("view", shape_of(node)),), transposed)
-        elif name == "SliceBackward0" and not transposed and node._saved_step == 1:
-            dim = layers.signed(node._saved_dim)
-            start = slice(layers.signed(node._saved_start or 0), None).indices(operand[dim])[0]
-            narrow = ("narrow", dim, start, shape_of(node)[dim])
-            yield from _follow(graph, node, (*views, narrow), transposed)
-        else:
-            listener = _broadcaster(graph, node) if name == "EmbeddingBackward0" else node
-            found = layers.rule_for(node, argument, operand, shape_of(listener), transposed)
-            yield found and Use(listener, *found, views, _unflattened(graph, listener))
-
-
-def _transposes(node: Node) -> bool:
-    name = type(node).__name__
-    if name == "PermuteBackward0":
-        return bool(node._saved_dims[0] % 2)
-    if name == "TransposeBackward0":
-        return bool((node._saved_dim0 + node._saved_dim1) % 2)
-    return name == "TBackward0"
-
-
-def _unflattened(graph: Mapping[Node, list[tuple[Node, int]]], node: Node) -> tuple[int, ...]:
-    consumer, _ = graph[node][0]
-    flattened = len(shape_of(node)) == 2 and type(consumer).__name__ in _RESHAPES
-    return shape_of(consumer if flattened else node)
-
-
-def _adds_a_constant(node: Node, operand: tuple[int, ...]) -> bool:
-    """As in the `1 + weight` of some RMSNorms."""
-    return (
-        type(node).__name__ == "AddBackward0"
-        and node._saved_alpha == 1
-        and shape_of(node) == operand
-        and any(source is None for source, _ in node.next_functions)
-    )
-
-
-def _broadcaster(graph: Mapping[Node, list[tuple[Node, int]]], embedding: Node) -> Node:
-    """Position embeddings are looked up once for all samples, and their gradient arrives summed.
-    It is still separate at the addition that spreads them over the batch."""
-    node = embedding
-    while len(graph[node]) == 1:
-        ((node, _),) = graph[node]
-        name = type(node).__name__
-        if name == "AddBackward0" and node._saved_alpha == 1:
-            return node if shape_of(node)[-1] == shape_of(embedding)[-1] else embedding
-        if name not in _COPIES:
-            break
-    return embedding
+def _backward_order(graph: Graph) -> Iterator[Node]:
+    """Each operation after all its consumers."""
+    waiting = {node: len(graph.consumers[node]) for node in graph.sources}
+    ready = [graph.root.node] if waiting else []
+    while ready:
+        yield (node := ready.pop())
+        for source, _ in graph.sources[node]:
+            if source in waiting:
+                waiting[source] -= 1
+                if not waiting[source]:
+                    ready.append(source)

@@ -1,27 +1,37 @@
 """SCP: the mean over directions of the squared gradient of the data set's mean output."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain
+from math import prod
+from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import forwards, graph, loop
-from .survey import Batch, Survey, masked, surveying
+from .. import shards
+from .batches import Batch, Cotangents, passes
+from .forwards import Forward
+from .predictions import Prediction, masked
+from .runs import Run
+from .session import Session, measuring
+from .spool import Spool
+from .weights import Sums, zeros
 
 # The square is taken of a sum over all the data, so each direction in flight holds one gradient.
-# These bytes decide how many share a pass: few if the data can be read again, and else all.
-PASS_BYTES, ONE_PASS_BYTES = 8 << 20, 1 << 30
+# As many share a pass as fit in these bytes.
+PASS_BYTES = 8 << 20
+SPOOL_BYTES = 64 << 20  # of batches are kept in memory for the next pass, and more go to disk
 
 
 def scp(
     model: nn.Module,
     batches: Iterable[Any],
     *,
-    forward: forwards.Forward | None = None,
+    forward: Forward | None = None,
     slices: int = 100,
+    split: bool = False,
     max_samples: int | None = None,
     generator: torch.Generator | None = None,
     group: Any = None,
@@ -34,97 +44,80 @@ def scp(
     """
     if slices < 1:
         raise ValueError(f"slices must be at least 1, not {slices}")
-    with surveying(model, group) as survey:
-        read = partial(survey.batches, batches, forward or forwards.default, max_samples, "SCP")
-        shufflers = {source: source.get_state() for source in _shufflers(batches)}
-        stream = read()
-        peeked = [batch for batch in [next(stream, None)] if batch]
-        outputs = survey.replicas.count(_rows(peeked[0]).shape[-1] if peeked else 0, "MAX")
-        survey.total(outputs)
-        directions = _directions(outputs, slices, generator, survey)
-
-        importances = survey.zeros()
+    with (
+        measuring(model, forward, split, group) as session,
+        SpooledTemporaryFile(SPOOL_BYTES) as file,
+    ):
+        rounds = session.rounds(batches, max_samples, "SCP")
+        first = next(rounds)
+        outputs = max(session.ranks.each(_outputs(first.prediction) if first else 0))
+        directions = _directions(outputs, slices, generator, session)
+        importances = {param: zeros(shards.local(param)) for param in session.weights.params}
+        # Under FSDP2 all ranks scatter into one set of sums.
+        sharded = any(map(shards.is_sharded, importances))
         size = sum(total.nbytes for total in importances.values())
-        one_shot = isinstance(batches, Iterator)
-        together = max((ONE_PASS_BYTES if one_shot else PASS_BYTES) // size, 1)
-        if one_shot and together < len(directions):
-            raise ValueError(
-                "scp needs several passes over batches for a model of this size, and an iterator "
-                "gives one; pass a list or a DataLoader"
-            )
-        first, *others = directions.split(together)
-        _add_pass(importances, first, chain(_drain(peeked), stream), survey)
-        for chosen in others:
-            with torch.random.fork_rng(devices=[]):
-                for source, state in shufflers.items():  # so a loader picks the same samples again
-                    source.set_state(state)
-                _add_pass(importances, chosen, read(), survey)
-        return survey.named({p: total.div_(len(directions)) for p, total in importances.items()})
+        groups = directions.split(1 if sharded else max(PASS_BYTES // size, 1))
+
+        spool = Spool(None if isinstance(batches, list | tuple) else file)
+        stream: Iterable[Batch] = filter(None, chain([first], rounds))
+        for index, chosen in enumerate(groups):
+            if len(groups) > 1:
+                stream = spool.again() if index else spool.keeping(stream)
+            _add_pass(importances, chosen, stream, session)
+        return session.named({p: total.div_(len(directions)) for p, total in importances.items()})
 
 
-def _shufflers(batches: Any) -> list[torch.Generator]:
-    own = (
-        getattr(owner, "generator", None) for owner in (batches, getattr(batches, "sampler", None))
-    )
-    return [torch.default_generator, *(g for g in own if isinstance(g, torch.Generator))]
-
-
-def _drain(items: list[Batch]) -> Iterator[Batch]:
-    while items:
-        yield items.pop()
-
-
-def _rows(batch: Batch) -> Tensor:
-    """The output with the numbers that make up `phi` along its last dimension."""
-    output = batch.result.output
-    return output.reshape(len(output), -1) if batch.result.counted is None else output
+def _outputs(prediction: Prediction) -> int:
+    """The length of `phi`."""
+    shape = prediction.output.shape
+    return prod(shape[1:]) if prediction.counted is None else shape[-1]
 
 
 def _directions(
-    outputs: int, slices: int, generator: torch.Generator | None, survey: Survey
+    outputs: int, slices: int, generator: torch.Generator | None, session: Session
 ) -> Tensor:
     if outputs <= slices:
-        return torch.eye(outputs, dtype=torch.float64, device=survey.replicas.device)
+        return torch.eye(outputs, dtype=torch.float64)
     source = generator.device if generator else "cpu"
     drawn = torch.randn(slices, outputs, generator=generator, device=source, dtype=torch.float32)
-    drawn = (drawn / drawn.norm(dim=1, keepdim=True)).to(survey.replicas.device)
-    return survey.replicas.reduce(drawn * (survey.replicas.rank == 0))  # all take the first rank's
+    drawn *= (session.ranks.rank == 0) / drawn.norm(dim=1, keepdim=True)
+    session.ranks.reduce(drawn)  # so all take the first rank's
+    return drawn
 
 
 def _add_pass(
-    importances: dict[Tensor, Tensor], directions: Tensor, stream: Iterable[Batch], survey: Survey
+    importances: dict[Tensor, Tensor], directions: Tensor, stream: Iterable[Batch], session: Session
 ) -> None:
-    sums = [
-        {
-            p: torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32))
-            for p in importances
-        }
-        for _ in directions
-    ]
-    count = 0
+    sums = [session.weights.sums(signed=True) for _ in directions]
+    positions = 0
     for batch in stream:
-        rows = _rows(batch)
-        if rows.shape[-1] != directions.shape[1]:
-            raise ValueError(
-                "the size of the output changes between batches; for sequences, pass a forward "
-                "that returns (output, targets) with a target for each position"
-            )
-        weights = masked(rows.new_ones(*rows.shape[:-1], 1), batch.taken)
-        count += int(weights.count_nonzero())
-        opaque = graph.is_opaque(graph.nodes(rows))
-        for index, (direction, own) in enumerate(zip(directions, sums, strict=True)):
-            for param, total in own.items():
-                param.grad = total if total.dtype == param.dtype else None  # adds in place
-            keep = index + 1 < len(sums)
-            loop.backward(rows, weights * direction.to(rows), list(own), opaque, keep)
-            for param, total in own.items():
-                if param.grad is not None and param.grad is not total:
-                    total += param.grad
-                param.grad = None
-        del batch, rows
-    count = survey.total(count)
+        positions += sum(batch.positions[n] for n in batch.members)
+        for make in [batch.whole] if batch.together else batch.apart():
+            _add_gradients(sums, directions, make, session.weights.params)
+    positions = sum(session.ranks.each(positions))
     for own in sums:
-        for param, total in own.items():
-            mean = survey.replicas.reduce(total).div_(count)
+        for param, total in own.over_ranks().items():
+            mean = total.div_(positions)
             mean = mean.abs() if mean.is_complex() else mean
             importances[param].addcmul_(mean, mean)
+
+
+def _add_gradients(
+    sums: list[Sums], directions: Tensor, make: Callable[[], Run], params: list[Tensor]
+) -> None:
+    first = make()
+    if _outputs(first.prediction) != directions.shape[1]:
+        raise ValueError(
+            "the size of the output changes between batches; for sequences, pass a forward that "
+            "returns (output, targets) with a target for each position"
+        )
+    output, taken = first.scratch, first.taken
+    rows = output.view(-1, directions.shape[1])
+    each = (masked(rows.copy_(direction).view_as(output), taken) for direction in directions)
+    steps = passes(first, make, Cotangents(len(directions), each))
+    for own, (run, cotangent, keep) in zip(sums, steps, strict=False):
+        run.gradients(cotangent, params, partial(_add, own), keep, linear=True)
+
+
+def _add(sums: Sums, param: Tensor, grad: Tensor) -> None:
+    sums[param].add_(grad)

@@ -1,0 +1,187 @@
+"""A batch, and the evidence that decides whether its samples may be run together."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from . import witness
+from .predictions import Prediction, masked
+from .runs import Run, Runner
+from .state import Randomness
+from .witness import Sketch
+
+
+class Cotangents(NamedTuple):
+    """What to send back through the output, in a backward pass each."""
+
+    passes: int
+    each: Iterable[Tensor]
+    weight: float = 1.0  # of the result, in the sum
+
+
+Objective = Callable[[Run], Cotangents]
+
+
+class History:
+    """What the batches so far have shown. It can only take a batch off the fast path, or spare
+    an attempt that gave no evidence."""
+
+    def __init__(self) -> None:
+        self.batches = 0
+        self.samples_met = False
+        self.uncuttable = False
+
+    def witnesses(self, size: int) -> list[int]:
+        """At first two, as one could be just the sample that the others are scaled by."""
+        self.batches += 1
+        last = (-self.batches) % size
+        return [] if size < 2 else [0, last] if self.batches == 1 else [last]
+
+
+class Batch:
+    """Making one runs the model on it."""
+
+    def __init__(
+        self, runner: Runner, part: Any, history: History, devices: frozenset[torch.device]
+    ) -> None:
+        self.part, self._runner, self._history = part, runner, history
+        self._randomness = Randomness(devices)
+        size = runner.reader.size(part)
+        chosen = history.witnesses(size) if size else []
+        alone = [witness.alone(runner, runner.reader.sample(part, n)) for n in chosen]
+        self._randomness.restore()
+        self._first: Run | None = runner.run(part)
+        self._latest: Run | None = (run := self._first)
+        self.size = len(run.prediction.output)
+        self._counted = run.prediction.counted
+        # How many positions count in each sample.
+        self.positions: list[int] = [1] * self.size
+        if self._counted is not None and self.size:
+            self.positions = self._counted.reshape(self.size, -1).sum(1).tolist()
+        self.members = [n for n, positions in enumerate(self.positions) if positions]
+
+        chosen = chosen if size == self.size else history.witnesses(self.size) if self.size else []
+        self._seen = {n: Sketch.of(run.prediction, n) for n in chosen}
+        pairs = list(zip(alone, self._seen.values(), strict=False))
+        self._split = size == self.size and all(a is not None and a.fits(b) for a, b in pairs)
+        self._epsilon = _epsilon(run)
+        self.together = self.size == 1
+        if self.size > 1 and run.graph:
+            if run.trace.surely_mixed and not self._split:
+                self._refuse()
+            if self._split and not all(a and a.equals(b, self._epsilon) for a, b in pairs):
+                history.samples_met = True
+            met = run.trace.mixed or (self._split and history.samples_met)
+            self.together = run.graph.known and not met
+
+    @property
+    def prediction(self) -> Prediction:
+        """Until the first run is taken."""
+        assert self._first is not None
+        return self._first.prediction
+
+    @property
+    def traced(self) -> bool:
+        """Whether the samples may be run together, and can be followed through every operation."""
+        run = self._first
+        return self.together and run is not None and run.graph is not None and not run.trace.lost
+
+    def whole(self) -> Run:
+        """A run of all its samples, on which no backward pass has been made."""
+        return self._whole(self.members)
+
+    def apart(self) -> Iterator[Callable[[], Run]]:
+        """For each sample, what makes a run of it: alone if it can be, and else in the batch."""
+        alone = self._split and self.size > 1
+        return (
+            partial(self._alone, n) if alone else partial(self._whole, [n]) for n in self.members
+        )
+
+    def close(self) -> None:
+        """Frees the last run. An opaque batch has its witnesses now: its size was unknown before
+        its first run, and no forward pass may come between that and its backward pass."""
+        self._release()
+        seen, self._seen = self._seen, {}
+        if self._split or self._history.uncuttable or not self.members:
+            return
+        for n, sketch in seen.items():
+            with self._randomness.replayed():
+                verdict = witness.contradicts(
+                    self._runner, self.part, self.size, n, sketch, self._epsilon
+                )
+            if verdict and not self._is_random(n, sketch):
+                self._refuse()
+            if verdict is not False:
+                self._history.uncuttable = True
+                return
+
+    def _is_random(self, sample: int, seen: Sketch) -> bool:
+        """The generators have moved on since it was `seen`, if the model draws from them."""
+        with torch.no_grad():
+            again = Sketch.of(self._runner.predict(self.part), sample)
+        return not again.equals(seen, self._epsilon)
+
+    def _release(self) -> None:
+        """Two graphs are never alive at once."""
+        if self._latest is not None:
+            self._latest.close()
+        self._first = self._latest = None
+
+    def _rerun(self, part: Any) -> Run:
+        self._release()
+        with self._randomness.replayed():
+            self._latest = self._runner.run(part)
+        return self._latest
+
+    def _whole(self, members: Sequence[int]) -> Run:
+        run, self._first = self._first or self._rerun(self.part), None
+        taken = self._counted
+        if len(members) < self.size:
+            chosen = torch.zeros(self.size, dtype=torch.bool, device=run.prediction.output.device)
+            chosen[members] = True
+            taken = chosen if taken is None else masked(taken.clone(), chosen)
+        run.members, run.taken = members, None if taken is None or taken.all() else taken
+        return run
+
+    def _alone(self, sample: int) -> Run:
+        run = self._rerun(self._runner.reader.sample(self.part, sample))
+        run.members, run.taken = [sample], run.prediction.counted
+        return run
+
+    def _refuse(self) -> NoReturn:
+        raise ValueError(
+            "the samples of a batch interact in the model, as under BatchNorm with no running "
+            "statistics, so their importance would depend on the batch; pass batches of one sample"
+            ", or split=True if the model can run one and each tensor of a batch has a row for each"
+        )
+
+
+def passes(
+    run: Run, again: Callable[[], Run], cotangents: Cotangents
+) -> Iterator[tuple[Run, Tensor, bool]]:
+    """Each cotangent, with a run that can take it, and whether to keep that run's graph."""
+    keep = False
+    for index, cotangent in enumerate(cotangents.each):
+        if index and not keep:
+            run = again()
+        if run.graph is None:
+            return
+        keep = index + 1 < cotangents.passes and run.graph.reusable
+        yield run, cotangent, keep
+
+
+def _epsilon(run: Run) -> float:
+    """Of the coarsest arithmetic in the run. Even float64 models take some steps in float32."""
+    output = run.prediction.output
+    dtypes = [torch.float32, output.dtype]
+    if torch.is_autocast_enabled(output.device.type):
+        dtypes.append(torch.get_autocast_dtype(output.device.type))
+    matmul = torch.backends.mkldnn.matmul if output.is_cpu else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    dtypes.append(
+        {"tf32": torch.float16, "bf16": torch.bfloat16}.get(matmul.fp32_precision, torch.float32)
+    )
+    in_graph = run.graph.coarsest_epsilon() if run.graph else 0.0
+    return max(in_graph, *(torch.finfo(dtype).eps for dtype in dtypes))

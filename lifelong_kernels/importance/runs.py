@@ -1,0 +1,154 @@
+"""One forward pass of the model, and the backward passes over it."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
+
+from . import private
+from .forwards import Reader
+from .graph import Graph, Trace
+from .predictions import Prediction
+from .private import Node
+from .state import Attributes, Contents
+from .weights import Finish, Weights, set_aside
+
+
+class Runner:
+    """Starts every forward pass from the same model, whatever the passes before it wrote."""
+
+    def __init__(self, reader: Reader, weights: Weights, contents: Contents) -> None:
+        self.reader, self.weights = reader, weights
+        self.reached: set[Tensor] = set()  # the leaves of any graph, and what got a gradient
+        self._attributes, self._contents = Attributes(reader.model), contents
+        # Watching for writes slows each op, so it ends with the first backward pass.
+        self.watch = True
+
+    def watching(self) -> AbstractContextManager[Any]:
+        return self._contents.watching() if self.watch else nullcontext()
+
+    def predict(self, part: Any, prepare: Callable[[nn.Module], Any] | None = None) -> Prediction:
+        self._attributes.restore()
+        self._contents.restore()
+        torch.clear_autocast_cache()  # a weight that was cast under no_grad would have no graph
+        with self.watching(), self.weights.forward():
+            if prepare:
+                prepare(self.reader.model)
+            return self.reader.predict(part)
+
+    def run(self, part: Any, prepare: Callable[[nn.Module], Any] | None = None) -> "Run":
+        first_hook = private.hooks_so_far()
+        prediction = self.predict(part, prepare)
+        hooks = set(range(first_hook, private.hooks_so_far()))
+        for module in self.reader.model.modules() if hooks else ():
+            hooks -= {*module._forward_pre_hooks, *module._forward_hooks}
+        return Run(self, prediction, hooked=bool(hooks))
+
+
+class Run:
+    def __init__(self, runner: Runner, prediction: Prediction, hooked: bool) -> None:
+        self._runner, output = runner, prediction.output
+        self.graph = Graph(output, hooked) if output.requires_grad else None
+        self.prediction = prediction._replace(output=output.detach())
+        self.members: Sequence[int] = ()  # the samples of the batch that it stands for
+        self.taken: Tensor | None = None  # False for the positions that do not count; None if none
+        self._trace: Trace | None = None
+        runner.reached.update(self.graph.leaves if self.graph else ())
+
+    @property
+    def trace(self) -> Trace:
+        assert self.graph is not None
+        self._trace = self._trace or Trace(self.graph)
+        return self._trace
+
+    @cached_property
+    def scratch(self) -> Tensor:
+        """The output, contiguous and ours to overwrite. Logits can outweigh all else, so it is no
+        copy if nothing else refers to them."""
+        output = self.prediction.output
+        if output.is_contiguous() and private.owns_its_memory(output):
+            return output
+        return output.clone(memory_format=torch.contiguous_format)
+
+    def close(self) -> None:
+        """Frees the graph and the output."""
+        vars(self).clear()
+
+    def listen(
+        self,
+        cotangent: Tensor,
+        listeners: dict[Node, Callable[[Any], None]],
+        finish: Finish,
+        keep: bool,
+    ) -> None:
+        """Shows each node's gradient to its listener, and computes none for the weights."""
+        with self._going_back(finish) as hooks:
+            for node, listener in listeners.items():
+                hooks.enter_context(node.register_prehook(listener))
+            self._backward(cotangent, [GradientEdge(node, 0) for node in listeners], keep)
+
+    def gradients(
+        self,
+        cotangent: Tensor,
+        params: Iterable[Tensor],
+        consume: Callable[[Tensor, Tensor], None],
+        keep: bool = False,
+        linear: bool = False,
+    ) -> None:
+        """Gives `consume` each parameter with its gradient, or if `linear` with each term of it."""
+        assert self.graph is not None
+        graph, weights, wanted = self.graph, self._runner.weights, set(params)
+
+        @torch.no_grad()
+        def finish(complete: Iterable[Tensor]) -> None:
+            for param in complete:
+                if (grad := weights.take_gradient(param)) is not None and param in wanted:
+                    self._runner.reached.add(weights.leaves[param][0])
+                    consume(param, grad)
+
+        leaves = [leaf for param in wanted for leaf in weights.leaves[param]]
+        with self._going_back(finish) as undo:
+            for param in wanted if linear else ():
+                hook = weights.leaves[param][0].register_post_accumulate_grad_hook
+                undo.enter_context(hook(lambda _, param=param: finish([param])))
+            if not graph.known:
+                # Reentrant checkpointing allows no partial pass, so strangers get gradients too.
+                ours = {leaf for own in weights.leaves.values() for leaf in own}
+                for stranger in graph.leaves.keys() - ours:
+                    set_aside(stranger, undo)
+            _guard_batch_norms(graph, undo)
+            self._backward(cotangent, leaves if graph.known else None, keep)
+
+    @contextmanager
+    def _going_back(self, finish: Finish) -> Iterator[ExitStack]:
+        """Hooks run in this order: weights are gathered, owners traced, and the caller's last."""
+        assert self.graph is not None
+        with self._runner.weights.backward(self.graph.sources, finish), ExitStack() as undo:
+            if self._trace:
+                undo.enter_context(self._trace.finishing())
+            yield undo
+
+    def _backward(self, cotangent: Tensor, inputs: Sequence[Any] | None, keep: bool) -> None:
+        assert self.graph is not None
+        with torch.autocast(cotangent.device.type, enabled=False), self._runner.watching():
+            torch.autograd.backward([self.graph.root], [cotangent], keep, inputs=inputs)
+        self._runner.watch = False
+
+
+def _guard_batch_norms(graph: Graph, undo: ExitStack) -> None:
+    """In InstanceNorm on one sample, torch's CPU kernel misreads a channels_last gradient."""
+
+    def contiguous(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+        grad, *others = grads
+        return (
+            grad.flatten().view(grad.shape) if grad is not None and grad.is_cpu else grad,
+            *others,
+        )
+
+    for node in graph.sources:
+        if type(node).__name__ == "NativeBatchNormBackward0":
+            undo.enter_context(node.register_prehook(contiguous))

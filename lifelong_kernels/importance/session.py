@@ -1,0 +1,151 @@
+"""What every estimator does around its own work: the model's state, the batches and the ranks."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from .. import shards
+from . import forwards
+from .batches import Batch, History
+from .ranks import OtherRankError, Ranks, deal
+from .runs import Runner
+from .sharded import ShardedWeights
+from .state import Contents, Randomness, evaluating
+from .weights import Weights
+
+
+class Session:
+    """A model that is ready to be measured."""
+
+    def __init__(self, runner: Runner, ranks: Ranks) -> None:
+        self.weights, self.ranks = runner.weights, ranks
+        self.samples = 0  # that have counted, over all ranks
+        self._runner = runner
+        self._devices = forwards.devices(runner.reader.model)
+        self._last_part: list[Any] = []
+
+    def rounds(
+        self, batches: Iterable[Any], max_samples: int | None, label: str
+    ) -> Iterator[Batch | None]:
+        """One pass over the data. All ranks make the same number of rounds: a rank with no sample
+        in one gets None."""
+        if isinstance(batches, Tensor | Mapping):
+            raise TypeError(
+                "batches must be an iterable of batches; for a single one, pass [batch]"
+            )
+        if max_samples is not None and max_samples < 1:
+            raise ValueError(f"max_samples must be at least 1, not {max_samples}")
+        limit = sys.maxsize if max_samples is None else max_samples
+        quiet = True if self.ranks.rank else None  # None: unless there is a terminal
+        own = self._own(tqdm(batches, label, leave=False, disable=quiet))
+        while self.samples < limit:
+            batch = next(own, None)
+            shares = deal(self.ranks.each(len(batch.members) if batch else 0), limit - self.samples)
+            if not any(shares):
+                break
+            self.samples += sum(shares)
+            if batch:
+                del batch.members[shares[self.ranks.rank] :]
+            yield batch if batch and batch.members else None
+            if batch:
+                batch.close()
+        if not self.samples:
+            raise ValueError(
+                "batches has no sample that counts; is it empty, or a used-up iterator?"
+            )
+
+    def _own(self, batches: Iterable[Any]) -> Iterator[Batch]:
+        history = History()
+        for data in batches:
+            for part in self._runner.reader.parts(data):
+                batch = Batch(self._runner, part, history, self._devices)
+                if batch.members:
+                    self._last_part = [part]
+                    yield batch
+                else:
+                    batch.close()
+
+    def named(self, parts: Mapping[Tensor, Tensor]) -> dict[str, Tensor]:
+        """The result, from this rank's part of each importance."""
+        self._check_the_absent()
+        for name, param in self.weights.named.items():
+            if parts[param].numel() and not parts[param].max().isfinite():
+                raise ValueError(
+                    f"the importance of {name!r} is not finite: a gradient was NaN or inf"
+                )
+        return {name: shards.sharded_like(parts[p], p) for name, p in self.weights.named.items()}
+
+    def _reached(self) -> list[bool]:
+        """For each parameter, whether any graph on any rank has had it."""
+        leaves = map(self.weights.leaves.get, self.weights.params)
+        reached = torch.tensor(
+            [not self._runner.reached.isdisjoint(own or ()) for own in leaves]
+        ).int()
+        self.ranks.reduce(reached, how="MAX")
+        return reached.bool().tolist()
+
+    def _check_the_absent(self) -> None:
+        """Zero is right for a weight that these outputs never depend on, such as another task's
+        head, and wrong for one that only training mode brings in."""
+        measured = self._reached()
+        if all(measured):
+            return
+        absent = [
+            name for name, found in zip(self.weights.named, measured, strict=True) if not found
+        ]
+        try:
+            for part in self._last_part:
+                self._run_as_in_training(part)
+        except OtherRankError:
+            raise
+        except Exception as error:
+            raise ValueError(
+                f"the output does not depend on {absent[0]!r}, and the model failed in training "
+                "mode, where it might; freeze the weights that have no part in this task"
+            ) from error
+        trains = dict(zip(self.weights.named, self._reached(), strict=True))
+        if hidden := [name for name in absent if trains[name]]:
+            raise ValueError(
+                f"{hidden[0]!r} and {len(hidden) - 1} more affect the output in training mode only,"
+                " so their importance cannot be measured; if an adapter has merged itself, call "
+                "model.train() first, and else freeze them for this call"
+            )
+        if not any(measured):
+            raise ValueError("the output does not depend on any trainable parameter")
+
+    def _run_as_in_training(self, part: Any) -> None:
+        self._runner.watch = True
+        with Randomness(self._devices).replayed():
+            run = self._runner.run(part, prepare=_train)
+            if run.graph and not run.graph.known:
+                run.gradients(run.scratch.zero_(), self.weights.params, lambda *_: None)
+
+
+def _train(model: nn.Module) -> None:
+    model.train()
+    for module in model.modules():
+        # Noise could route rows to an idle expert, and BatchNorm refuses a batch of one.
+        if isinstance(module, nn.Dropout) or hasattr(module, "running_mean"):
+            module.training = False
+
+
+@contextmanager
+def measuring(
+    model: nn.Module, forward: forwards.Forward | None, split: bool, group: Any
+) -> Iterator[Session]:
+    shards.reshard(model)
+    if not any(param.requires_grad for param in model.parameters()):
+        raise ValueError("the model has no trainable parameter")
+    ranks = Ranks(model, group)
+    with ranks.together(), evaluating(model), ExitStack() as undo:
+        kind = ShardedWeights if shards.fsdp_modules(model) else Weights
+        weights = kind(model, ranks, undo)
+        contents = Contents(model)
+        undo.callback(contents.restore)
+        reader = forwards.reader_for(shards.unwrap(model), forward, split)
+        yield Session(Runner(reader, weights, contents), ranks)

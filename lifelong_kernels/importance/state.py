@@ -1,0 +1,213 @@
+"""A model made ready to be measured, and put back as it was, even after an exception."""
+
+import sys
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from operator import is_
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from . import private
+
+_CONTAINERS = {dict, OrderedDict, defaultdict, list, set}
+_SMALL_BYTES = 1 << 18
+
+
+class Attributes:
+    """Each module's class and attributes, and one level further: the items of a container, and the
+    attributes of a weight or of another object, such as a quantizer's state."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._classes = [(module, type(module)) for module in model.modules()]
+        owners: list[Any] = [*model.modules(), *model.parameters()]
+        items = [item for owner in owners for item in vars(owner).values()]
+        owners += [item for item in items if not (callable(item) or isinstance(item, ModuleType))]
+        found = [*(getattr(owner, "__dict__", None) for owner in owners), *items]
+        containers = {id(each): each for each in found if type(each) in _CONTAINERS}.values()
+        self._filled = [(each, each.copy()) for each in containers if each]
+        self._empty = [each for each in containers if not each]
+
+    def restore(self) -> None:
+        for module, kind in self._classes:
+            if type(module) is not kind:  # a lazy module changes its class on its first call
+                module.__class__ = kind
+        for container in filter(None, self._empty):
+            container.clear()
+        for container, items in self._filled:
+            if not _holds_the_same(container, items):
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(items)
+
+
+def _holds_the_same(a: Any, b: Any) -> bool:
+    same = len(a) == len(b) and all(map(is_, a, b))
+    return same and (not isinstance(a, dict) or all(map(is_, a.values(), b.values())))
+
+
+class Contents:
+    """The values of the model's tensors.
+
+    Small buffers are copied at once. A copy of the weights would not fit, so those are copied just
+    before an op writes to them, while `watching`.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        weights: list[Any] = list(model.parameters())
+        attributes = (item for module in model.modules() for item in vars(module).values())
+        others = [*model.buffers(), *attributes]
+        weights, others = (list(filter(_is_plain, each)) for each in (weights, others))
+        self._tensors = [(tensor, tensor.detach()) for tensor in (*weights, *others)]
+        self._unsaved = {id(storage := t.untyped_storage()): storage for t, _ in self._tensors}
+        self._saved: list[tuple[Tensor, Tensor]] = []
+        for tensor in others:
+            if tensor.untyped_storage().nbytes() <= _SMALL_BYTES:
+                self._save(tensor)
+
+    def watching(self) -> AbstractContextManager[Any]:
+        return private.watching_writes(self._save)
+
+    def _save(self, tensor: Tensor) -> None:
+        if not _is_plain(tensor):
+            return
+        if (storage := self._unsaved.pop(id(tensor.untyped_storage()), None)) is not None:
+            memory = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+            self._saved.append((memory, memory.clone()))
+
+    def restore(self) -> None:
+        for tensor, original in self._tensors:
+            if not tensor.is_set_to(original):
+                tensor.data = original
+        for memory, values in self._saved:
+            # Host memory may be a read-only mapping. On a device, comparing would make us wait.
+            if not (memory.is_cpu and memory.equal(values)):
+                memory.copy_(values)
+
+
+def _is_plain(item: Any) -> bool:
+    """Whether it is a tensor whose values lie in its own storage."""
+    return (
+        isinstance(item, Tensor)
+        and not is_lazy(item)
+        and type(item).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and item.layout == torch.strided
+        and not (item.is_meta or item.is_quantized)
+    )
+
+
+class Randomness:
+    """The state of the default generators: the CPU's, and those of the given devices."""
+
+    def __init__(self, devices: frozenset[torch.device]) -> None:
+        self._cpu = torch.get_rng_state()
+        self._others = {
+            device: torch.get_device_module(device).get_rng_state(device)
+            for device in devices
+            if device.type not in ("cpu", "meta")
+        }
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._cpu)
+        for device, state in self._others.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+    @contextmanager
+    def replayed(self) -> Iterator[None]:
+        """The same numbers are drawn again, and afterwards it is as if none had been."""
+        now = Randomness(frozenset(self._others))
+        self.restore()
+        try:
+            yield
+        finally:
+            now.restore()
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Dropout is off and statistics are held, but the model takes the paths that training takes.
+
+    Whatever is done to the modules' attributes meanwhile is undone.
+    """
+    with ExitStack() as undo:
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.enable_grad())
+        undo.enter_context(_exact_convolutions())
+        if "torch._dynamo" in sys.modules:  # a compiled graph would hide its layers
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        # The fused inference path of nn.Transformer skips adapters, and has no backward pass.
+        undo.callback(
+            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
+        )
+        torch.backends.mha.set_fastpath_enabled(False)
+        undo.callback(Attributes(model).restore)
+        checkpointed = [_keep_checkpointing(module) for module in model.modules()]
+        for name, module in model.named_modules():
+            undo.callback(setattr, module, "training", module.training)  # TorchScript's is no item
+            # Not eval(), which some LoRA layers take as the cue to merge their weights.
+            module.training = _needs_training_mode(module)
+            if isinstance(module, nn.RNNBase):
+                module.dropout = 0.0
+            if any(map(is_lazy, (*module._parameters.values(), *module._buffers.values()))):
+                module.register_forward_pre_hook(partial(_refuse_lazy, name), prepend=True)
+            config = vars(module).get("config")
+            if any(checkpointed) and getattr(config, "use_cache", False):
+                undo.callback(setattr, config, "use_cache", config.use_cache)
+                config.use_cache = False  # or a recomputed layer adds to the cache again
+        yield
+
+
+def _needs_training_mode(module: nn.Module) -> bool:
+    """Outside it, cuDNN's recurrent layers and bitsandbytes' may have no backward pass."""
+    packages = {kind.__module__.partition(".")[0] for kind in type(module).__mro__}
+    return isinstance(module, nn.RNNBase) or "bitsandbytes" in packages
+
+
+def _refuse_lazy(name: str, *_: Any) -> NoReturn:
+    raise ValueError(f"the lazy module {name!r} has no weights yet; run the model once first")
+
+
+def _keep_checkpointing(module: Any) -> bool:
+    """Hugging Face's layers checkpoint only in training mode, which also has dropout."""
+    is_layer = any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__)
+    if not (is_layer and module.gradient_checkpointing):
+        return False
+    forward, checkpoint = module.forward, module._gradient_checkpointing_func
+    if getattr(checkpoint, "keywords", {}).get("use_reentrant"):
+        checkpoint = partial(checkpoint, use_reentrant=False)  # which leaves the graph in view
+    module.gradient_checkpointing = False
+    module.forward = partial(_checkpointed, checkpoint, forward)
+    return True
+
+
+def _checkpointed(
+    checkpoint: Callable[..., Any], forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    if kwargs.get("use_cache") or not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args)
+
+
+@contextmanager
+def _exact_convolutions() -> Iterator[None]:
+    """By default cuDNN rounds float32 to the 10 bits of TF32. torch has two interfaces to that,
+    and raises when the older is read unless they agree, so both are set."""
+    cudnn: Any = torch.backends.cudnn
+    before = {op: op.fp32_precision for op in (cudnn.conv, cudnn.rnn)}
+    try:
+        allowed = cudnn.allow_tf32
+    except RuntimeError:
+        allowed = "tf32" not in before.values()  # they disagree
+    cudnn.allow_tf32 = False
+    for op in before:
+        op.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = allowed
+        for op, precision in before.items():
+            op.fp32_precision = precision
