@@ -198,7 +198,7 @@ def check_all_raise_if_one_does():
         return forward
 
     fails = dist.get_rank() == 1
-    expected = pytest.raises(OSError if fails else RuntimeError, match="broke|another rank")
+    expected = pytest.raises(OSError if fails else RuntimeError, match=r"broke|another rank")
     for wrap in (DistributedDataParallel, shard):
         model = wrap(Model())
         for method in METHODS[:3]:

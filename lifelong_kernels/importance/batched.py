@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .batches import Batch, Cotangents, Objective, passes
+from .batches import Batch
+from .cotangents import Objective
 from .factors import Factor, accumulate
 from .private import Node
 from .runs import Run
@@ -21,13 +22,15 @@ def add(
     if batch.size == 1 or not batch.traced:
         return weights.params
     run = batch.whole()
-    cotangents, left_out, plan = objective(run), None, _Plan(run, weights)
-    for each, cotangent, keep in passes(run, batch.whole, cotangents) if plan.uses else ():
-        plan = plan if each is plan.run else _Plan(each, weights)
-        failed = _Pass(plan, sums, power, cotangents).run(cotangent, keep)
-        if left_out not in (None, failed):
-            raise RuntimeError("the model takes another path each time that it runs on a batch")
-        left_out = failed
+    plan, left_out = _Plan(run, weights), None
+    if plan.uses:
+        cotangents = objective(run)
+        for each in cotangents.aimed(run, batch.whole):
+            plan = plan if each is plan.run else _Plan(each, weights)
+            failed = _Pass(plan, sums, power, cotangents.weight).run()
+            if left_out not in (None, failed):
+                raise RuntimeError("the model takes another path each time it runs on a batch")
+            left_out = failed
     return [param for param in weights.params if param in (left_out or plan.uncovered)]
 
 
@@ -50,20 +53,20 @@ class _Plan:
 class _Pass:
     """A parameter is added once all its uses are in, and only if the rows of each had owners."""
 
-    def __init__(self, plan: _Plan, sums: Sums, power: int, cotangents: Cotangents) -> None:
-        self._plan, self._sums, self._power, self._weight = plan, sums, power, cotangents.weight
+    def __init__(self, plan: _Plan, sums: Sums, power: int, weight: float) -> None:
+        self._plan, self._sums, self._power, self._weight = plan, sums, power, weight
         self._failed = set(plan.uncovered)
         self._awaited = {param: len(uses) for param, uses in plan.uses.items()}
         self._factors: dict[Tensor, dict[tuple[View, ...], list[Factor]]] = {}
 
-    def run(self, cotangent: Tensor, keep: bool) -> set[Tensor]:
+    def run(self) -> set[Tensor]:
         """Returns the parameters that it left out."""
         at: dict[Node, list[tuple[Tensor, Use]]] = {}
         for param, uses in self._plan.uses.items():
             for use in uses:
                 at.setdefault(use.node, []).append((param, use))
         listeners = {node: partial(self._collect, own) for node, own in at.items()}
-        self._plan.run.listen(cotangent, dict(listeners), self._finish, keep)
+        self._plan.run.listen(dict(listeners), self._finish)
         return self._failed
 
     @torch.no_grad()

@@ -1,28 +1,16 @@
 """A batch, and the evidence that decides whether its samples may be run together."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
 
 from . import witness
 from .predictions import Prediction, masked
 from .runs import Run, Runner
 from .state import Randomness
 from .witness import Sketch
-
-
-class Cotangents(NamedTuple):
-    """What to send back through the output, in a backward pass each."""
-
-    passes: int
-    each: Iterable[Tensor]
-    weight: float = 1.0  # of the result, in the sum
-
-
-Objective = Callable[[Run], Cotangents]
 
 
 class History:
@@ -157,20 +145,6 @@ class Batch:
             "statistics, so their importance would depend on the batch; pass batches of one sample"
             ", or split=True if the model can run one and each tensor of a batch has a row for each"
         )
-
-
-def passes(
-    run: Run, again: Callable[[], Run], cotangents: Cotangents
-) -> Iterator[tuple[Run, Tensor, bool]]:
-    """Each cotangent, with a run that can take it, and whether to keep that run's graph."""
-    keep = False
-    for index, cotangent in enumerate(cotangents.each):
-        if index and not keep:
-            run = again()
-        if run.graph is None:
-            return
-        keep = index + 1 < cotangents.passes and run.graph.reusable
-        yield run, cotangent, keep
 
 
 def _epsilon(run: Run) -> float:

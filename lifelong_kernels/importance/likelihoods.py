@@ -7,7 +7,8 @@ from math import prod
 import torch
 from torch import Tensor
 
-from .batches import Batch, Cotangents, Objective
+from .batches import Batch
+from .cotangents import Cotangents, Objective
 from .predictions import AS_POSITIONS, Prediction, masked
 from .runs import Run
 from .texts import IGNORED
@@ -116,7 +117,7 @@ def _softmax(labels: str, draws: dict[int, Tensor], run: Run) -> Cotangents:
             chunk.copy_(y - p * y.sum(-1, keepdim=True))
         else:
             chunk.copy_(p.neg_().scatter_add_(-1, y, p.new_ones(y.shape)))
-    return Cotangents(1, [masked(logits, run.taken)])
+    return Cotangents.single(masked(logits, run.taken))
 
 
 def _true(run: Run) -> Tensor:
@@ -161,7 +162,7 @@ def _bernoulli(labels: str, draws: dict[int, Tensor], run: Run) -> Cotangents:
         y = _shares(masked(targets.clone(), known))
     else:
         y = logits > 0 if labels == "predicted" else _uniform(run, draws, logits.shape) < p
-    return Cotangents(1, [masked(logits.copy_(y.to(p) - p), known)])
+    return Cotangents.single(masked(logits.copy_(y.to(p) - p), known))
 
 
 def _limited(passes: int) -> int:

@@ -5,7 +5,8 @@ from functools import partial
 
 from torch import Tensor
 
-from .batches import Batch, Objective, passes
+from .batches import Batch
+from .cotangents import Objective
 from .factors import add_power
 from .weights import Sums
 
@@ -19,7 +20,5 @@ def add(
 
     for sample in batch.apart():
         cotangents = objective(first := sample())
-        for run, cotangent, keep in passes(first, sample, cotangents):
-            run.gradients(cotangent, params, partial(consume, cotangents.weight), keep)
-            del cotangent
-        del cotangents  # which is as large as the logits
+        for run in cotangents.aimed(first, sample):
+            run.gradients(params, partial(consume, cotangents.weight))

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from .. import shards
 from . import batched, loop
-from .batches import Batch, Cotangents, Objective
+from .batches import Batch
+from .cotangents import Cotangents, Objective
 from .forwards import Forward
 from .likelihoods import Scores
 from .predictions import masked
@@ -101,10 +102,10 @@ def _is_multi_label(model: nn.Module) -> bool:
 def _doubled(run: Run) -> Cotangents:
     output = masked(run.scratch, run.taken)
     if output.dtype != torch.float16:
-        return Cotangents(1, [output.mul_(2)])
+        return Cotangents.single(output.mul_(2))
     # The gradients of large outputs would overflow, so they go back at a size near 1.
     scale = 2.0 ** max(int(output.norm(torch.inf).frexp().exponent), 0)
-    return Cotangents(1, [output.div_(scale)], weight=2 * scale)
+    return Cotangents.single(output.div_(scale), weight=2 * scale)
 
 
 def _ones(run: Run) -> Cotangents:
@@ -113,4 +114,4 @@ def _ones(run: Run) -> Cotangents:
         raise ValueError(
             f"log_prob must give one number for each sample, not {tuple(output.shape)}"
         )
-    return Cotangents(1, [masked(output.fill_(1), run.taken)])
+    return Cotangents.single(masked(output.fill_(1), run.taken))

@@ -49,6 +49,20 @@ class Runner:
         return Run(self, prediction, hooked=bool(hooks))
 
 
+class _Seed(torch.autograd.Function):
+    """Hands the cotangent over to the backward pass, which can then free it. An argument of
+    `backward` would last to the end, and it is as large as the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, cotangents: list[Tensor]) -> Tensor:
+        ctx.cotangents = cotangents
+        return output.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor, None]:
+        return ctx.cotangents.pop(), None
+
+
 class Run:
     def __init__(self, runner: Runner, prediction: Prediction, hooked: bool) -> None:
         self._runner, output = runner, prediction.output
@@ -57,6 +71,8 @@ class Run:
         self.members: Sequence[int] = ()  # the samples of the batch that it stands for
         self.taken: Tensor | None = None  # False for the positions that do not count; None if none
         self._trace: Trace | None = None
+        self._cotangents: list[Tensor] = []
+        self._seed, self._keep = _Seed.apply(output, self._cotangents), False
         runner.reached.update(self.graph.leaves if self.graph else ())
 
     @property
@@ -74,29 +90,28 @@ class Run:
             return output
         return output.clone(memory_format=torch.contiguous_format)
 
+    def aim(self, cotangents: Iterator[Tensor], keep: bool) -> None:
+        """Frees the output, and takes the next cotangent for the next backward pass."""
+        for name in ("prediction", "scratch"):
+            vars(self).pop(name, None)
+        self._cotangents.append(next(cotangents))
+        self._keep = keep
+
     def close(self) -> None:
         """Frees the graph and the output."""
         vars(self).clear()
 
-    def listen(
-        self,
-        cotangent: Tensor,
-        listeners: dict[Node, Callable[[Any], None]],
-        finish: Finish,
-        keep: bool,
-    ) -> None:
+    def listen(self, listeners: dict[Node, Callable[[Any], None]], finish: Finish) -> None:
         """Shows each node's gradient to its listener, and computes none for the weights."""
         with self._going_back(finish) as hooks:
             for node, listener in listeners.items():
                 hooks.enter_context(node.register_prehook(listener))
-            self._backward(cotangent, [GradientEdge(node, 0) for node in listeners], keep)
+            self._backward([GradientEdge(node, 0) for node in listeners])
 
     def gradients(
         self,
-        cotangent: Tensor,
         params: Iterable[Tensor],
         consume: Callable[[Tensor, Tensor], None],
-        keep: bool = False,
         linear: bool = False,
     ) -> None:
         """Gives `consume` each parameter with its gradient, or if `linear` with each term of it."""
@@ -121,7 +136,7 @@ class Run:
                 for stranger in graph.leaves.keys() - ours:
                     set_aside(stranger, undo)
             _guard_batch_norms(graph, undo)
-            self._backward(cotangent, leaves if graph.known else None, keep)
+            self._backward(leaves if graph.known else None)
 
     @contextmanager
     def _going_back(self, finish: Finish) -> Iterator[ExitStack]:
@@ -132,10 +147,11 @@ class Run:
                 undo.enter_context(self._trace.finishing())
             yield undo
 
-    def _backward(self, cotangent: Tensor, inputs: Sequence[Any] | None, keep: bool) -> None:
-        assert self.graph is not None
-        with torch.autocast(cotangent.device.type, enabled=False), self._runner.watching():
-            torch.autograd.backward([self.graph.root], [cotangent], keep, inputs=inputs)
+    def _backward(self, inputs: Sequence[Any] | None) -> None:
+        with torch.autocast(self._seed.device.type, enabled=False), self._runner.watching():
+            torch.autograd.backward(
+                self._seed, torch.ones_like(self._seed), self._keep, inputs=inputs
+            )
         self._runner.watch = False
 
 

@@ -123,7 +123,8 @@ class Session:
         with Randomness(self._devices).replayed():
             run = self._runner.run(part, prepare=_train)
             if run.graph and not run.graph.known:
-                run.gradients(run.scratch.zero_(), self.weights.params, lambda *_: None)
+                run.aim(iter([run.scratch.zero_()]), keep=False)
+                run.gradients(self.weights.params, lambda *_: None)
 
 
 def _train(model: nn.Module) -> None:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import shards
-from .batches import Batch, Cotangents, passes
+from .batches import Batch
+from .cotangents import Cotangents
 from .forwards import Forward
 from .predictions import Prediction, masked
 from .runs import Run
@@ -111,12 +112,12 @@ def _add_gradients(
             "the size of the output changes between batches; for sequences, pass a forward that "
             "returns (output, targets) with a target for each position"
         )
-    output, taken = first.scratch, first.taken
-    rows = output.view(-1, directions.shape[1])
-    each = (masked(rows.copy_(direction).view_as(output), taken) for direction in directions)
-    steps = passes(first, make, Cotangents(len(directions), each))
-    for own, (run, cotangent, keep) in zip(sums, steps, strict=False):
-        run.gradients(cotangent, params, partial(_add, own), keep, linear=True)
+    shape, taken = first.prediction.output.shape, first.taken
+    rows = (shape.numel() // directions.shape[1], 1)
+    directions = directions.to(first.prediction.output)
+    each = (masked(direction.repeat(rows).view(shape), taken) for direction in directions)
+    for own, run in zip(sums, Cotangents(len(sums), each).aimed(first, make), strict=False):
+        run.gradients(params, partial(_add, own), linear=True)
 
 
 def _add(sums: Sums, param: Tensor, grad: Tensor) -> None:

@@ -37,9 +37,10 @@ class Sums:
         return self._parts[param]
 
     def over_ranks(self) -> dict[Tensor, Tensor]:
-        """This rank's part of each, once all ranks have finished adding."""
+        """This rank's part of each, once all ranks have finished adding. That ends the sums."""
         self._ranks.reduce(*(s for p, s in self._parts.items() if not shards.is_sharded(p)))
-        return self._parts
+        parts, self._parts = self._parts, {}
+        return parts
 
 
 class Weights:
