@@ -28,7 +28,7 @@ TORCH_2_10 = "0x020a000000000000"
 # Code for sm_X0 also runs on sm_X6, sm_X9 and so on.
 GENERATIONS = ["75", "80", "90", "100", "110", "120"]
 
-# No fused multiply-add anywhere: it is what makes all back ends agree bit for bit.
+# No fused multiply-add unless it is spelled out: it is what makes all back ends agree bit for bit.
 CXX_FLAGS = [
     *("-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wno-psabi"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
@@ -103,6 +103,7 @@ def write_build_file(path: Path, target: Path) -> None:
     if platform.machine() == "x86_64":
         for name, flags in X86_INSTRUCTION_SETS.items():
             units[f"{name}.o"] = (CSRC / "cpu/kernel.cpp", cxx + flags)
+            units[f"powers_{name}.o"] = (CSRC / "powers/kernel.cpp", [*cxx, *flags, "-mfma"])
 
     def quoted(words: list[str]) -> str:
         return ninja.escape(shlex.join(words))

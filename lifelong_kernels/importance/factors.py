@@ -1,22 +1,36 @@
 """Per-sample gradients in factored form, and the sum of their powers, a tile at a time.
 
-No tensor here is as large as samples x weights. Every factor has samples along dimension 0.
+No tensor here is as large as samples x weights. Every factor has samples along dimension 0. On the
+CPU, linear layers and convolutions go to the kernel in csrc/powers, whose tiles stay in registers.
+Everything else is plain torch.
 """
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..registry import _C
+
 # Elements in a tile: what a CPU keeps in cache between the product and the square, and what keeps
 # a GPU busy.
 _TILE = {"cpu": 1 << 20}
 _GPU_TILE = 1 << 24
+# The kernel copies whole samples. Beyond this many positions the copies outgrow the caches.
+_MAX_POSITIONS = 1 << 16
 
 
 def widen(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.itemsize < 4 else tensor
+
+
+def _has_mixed_products(tensor: Tensor) -> bool:
+    """Whether torch can multiply this 16-bit type into float32, with no wide copy."""
+    if not tensor.is_cuda or tensor.itemsize != 2:
+        return False
+    return tensor.dtype == torch.float16 or torch.cuda.get_device_capability(tensor.device)[0] >= 8
 
 
 class Outer(NamedTuple):
@@ -27,7 +41,7 @@ class Outer(NamedTuple):
 
     def tile(self, samples: slice, rows: slice, total: Tensor) -> Tensor:
         left, right = self.left[samples, :, rows].mT, self.right[samples]
-        if left.is_cuda and left.itemsize == 2:
+        if _has_mixed_products(left):
             return torch.bmm(left, right, out_dtype=torch.float32)
         return torch.bmm(widen(left), widen(right))
 
@@ -75,25 +89,28 @@ class Convolved(NamedTuple):
         return stacked.reshape(count, *total.shape)[:, rows]
 
 
-Factor = Outer | Rows | Dense | Convolved
+Product = Outer | Dense | Convolved  # can form its own tiles
+Factor = Product | Rows
 
 
 def accumulate(total: Tensor, factors: Sequence[Factor], power: int, weight: float) -> None:
     """`total += weight * sum_n |sum of the factors' gradients for sample n| ** power`"""
+    if total.numel() == 0:
+        return
     total = torch.atleast_1d(total)
     outers = [factor for factor in factors if isinstance(factor, Outer)]
     lookups = [factor for factor in factors if isinstance(factor, Rows)]
     others = [factor for factor in factors if isinstance(factor, Dense | Convolved)]
     outer, lookup = _joined(outers), _joined(lookups)
-    if not others and lookup is None and outer.left.shape[1] == 1:
-        # One row for each sample: the power of an outer product is the product of the powers.
-        rows = (t[:, 0].to(total.dtype) for t in outer)
-        left, right = map(torch.abs if power == 1 else torch.square, rows)
-        total.addmm_(left.T, right, alpha=weight)
-    elif not others and outer is None:
+    products = [outer, *others] if outer else others
+    if not products:
         _accumulate_rows(total, lookup, power, weight)
+    elif lookup is None and len(products) == 1:
+        _accumulate_one(total, products[0], power, weight)
+    elif not others:
+        _accumulate_tied(total, outer, lookup, power, weight)
     else:
-        _accumulate_tiles(total, [outer, *others] if outer else others, lookup, power, weight)
+        _accumulate_tiles(total, products, lookup, power, weight)
 
 
 def add_power(total: Tensor, grad: Tensor, power: int, weight: float) -> None:
@@ -115,6 +132,70 @@ def _power(tensor: Tensor, power: int) -> Tensor:
     return tensor.abs_() if power == 1 else tensor.mul_(tensor)
 
 
+def _accumulate_one(total: Tensor, factor: Product, power: int, weight: float) -> None:
+    if isinstance(factor, Outer) and factor.left.shape[1] == 1:
+        _accumulate_vectors(total, factor, power, weight)
+    elif isinstance(factor, Dense) or not _suits_kernel(total, factor):
+        _accumulate_tiles(total, [factor], None, power, weight)
+    else:
+        _accumulate_in_kernel(total, factor, power, weight)
+
+
+def _accumulate_vectors(total: Tensor, outer: Outer, power: int, weight: float) -> None:
+    """One row for each sample: the power of an outer product is the product of the powers."""
+    rows = (t[:, 0].to(total.dtype) for t in outer)
+    left, right = map(torch.abs if power == 1 else torch.square, rows)
+    # As one sample with many rows, whose gradient is its own absolute value.
+    if _suits_kernel(total, stacked := Outer(left[None], right[None])):
+        _accumulate_in_kernel(total, stacked, 1, weight)
+    else:
+        total.addmm_(left.T, right, alpha=weight)
+
+
+def _accumulate_tied(total: Tensor, outer: Outer, lookup: Rows, power: int, weight: float) -> None:
+    """An embedding tied to a linear layer. Rows that no sample looked up see that layer alone."""
+    rows, indices = lookup.indices.unique(return_inverse=True)
+    if 4 * len(rows) > len(total):  # too many to compute twice
+        return _accumulate_tiles(total, [outer], lookup, power, weight)
+    shared = total[rows]
+    narrowed = Outer(outer.left[:, :, rows], outer.right)
+    _accumulate_tiles(shared, [narrowed], Rows(indices, lookup.values), power, weight)
+    _accumulate_one(total, outer, power, weight)
+    total[rows] = shared
+
+
+def _suits_kernel(total: Tensor, factor: Outer | Convolved) -> bool:
+    """Whether the kernel can take this, and was measured to be faster than torch's tiles."""
+    if not total.is_cpu or total.dtype != torch.float32 or _C.instruction_set() == "baseline":
+        return False
+    if torch.float64 in (factor[0].dtype, factor[1].dtype):
+        return False
+    if isinstance(factor, Outer):
+        return factor.left.shape[1] <= _MAX_POSITIONS
+    depthwise = factor.groups > 1 and total.shape[1] == 1  # would fill one lane of a register
+    positions = max(t.shape[1] * prod(t.shape[3:]) for t in factor[:2])
+    return not depthwise and positions <= _MAX_POSITIONS
+
+
+def _accumulate_in_kernel(
+    total: Tensor, factor: Outer | Convolved, power: int, weight: float
+) -> None:
+    """The rows of a sample are one more dimension of its image, along which there is one tap."""
+    if isinstance(factor, Outer):
+        left, right = factor
+        geometry = [1], [0], [1], 1
+    else:
+        # A transposed convolution is the gradient of a plain one, so its two sides change places.
+        left, right = (factor.inputs, factor.grad) if factor.transposed else factor[:2]
+        geometry = [1, *factor.stride], [0, *factor.padding], [1, *factor.dilation], factor.groups
+    # It reads float32, and a wide copy of the whole batch could be larger than the model.
+    copied = sum(prod(t.shape[1:]) for t in (left, right) if t.dtype != torch.float32)
+    depth = max(_TILE["cpu"] // copied if copied else len(left), 1)
+    for first in range(0, len(left), depth):
+        sides = (widen(t[first : first + depth]).transpose(1, 2) for t in (left, right))
+        torch.ops.lifelong_kernels.add_powers_(total[:, :, None], *sides, *geometry, power, weight)
+
+
 def _accumulate_rows(total: Tensor, lookup: Rows, power: int, weight: float) -> None:
     """Touches only the rows that were looked up. A sample's repeats of a row are summed first."""
     samples = torch.arange(len(lookup.indices), device=total.device)[:, None]
@@ -126,7 +207,7 @@ def _accumulate_rows(total: Tensor, lookup: Rows, power: int, weight: float) -> 
 
 def _accumulate_tiles(
     total: Tensor,
-    factors: Sequence[Outer | Dense | Convolved],
+    factors: Sequence[Product],
     lookup: Rows | None,
     power: int,
     weight: float,

@@ -1,0 +1,174 @@
+// Keep library code out of this file: the linker may pick its AVX-512 copy for everyone.
+#include "kernel.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+// An array of vectors stays in registers only if every loop over it is unrolled.
+#define LK_UNROLLED _Pragma("GCC unroll 16")
+
+namespace lk::powers {
+namespace {
+
+// A tile is kRows x 2 registers, which leaves a few for the operands.
+#if defined(__AVX512F__)
+constexpr cpu::Isa kIsa = cpu::Isa::kAvx512;
+constexpr int kLanes = 16, kRows = 12;
+#elif defined(__AVX2__)
+constexpr cpu::Isa kIsa = cpu::Isa::kAvx2;
+constexpr int kLanes = 8, kRows = 6;
+#else
+constexpr cpu::Isa kIsa = cpu::Isa::kBaseline;
+constexpr int kLanes = 4, kRows = 6;
+#endif
+constexpr int kColumns = 2 * kLanes;
+constexpr int kLine = 16;  // floats in a cache line
+static_assert(kRowMultiple % kRows == 0 && kColumnMultiple % kColumns == 0);
+
+using Vector = float __attribute__((vector_size(4 * kLanes)));
+using Bits = int32_t __attribute__((vector_size(4 * kLanes)));
+
+int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+Vector load(const float* from) {
+  Vector v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+
+void store(float* to, Vector v) { __builtin_memcpy(to, &v, sizeof v); }
+
+Vector broadcast(float x) { return x - Vector{}; }  // adding zero is not free: it changes -0
+
+Vector magnitude(Vector v) { return Vector(Bits(v) & INT32_MAX); }
+
+Vector multiply_add(Vector a, Vector b, Vector c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__) && defined(__FMA__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// Copies `count` channels to panel[sample][position][kWidth], and fills the rest with zeros.
+template <int kWidth>
+void pack(const Operand from, int64_t samples, int64_t first, int count, float* panel) {
+  for (int64_t n = 0; n < samples; ++n, panel += from.positions * kWidth) {
+    const float* sample = from.data + n * from.sample_stride + first * from.channel_stride;
+    if (count < kWidth) __builtin_memset(panel, 0, from.positions * kWidth * sizeof(float));
+    if (count == kWidth && from.channel_stride == 1) {
+      for (int64_t p = 0; p < from.positions; ++p)
+        __builtin_memcpy(panel + p * kWidth, sample + from.offsets[p], kWidth * sizeof(float));
+      continue;
+    }
+    // A transposition, in stretches whose part of the panel stays in the first cache.
+    constexpr int64_t kStretch = 4 * kLine;
+    for (int64_t begin = 0; begin < from.positions; begin += kStretch) {
+      const int64_t end = least(begin + kStretch, from.positions);
+      for (int c = 0; c < count; ++c) {
+        LK_UNROLLED
+        for (int64_t p = begin; p < end; ++p)
+          panel[p * kWidth + c] = sample[c * from.channel_stride + from.offsets[p]];
+      }
+    }
+  }
+}
+
+// Each sample's gradient is formed in registers, and only its power leaves them.
+template <int kHeight, int kVectors>
+void sum_powers(const Block& block, const Tap tap, const float* rows, const float* columns,
+                Vector (&sums)[kHeight][kVectors]) {
+  constexpr int kWidth = kVectors * kLanes;
+  const int64_t left_step = block.left.step * kHeight, right_step = block.right.step * kWidth;
+  for (int64_t n = 0; n < block.samples; ++n) {
+    Vector grad[kHeight][kVectors] = {};
+    for (const Run* run = tap.begin; run != tap.end; ++run) {
+      const float* left = rows + (n * block.left.positions + run->left) * kHeight;
+      const float* right = columns + (n * block.right.positions + run->right) * kWidth;
+      for (int64_t p = 0; p < tap.length; ++p) {
+        LK_UNROLLED
+        for (int i = 0; i < kHeight; ++i) {
+          LK_UNROLLED
+          for (int j = 0; j < kVectors; ++j) {
+            grad[i][j] = multiply_add(broadcast(left[p * left_step + i]),
+                                      load(right + p * right_step + j * kLanes), grad[i][j]);
+          }
+        }
+      }
+    }
+    const bool squares = block.squares;
+    LK_UNROLLED
+    for (int i = 0; i < kHeight; ++i) {
+      LK_UNROLLED
+      for (int j = 0; j < kVectors; ++j) {
+        const Vector g = grad[i][j];
+        sums[i][j] = squares ? multiply_add(g, g, sums[i][j]) : sums[i][j] + magnitude(g);
+      }
+    }
+  }
+}
+
+// `total` is the tile's corner, and only `count` of its columns exist.
+template <int kHeight, int kVectors>
+void add_tile(const Block& block, const float* rows, const float* columns, float* total,
+              int count) {
+  const int64_t down = block.left.total_stride, across = block.right.total_stride;
+  const float weight = block.weight;
+  for (const Tap* tap = block.taps; tap != block.taps_end; ++tap) {
+    float* corner = total + tap->offset;
+    for (int i = 0; i < kHeight; ++i) {
+      __builtin_prefetch(corner + i * down);
+      __builtin_prefetch(corner + i * down + (count - 1) * across);
+    }
+    Vector sums[kHeight][kVectors] = {};
+    sum_powers(block, *tap, rows, columns, sums);
+    for (int i = 0; i < kHeight; ++i) {
+      float* row = corner + i * down;
+      if (across == 1 && count == kVectors * kLanes) {
+        for (int j = 0; j < kVectors; ++j)
+          store(row + j * kLanes, load(row + j * kLanes) + sums[i][j] * weight);
+      } else {
+        const float* sum = reinterpret_cast<const float*>(sums[i]);
+        for (int j = 0; j < count; ++j) row[j * across] += sum[j] * weight;
+      }
+    }
+  }
+}
+
+// Calls `action<height>(first row)` for each panel of rows. Only the last is lower than kRows.
+template <int kHeight = kRows>
+void for_each_panel(int64_t rows, auto action, int64_t row = 0) {
+  for (; row + kHeight <= rows; row += kHeight) action.template operator()<kHeight>(row);
+  if constexpr (kHeight > 1) for_each_panel<kHeight - 1>(rows, action, row);
+}
+
+template <int kVectors>
+void add_columns(const Block& block, Scratch scratch, int64_t column, int count) {
+  pack<kVectors * kLanes>(block.right, block.samples, column, count, scratch.columns);
+  for_each_panel(block.left.channels, [&]<int kHeight>(int64_t row) {
+    const float* rows = scratch.rows + row * block.samples * block.left.positions;
+    float* corner = block.total + row * block.left.total_stride + column * block.right.total_stride;
+    add_tile<kHeight, kVectors>(block, rows, scratch.columns, corner, count);
+  });
+}
+
+}  // namespace
+
+template <cpu::Isa isa>
+void add_block(const Block& block, Scratch scratch) {
+  for_each_panel(block.left.channels, [&]<int kHeight>(int64_t row) {
+    float* rows = scratch.rows + row * block.samples * block.left.positions;
+    pack<kHeight>(block.left, block.samples, row, kHeight, rows);
+  });
+  for (int64_t column = 0; column < block.right.channels; column += kColumns) {
+    const int count = least(block.right.channels - column, kColumns);
+    (count > kLanes ? add_columns<2> : add_columns<1>)(block, scratch, column, count);
+  }
+}
+
+template void add_block<kIsa>(const Block&, Scratch);
+
+}  // namespace lk::powers
