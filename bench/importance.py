@@ -26,6 +26,10 @@ SLICES = 100
 STEP = "forward + backward"
 
 
+def trainable(model: nn.Module) -> dict[str, Tensor]:
+    return {name: param for name, param in model.named_parameters() if param.requires_grad}
+
+
 def objective(method: str, output: Tensor, targets: Tensor) -> Tensor:
     return summed_loss(output, targets) if method == "ewc" else output.square().sum()
 
@@ -46,7 +50,7 @@ def mean(sums: Sums, data: list[Batch]) -> Sums:
 
 
 def loop(model: nn.Module, data: list[Batch], method: str) -> Sums:
-    params = list(model.parameters())
+    params = list(trainable(model).values())
     sums = [torch.zeros_like(param) for param in params]
     for x, y in data:
         for sample, target in zip(x.split(1), y.split(1), strict=True):
@@ -60,7 +64,7 @@ def loop(model: nn.Module, data: list[Batch], method: str) -> Sums:
 
 
 def vmap(model: nn.Module, data: list[Batch], method: str) -> Sums:
-    params = {name: param.detach() for name, param in model.named_parameters()}
+    params = {name: param.detach() for name, param in trainable(model).items()}
 
     def one(params: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
         return objective(method, torch.func.functional_call(model, params, x[None]), y[None])
@@ -77,9 +81,13 @@ def vmap(model: nn.Module, data: list[Batch], method: str) -> Sums:
 def _extended(model: nn.Module) -> Any:
     from backpack import extend
 
-    if isinstance(model, Logits):
-        raise NotImplementedError("it has no rules for the layers of Hugging Face's models")
     twin = copy.deepcopy(model)
+    if isinstance(model, Logits):
+        for owner in {name.rpartition(".")[0] for name in trainable(twin)}:
+            if not isinstance(layer := twin.get_submodule(owner), nn.Linear | nn.Embedding):
+                raise NotImplementedError("it has no rules for Hugging Face's own layers")
+            extend(layer)
+        return twin
     for module in twin.modules():
         if isinstance(module, nn.ReLU):
             module.inplace = False
@@ -91,11 +99,12 @@ def with_backpack(model: nn.Module, data: list[Batch], method: str) -> Sums:
     from backpack import backpack, extensions
 
     extended = _extended(model)
-    sums = [torch.zeros_like(param) for param in extended.parameters()]
+    params: Any = trainable(extended).values()  # BackPACK gives them attributes
+    sums = [torch.zeros_like(param) for param in params]
     for x, y in data:
         with backpack(extensions.SumGradSquared() if method == "ewc" else extensions.BatchGrad()):
             objective(method, extended(x), y).backward()
-        for total, p in zip(sums, extended.parameters(), strict=True):
+        for total, p in zip(sums, params, strict=True):
             total += p.sum_grad_squared if method == "ewc" else p.grad_batch.abs_().sum(0)
         extended.zero_grad()
     return mean(sums, data)
@@ -103,7 +112,7 @@ def with_backpack(model: nn.Module, data: list[Batch], method: str) -> Sums:
 
 def loop_over_slices(model: nn.Module, data: list[Batch], method: str) -> Sums:
     """One forward pass over all the data, whose graph serves every slice."""
-    params = list(model.parameters())
+    params = list(trainable(model).values())
     phi = torch.cat([model(x) for x, _ in data]).mean(0)
     sums = [torch.zeros_like(param) for param in params]
     # Random rotations of the basis: random unit vectors, whose mean is the limit that we compute.
@@ -169,7 +178,7 @@ def main() -> None:
                     ms=time.total / len(data),
                     ratio=time.total / times["lk"].total,
                     peak_mb=machine.peak_megabytes(runs[contender], args.device),
-                    result_mb=sum(param.nbytes for param in model.parameters()) / 1e6,
+                    result_mb=sum(param.nbytes for param in trainable(model).values()) / 1e6,
                 )
 
 

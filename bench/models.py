@@ -46,17 +46,36 @@ def gpt2(layers: int) -> nn.Module:
     return Logits(GPT2LMHeadModel(GPT2Config(n_layer=layers)))
 
 
-def _llama() -> nn.Module:
+_DECODER: dict[str, Any] = {
+    "vocab_size": 8000,
+    "hidden_size": 512,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+}
+
+
+def _llama() -> Logits:
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    config = LlamaConfig(
-        vocab_size=8000,
-        hidden_size=512,
-        intermediate_size=1376,
-        num_hidden_layers=4,
-        num_attention_heads=8,
+    return Logits(LlamaForCausalLM(LlamaConfig(**_DECODER, intermediate_size=1376)))
+
+
+def _lora() -> nn.Module:
+    from peft import LoraConfig, get_peft_model
+
+    # As after training. PEFT's own start has B = 0, which leaves A without a gradient.
+    config = LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+    return Logits(get_peft_model(_llama().model, config))
+
+
+def _mixtral() -> nn.Module:
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    config = MixtralConfig(
+        **_DECODER, intermediate_size=688, num_local_experts=8, num_experts_per_tok=2
     )
-    return Logits(LlamaForCausalLM(config))
+    return Logits(MixtralForCausalLM(config))
 
 
 def _images(*shape: int) -> Batch:
@@ -84,4 +103,6 @@ WORKLOADS = {
     "resnet18": Workload(_resnet18, lambda: _images(32, 3, 96, 96), 8),
     "gpt2": Workload(lambda: gpt2(6), lambda: tokens(50257, 8, 64), 4),
     "llama": Workload(_llama, lambda: tokens(8000, 16, 64), 8),
+    "lora": Workload(_lora, lambda: tokens(8000, 16, 64), 8),
+    "mixtral": Workload(_mixtral, lambda: tokens(8000, 16, 64), 4),
 }
