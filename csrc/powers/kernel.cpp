@@ -23,7 +23,6 @@ constexpr cpu::Isa kIsa = cpu::Isa::kBaseline;
 constexpr int kLanes = 4, kRows = 6;
 #endif
 constexpr int kColumns = 2 * kLanes;
-constexpr int kLine = 16;  // floats in a cache line
 static_assert(kRowMultiple % kRows == 0 && kColumnMultiple % kColumns == 0);
 
 using Vector = float __attribute__((vector_size(4 * kLanes)));
@@ -53,27 +52,51 @@ Vector multiply_add(Vector a, Vector b, Vector c) {
 #endif
 }
 
-// Copies `count` channels to panel[sample][position][kWidth], and fills the rest with zeros.
+// to[j * to_stride + i] = from[i * from_stride + j], for i and j below 4.
+void transpose_square(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
+  using Four = float __attribute__((vector_size(16)));
+  Four v[4];
+  for (int i = 0; i < 4; ++i) __builtin_memcpy(&v[i], from + i * from_stride, sizeof(Four));
+  for (int round = 0; round < 2; ++round) {
+    const Four a = v[0], b = v[1], c = v[2], d = v[3];
+    v[0] = __builtin_shufflevector(a, c, 0, 4, 1, 5);
+    v[1] = __builtin_shufflevector(a, c, 2, 6, 3, 7);
+    v[2] = __builtin_shufflevector(b, d, 0, 4, 1, 5);
+    v[3] = __builtin_shufflevector(b, d, 2, 6, 3, 7);
+  }
+  for (int j = 0; j < 4; ++j) __builtin_memcpy(to + j * to_stride, &v[j], sizeof(Four));
+}
+
+// Copies `count` channels of one sample to panel[position][kWidth], and fills the rest with zeros.
 template <int kWidth>
-void pack(const Operand from, int64_t samples, int64_t first, int count, float* panel) {
-  for (int64_t n = 0; n < samples; ++n, panel += from.positions * kWidth) {
-    const float* sample = from.data + n * from.sample_stride + first * from.channel_stride;
-    if (count < kWidth) __builtin_memset(panel, 0, from.positions * kWidth * sizeof(float));
-    if (count == kWidth && from.channel_stride == 1) {
-      for (int64_t p = 0; p < from.positions; ++p)
-        __builtin_memcpy(panel + p * kWidth, sample + from.offsets[p], kWidth * sizeof(float));
-      continue;
+void pack_sample(const Operand from, const float* sample, int count, float* panel) {
+  const int64_t stride = from.channel_stride;
+  if (count == kWidth && stride == 1) {
+    for (int64_t p = 0; p < from.positions; ++p)
+      __builtin_memcpy(panel + p * kWidth, sample + from.offsets[p], kWidth * sizeof(float));
+    return;
+  }
+  if (count < kWidth) __builtin_memset(panel, 0, from.positions * kWidth * sizeof(float));
+  constexpr int64_t kStretch = 64;  // positions, whose part of the panel stays in the first cache
+  for (int64_t begin = 0; begin < from.positions; begin += kStretch) {
+    const int64_t end = least(begin + kStretch, from.positions);
+    const int64_t squares_end = from.contiguous ? end / 4 * 4 : begin;
+    for (int c = 0; c + 4 <= count; c += 4) {
+      for (int64_t p = begin; p < squares_end; p += 4)
+        transpose_square(sample + c * stride + p, stride, panel + p * kWidth + c, kWidth);
     }
-    // A transposition, in stretches whose part of the panel stays in the first cache.
-    constexpr int64_t kStretch = 4 * kLine;
-    for (int64_t begin = 0; begin < from.positions; begin += kStretch) {
-      const int64_t end = least(begin + kStretch, from.positions);
-      for (int c = 0; c < count; ++c) {
-        LK_UNROLLED
-        for (int64_t p = begin; p < end; ++p)
-          panel[p * kWidth + c] = sample[c * from.channel_stride + from.offsets[p]];
-      }
+    for (int c = 0; c < count; ++c) {
+      for (int64_t p = c < count / 4 * 4 ? squares_end : begin; p < end; ++p)
+        panel[p * kWidth + c] = sample[c * stride + from.offsets[p]];
     }
+  }
+}
+
+template <int kWidth>
+void pack(const Operand& from, int64_t samples, int64_t channel, int count, float* panels) {
+  for (int64_t n = 0; n < samples; ++n) {
+    const float* sample = from.data + n * from.sample_stride + channel * from.channel_stride;
+    pack_sample<kWidth>(from, sample, count, panels + n * from.positions * kWidth);
   }
 }
 

@@ -21,6 +21,7 @@ struct Operand {
   int64_t channels, positions;
   int64_t sample_stride, channel_stride;
   const int64_t* offsets;  // of each position
+  bool contiguous;         // whether those are 0, 1, 2 and so on
   int64_t step;            // in positions, from one pair of a run to the next
   int64_t total_stride;    // of the dimension of `total` that these channels index
 };

@@ -68,6 +68,11 @@ Ints position_offsets(const Tensor& tensor) {
   return offsets;
 }
 
+bool is_contiguous(const Ints& offsets) {
+  const auto apart = [](int64_t a, int64_t b) { return b != a + 1; };
+  return std::ranges::adjacent_find(offsets, apart) == offsets.end();
+}
+
 Operand operand(const Tensor& tensor, const Ints& offsets, int64_t groups, int64_t step,
                 int64_t total_stride) {
   return {.data = tensor.const_data_ptr<float>(),
@@ -76,6 +81,7 @@ Operand operand(const Tensor& tensor, const Ints& offsets, int64_t groups, int64
           .sample_stride = tensor.stride(0),
           .channel_stride = tensor.stride(1),
           .offsets = offsets.data(),
+          .contiguous = is_contiguous(offsets),
           .step = step,
           .total_stride = total_stride};
 }

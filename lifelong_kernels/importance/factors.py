@@ -18,8 +18,9 @@ from ..registry import _C
 # a GPU busy.
 _TILE = {"cpu": 1 << 20}
 _GPU_TILE = 1 << 24
-# The kernel copies whole samples. Beyond this many positions the copies outgrow the caches.
-_MAX_POSITIONS = 1 << 16
+# The kernel packs whole samples, and falls behind torch once they outgrow the caches. The limits
+# are a linear layer's rows for each sample, and a convolution's positions in and out together.
+_KERNEL_LIMITS = {"avx512": (1 << 15, 1 << 16), "avx2": (1 << 10, 1 << 16)}
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -166,15 +167,18 @@ def _accumulate_tied(total: Tensor, outer: Outer, lookup: Rows, power: int, weig
 
 def _suits_kernel(total: Tensor, factor: Outer | Convolved) -> bool:
     """Whether the kernel can take this, and was measured to be faster than torch's tiles."""
-    if not total.is_cpu or total.dtype != torch.float32 or _C.instruction_set() == "baseline":
+    limits = _KERNEL_LIMITS.get(_C.instruction_set())
+    types = {total.dtype, *(torch.promote_types(t.dtype, torch.float32) for t in factor[:2])}
+    if limits is None or not total.is_cpu or types != {torch.float32}:
         return False
-    if torch.float64 in (factor[0].dtype, factor[1].dtype):
-        return False
+    max_rows, max_positions = limits
     if isinstance(factor, Outer):
-        return factor.left.shape[1] <= _MAX_POSITIONS
-    depthwise = factor.groups > 1 and total.shape[1] == 1  # would fill one lane of a register
-    positions = max(t.shape[1] * prod(t.shape[3:]) for t in factor[:2])
-    return not depthwise and positions <= _MAX_POSITIONS
+        return factor.left.shape[1] <= max_rows
+    # The kernel's tiles are channels by channels, which these two leave nearly empty.
+    depthwise = total.shape[1] == 1 and factor.groups > 1
+    patches = total.shape[1] <= 4 and max(factor.stride) > 2
+    positions = sum(t.shape[1] * prod(t.shape[3:]) for t in factor[:2])
+    return positions <= max_positions and not depthwise and not patches
 
 
 def _accumulate_in_kernel(
