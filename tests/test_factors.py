@@ -67,6 +67,8 @@ def random_convolution(rng):
     least = [2 * p + 1 if transposed else max((k - 1) * d + 1 - 2 * p, 1) for k, d, p in reach]
     sizes = [size + rng.randrange([80, 9, 3][dims - 1]) for size in least]
     a, b = (rng.choice([1, 2, 3, 7, 12, 16, 17, 35][: 10 - 2 * dims]) for _ in range(2))
+    if rng.random() < 0.15:
+        groups, a, b = a, 1, 1  # depthwise
     total = scattered(rng, groups * a, b, *taps).abs_()
     settings = stride, padding, dilation, transposed, extra, groups
     samples, rows = rng.randint(1, 4), rng.choice([1, 1, 2])
@@ -91,6 +93,7 @@ LARGE = {
     "first layer": lambda: image_convolution(37, 32, 3, 20),
     "small images": lambda: image_convolution(70, 130, 70, 3),
     "groups": lambda: image_convolution(9, 96, 120, 9, groups=3),
+    "depthwise": lambda: image_convolution(3, 203, 203, 40, groups=203),
     "tall": lambda: linear(19, 33, 1001, 290),
     "wide": lambda: linear(3, 600, 8, 1100),
     "narrow": lambda: linear(5, 40, 1100, 8),

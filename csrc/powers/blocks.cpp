@@ -6,13 +6,18 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <cmath>
+#include <span>
+#include <utility>
 
 #include "../cpu/walker.h"
 
 namespace lk::powers {
 namespace {
 
-// Together these keep a block's packed rows (under 512 KB) in the second cache.
+constexpr int64_t kLine = 16;  // floats in a cache line
+
+// Together these keep a block's packed rows in 512 KB of cache, unless one sample is deeper.
 constexpr int64_t kDepth = 512;  // positions, over all the samples of a block
 constexpr int64_t kMaxRows = 20 * kRowMultiple;
 
@@ -39,6 +44,102 @@ struct Cut {
   int64_t longest() const { return std::min(round_up(divide_up(size, parts), unit), size); }
 };
 
+int64_t height(const Block& block) { return block.depthwise ? 1 : block.left.channels; }
+
+std::span<const Tap> taps(const Block& block) { return {block.taps, block.taps_end}; }
+
+// The floats from the first element of `total` to the last that a tap reaches.
+int64_t extent(const Layer& layer) {
+  const Block& group = layer.group;
+  const int64_t last_tap = std::ranges::max(taps(group), {}, &Tap::offset).offset;
+  return (layer.groups - 1) * layer.group_stride + (height(group) - 1) * group.left.total_stride +
+         (group.right.channels - 1) * group.right.total_stride + last_tap + 1;
+}
+
+int64_t multiply_adds(const Layer& layer) {
+  const Block& group = layer.group;
+  int64_t pairs = 0;
+  for (const Tap& tap : taps(group)) pairs += (tap.end - tap.begin) * tap.length;
+  return group.samples * layer.groups * height(group) * group.right.channels * pairs;
+}
+
+// A task is one share of the samples, one group, and one part each of its rows and its columns.
+struct Plan {
+  Cut shares, rows, columns;
+  int64_t depth;  // samples in a block
+  int64_t tasks, threads;
+};
+
+// Every cut of one operand packs the other once more, so there are only as many blocks as the
+// threads need, and they are nearly square.
+Plan plan_for(const Layer& layer) {
+  const Block& group = layer.group;
+  const int64_t useful = divide_up(multiply_adds(layer), kMinWork);
+  const int64_t threads = std::min<int64_t>(torch::stable::get_num_threads(), useful);
+  const uint64_t max_shares =
+      std::min({divide_up(kShareFloats, extent(layer)), kMaxShares, useful});
+  const Cut shares(group.samples, 1, std::bit_floor(max_shares));
+
+  const int64_t blocks = divide_up(threads, shares.parts * layer.groups);
+  const int64_t square =
+      std::llround(std::sqrt(1.0 * blocks * height(group) / group.right.channels));
+  int64_t row_parts = std::max(divide_up(height(group), kMaxRows), std::min(square, blocks));
+  while (blocks % row_parts && row_parts % blocks) ++row_parts;  // or some threads would idle
+  const Cut rows(height(group), kRowMultiple, row_parts);
+  const Cut columns(group.right.channels, kColumnMultiple, divide_up(blocks, rows.parts));
+
+  const int64_t positions = std::max(group.left.positions, group.right.positions);
+  const int64_t depth = std::clamp<int64_t>(kDepth / positions, 1, shares.longest());
+  const int64_t tasks = shares.parts * layer.groups * rows.parts * columns.parts;
+  return {shares, rows, columns, depth, tasks, std::min(threads, tasks)};
+}
+
+Operand part_of(Operand operand, int64_t sample, int64_t group, const Cut& channels, int64_t part) {
+  const int64_t channel = group * operand.channels + channels.begin(part);
+  operand.data += sample * operand.sample_stride + channel * operand.channel_stride;
+  operand.channels = channels.length(part);
+  return operand;
+}
+
+// Calls `add(block)` in the order of the samples. `totals` has a total for each share but the
+// first.
+void for_each_block(const Layer& layer, const Plan& plan, int64_t task, float* totals, auto add) {
+  const auto digit = [&](int64_t base) { return std::exchange(task, task / base) % base; };
+  const int64_t column = digit(plan.columns.parts), row = digit(plan.rows.parts);
+  const int64_t group = digit(layer.groups), share = digit(plan.shares.parts);
+
+  const Operand &left = layer.group.left, &right = layer.group.right;
+  Block block = layer.group;
+  if (share > 0) block.total = totals + (share - 1) * extent(layer);
+  block.total += group * layer.group_stride + plan.rows.begin(row) * left.total_stride +
+                 plan.columns.begin(column) * right.total_stride;
+  const int64_t end = plan.shares.begin(share + 1);
+  for (int64_t n = plan.shares.begin(share); n < end; n += plan.depth) {
+    block.samples = std::min(plan.depth, end - n);
+    block.left = block.depthwise ? part_of(left, n, group, plan.columns, column)
+                                 : part_of(left, n, group, plan.rows, row);
+    block.right = part_of(right, n, group, plan.columns, column);
+    add(block);
+  }
+}
+
+// What lies between the elements of a strided `total` belongs to others, and is not written.
+void add_shares(const Layer& layer, float* totals, int64_t count) {
+  const Block& group = layer.group;
+  const int64_t size = extent(layer);
+  for (int64_t share = 1; share < count; ++share)
+    for (int64_t at = 0; at < size; ++at) totals[at] += totals[share * size + at];
+  for (int64_t g = 0; g < layer.groups; ++g) {
+    for (int64_t i = 0; i < height(group); ++i) {
+      for (int64_t j = 0; j < group.right.channels; ++j) {
+        const int64_t at =
+            g * layer.group_stride + i * group.left.total_stride + j * group.right.total_stride;
+        for (const Tap& tap : taps(group)) group.total[at + tap.offset] += totals[at + tap.offset];
+      }
+    }
+  }
+}
+
 auto chosen_kernel() {
 #ifdef __x86_64__
   const std::string name = cpu::instruction_set();
@@ -48,89 +149,32 @@ auto chosen_kernel() {
   return add_block<cpu::Isa::kBaseline>;
 }
 
-torch::stable::Tensor floats(int64_t count) {
-  using torch::headeronly::DeviceType, torch::headeronly::ScalarType;
-  return torch::stable::empty({count}, ScalarType::Float, {},
-                              torch::stable::Device(DeviceType::CPU));
-}
-
-Operand part_of(Operand operand, int64_t sample, int64_t channel, int64_t channels) {
-  operand.data += sample * operand.sample_stride + channel * operand.channel_stride;
-  operand.channels = channels;
-  return operand;
-}
-
-// Calls `action(offset)` for each element of `total` that some tap reaches.
-void for_each_element(const Block& whole, int64_t groups, int64_t group_stride, auto action) {
-  for (int64_t g = 0; g < groups; ++g)
-    for (int64_t i = 0; i < whole.left.channels; ++i)
-      for (int64_t j = 0; j < whole.right.channels; ++j)
-        for (const Tap* tap = whole.taps; tap != whole.taps_end; ++tap)
-          action(g * group_stride + i * whole.left.total_stride + j * whole.right.total_stride +
-                 tap->offset);
-}
-
 }  // namespace
 
-void add_blocks(const Block& whole, int64_t groups, int64_t group_stride) {
-  const Operand &left = whole.left, &right = whole.right;
-  int64_t pairs = 0, last_tap = 0;
-  for (const Tap* tap = whole.taps; tap != whole.taps_end; ++tap) {
-    pairs += (tap->end - tap->begin) * tap->length;
-    last_tap = std::max(last_tap, tap->offset);
-  }
-  const int64_t extent = 1 + last_tap + (groups - 1) * group_stride +
-                         (left.channels - 1) * left.total_stride +
-                         (right.channels - 1) * right.total_stride;
-  const int64_t work = whole.samples * groups * left.channels * right.channels * pairs;
-  const int64_t useful_threads = divide_up(work, kMinWork);
-  const int64_t threads = std::min<int64_t>(torch::stable::get_num_threads(), useful_threads);
+void add_layer(const Layer& layer) {
+  const Block& group = layer.group;
+  const Plan plan = plan_for(layer);
+  const int64_t packed_rows = group.depthwise ? kColumnMultiple : plan.rows.longest();
+  const int64_t row_floats = round_up(plan.depth * group.left.positions * packed_rows, kLine);
+  const int64_t thread_floats = row_floats + plan.depth * group.right.positions * kColumnMultiple;
+  const int64_t share_floats = (plan.shares.parts - 1) * extent(layer);
 
-  const Cut shares(whole.samples, 1,
-                   std::bit_floor<uint64_t>(
-                       std::min({divide_up(kShareFloats, extent), kMaxShares, useful_threads})));
-  const int64_t depth =
-      std::clamp<int64_t>(kDepth / std::max(left.positions, right.positions), 1, shares.longest());
-  // Every cut of one operand packs the other once more, so there are no more than the threads need.
-  const int64_t wanted = divide_up(threads, groups * shares.parts);
-  const int64_t row_parts = divide_up(left.channels, kMaxRows);
-  const bool by_rows = left.channels / row_parts >= right.channels / wanted || row_parts >= wanted;
-  const Cut rows(left.channels, kRowMultiple, by_rows ? round_up(row_parts, wanted) : row_parts);
-  const Cut columns(right.channels, kColumnMultiple, divide_up(wanted, rows.parts));
-  const int64_t tasks = shares.parts * groups * rows.parts * columns.parts;
+  const auto memory = torch::stable::empty(
+      {plan.threads * thread_floats + share_floats}, torch::headeronly::ScalarType::Float, {},
+      torch::stable::Device(torch::headeronly::DeviceType::CPU));
+  float* scratch = memory.mutable_data_ptr<float>();
+  float* totals = scratch + plan.threads * thread_floats;
+  std::fill_n(totals, share_floats, 0.f);
 
-  // The first share adds to `total` itself.
-  const auto totals_tensor = floats((shares.parts - 1) * extent);
-  float* totals = totals_tensor.mutable_data_ptr<float>();
-  std::fill_n(totals, (shares.parts - 1) * extent, 0.f);
-  const int64_t row_floats = round_up(depth * left.positions * rows.longest(), kColumnMultiple);
-  const int64_t thread_floats = row_floats + depth * right.positions * kColumnMultiple;
-  const auto scratch_tensor = floats(std::min(threads, tasks) * thread_floats);
-  float* scratch = scratch_tensor.mutable_data_ptr<float>();
-
-  const auto add = chosen_kernel();
+  const auto kernel = chosen_kernel();
   std::atomic<int64_t> next_task = 0;
-  torch::stable::parallel_for(0, std::min(threads, tasks), 1, [&](int64_t thread, int64_t) {
+  torch::stable::parallel_for(0, plan.threads, 1, [&](int64_t thread, int64_t) {
     float* own = scratch + thread * thread_floats;
-    for (int64_t task; (task = next_task++) < tasks;) {
-      const int64_t c = task % columns.parts, r = task / columns.parts % rows.parts;
-      const int64_t rest = task / columns.parts / rows.parts, g = rest % groups, s = rest / groups;
-      Block block = whole;
-      block.total = (s ? totals + (s - 1) * extent : whole.total) + g * group_stride +
-                    rows.begin(r) * left.total_stride + columns.begin(c) * right.total_stride;
-      for (int64_t n = shares.begin(s); n < shares.begin(s + 1); n += depth) {
-        block.samples = std::min(depth, shares.begin(s + 1) - n);
-        block.left = part_of(left, n, g * left.channels + rows.begin(r), rows.length(r));
-        block.right = part_of(right, n, g * right.channels + columns.begin(c), columns.length(c));
-        add(block, {own, own + row_floats});
-      }
-    }
+    const auto add = [&](const Block& block) { kernel(block, {own, own + row_floats}); };
+    for (int64_t task; (task = next_task++) < plan.tasks;)
+      for_each_block(layer, plan, task, totals, add);
   });
-
-  if (shares.parts == 1) return;
-  for (int64_t s = 1; s < shares.parts - 1; ++s)
-    for (int64_t at = 0; at < extent; ++at) totals[at] += totals[s * extent + at];
-  for_each_element(whole, groups, group_stride, [&](int64_t at) { whole.total[at] += totals[at]; });
+  if (plan.shares.parts > 1) add_shares(layer, totals, plan.shares.parts - 1);
 }
 
 }  // namespace lk::powers

@@ -101,23 +101,24 @@ void pack(const Operand& from, int64_t samples, int64_t channel, int count, floa
 }
 
 // Each sample's gradient is formed in registers, and only its power leaves them.
-template <int kHeight, int kVectors>
+template <int kHeight, int kVectors, bool kDepthwise>
 void sum_powers(const Block& block, const Tap tap, const float* rows, const float* columns,
                 Vector (&sums)[kHeight][kVectors]) {
-  constexpr int kWidth = kVectors * kLanes;
-  const int64_t left_step = block.left.step * kHeight, right_step = block.right.step * kWidth;
+  constexpr int kWidth = kVectors * kLanes, kLeftWidth = kDepthwise ? kWidth : kHeight;
+  const int64_t left_step = block.left.step * kLeftWidth, right_step = block.right.step * kWidth;
   for (int64_t n = 0; n < block.samples; ++n) {
     Vector grad[kHeight][kVectors] = {};
     for (const Run* run = tap.begin; run != tap.end; ++run) {
-      const float* left = rows + (n * block.left.positions + run->left) * kHeight;
+      const float* left = rows + (n * block.left.positions + run->left) * kLeftWidth;
       const float* right = columns + (n * block.right.positions + run->right) * kWidth;
       for (int64_t p = 0; p < tap.length; ++p) {
+        const float *a = left + p * left_step, *b = right + p * right_step;
         LK_UNROLLED
         for (int i = 0; i < kHeight; ++i) {
           LK_UNROLLED
           for (int j = 0; j < kVectors; ++j) {
-            grad[i][j] = multiply_add(broadcast(left[p * left_step + i]),
-                                      load(right + p * right_step + j * kLanes), grad[i][j]);
+            const Vector factor = kDepthwise ? load(a + j * kLanes) : broadcast(a[i]);
+            grad[i][j] = multiply_add(factor, load(b + j * kLanes), grad[i][j]);
           }
         }
       }
@@ -135,7 +136,7 @@ void sum_powers(const Block& block, const Tap tap, const float* rows, const floa
 }
 
 // `total` is the tile's corner, and only `count` of its columns exist.
-template <int kHeight, int kVectors>
+template <int kHeight, int kVectors, bool kDepthwise>
 void add_tile(const Block& block, const float* rows, const float* columns, float* total,
               int count) {
   const int64_t down = block.left.total_stride, across = block.right.total_stride;
@@ -147,7 +148,7 @@ void add_tile(const Block& block, const float* rows, const float* columns, float
       __builtin_prefetch(corner + i * down + (count - 1) * across);
     }
     Vector sums[kHeight][kVectors] = {};
-    sum_powers(block, *tap, rows, columns, sums);
+    sum_powers<kHeight, kVectors, kDepthwise>(block, *tap, rows, columns, sums);
     for (int i = 0; i < kHeight; ++i) {
       float* row = corner + i * down;
       if (across == 1 && count == kVectors * kLanes) {
@@ -171,10 +172,15 @@ void for_each_panel(int64_t rows, auto action, int64_t row = 0) {
 template <int kVectors>
 void add_columns(const Block& block, Scratch scratch, int64_t column, int count) {
   pack<kVectors * kLanes>(block.right, block.samples, column, count, scratch.columns);
+  float* top = block.total + column * block.right.total_stride;
+  if (block.depthwise) {
+    pack<kVectors * kLanes>(block.left, block.samples, column, count, scratch.rows);
+    return add_tile<1, kVectors, true>(block, scratch.rows, scratch.columns, top, count);
+  }
   for_each_panel(block.left.channels, [&]<int kHeight>(int64_t row) {
     const float* rows = scratch.rows + row * block.samples * block.left.positions;
-    float* corner = block.total + row * block.left.total_stride + column * block.right.total_stride;
-    add_tile<kHeight, kVectors>(block, rows, scratch.columns, corner, count);
+    float* corner = top + row * block.left.total_stride;
+    add_tile<kHeight, kVectors, false>(block, rows, scratch.columns, corner, count);
   });
 }
 
@@ -182,7 +188,7 @@ void add_columns(const Block& block, Scratch scratch, int64_t column, int count)
 
 template <cpu::Isa isa>
 void add_block(const Block& block, Scratch scratch) {
-  for_each_panel(block.left.channels, [&]<int kHeight>(int64_t row) {
+  for_each_panel(block.depthwise ? 0 : block.left.channels, [&]<int kHeight>(int64_t row) {
     float* rows = scratch.rows + row * block.samples * block.left.positions;
     pack<kHeight>(block.left, block.samples, row, kHeight, rows);
   });

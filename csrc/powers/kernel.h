@@ -43,11 +43,13 @@ struct Block {
   Operand left, right;
   int64_t samples;
   const Tap *taps, *taps_end;
-  bool squares;  // or else takes absolute values
+  bool depthwise;  // `total` has one row, and its column j takes channel j of both operands
+  bool squares;    // or else takes absolute values
   float weight;
 };
 
-// `rows` holds all of `left`, and `columns` holds kColumnMultiple channels of `right`.
+// `columns` holds kColumnMultiple channels of `right`. `rows` holds all of `left`, or, if the block
+// is depthwise, as many channels as `columns`.
 struct Scratch {
   float *rows, *columns;
 };

@@ -168,21 +168,26 @@ void add_powers(const Tensor& total, const Tensor& left, const Tensor& right, co
     taps.push_back({runs.data(), runs.data() + runs.size(), length, offset});
 
   const Ints left_offsets = position_offsets(left), right_offsets = position_offsets(right);
-  Block whole{.total = total.mutable_data_ptr<float>(),
+  // Tiles of one channel by one would waste all lanes but one, so the lanes take the groups.
+  const bool depthwise = left.size(1) == groups && right.size(1) == groups;
+  if (depthwise) groups = 1;
+  Block group{.total = total.mutable_data_ptr<float>(),
               .left = operand(left, left_offsets, groups, 1, total.stride(0)),
-              .right = operand(right, right_offsets, groups, stride.back(), total.stride(1)),
+              .right = operand(right, right_offsets, groups, stride.back(),
+                               total.stride(depthwise ? 0 : 1)),
               .samples = left.size(0),
               .taps = taps.data(),
               .taps_end = taps.data() + taps.size(),
+              .depthwise = depthwise,
               .squares = power == 2,
               .weight = static_cast<float>(weight)};
-  const int64_t group_stride = whole.left.channels * whole.left.total_stride;
-  if (suits_lanes_better(whole.left, whole.right)) {
-    std::swap(whole.left, whole.right);
+  const int64_t group_stride = group.left.channels * group.left.total_stride;
+  if (suits_lanes_better(group.left, group.right)) {
+    std::swap(group.left, group.right);
     for (Pairs& tap : pairs)
       for (Run& run : tap.runs) std::swap(run.left, run.right);
   }
-  add_blocks(whole, groups, group_stride);
+  add_layer({group, groups, group_stride});
 }
 
 }  // namespace

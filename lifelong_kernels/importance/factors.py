@@ -175,10 +175,10 @@ def _suits_kernel(total: Tensor, factor: Outer | Convolved) -> bool:
     if isinstance(factor, Outer):
         return factor.left.shape[1] <= max_rows
     # The kernel's tiles are channels by channels, which these two leave nearly empty.
-    depthwise = total.shape[1] == 1 and factor.groups > 1
+    fans_out = total.shape[1] == 1 and 1 < factor.groups < len(total)
     patches = total.shape[1] <= 4 and max(factor.stride) > 2
     positions = sum(t.shape[1] * prod(t.shape[3:]) for t in factor[:2])
-    return positions <= max_positions and not depthwise and not patches
+    return positions <= max_positions and not fans_out and not patches
 
 
 def _accumulate_in_kernel(
