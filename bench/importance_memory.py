@@ -5,9 +5,12 @@ memory on any rank beyond the weights at rest. `ratio` is the estimator's peak, 
 over the step's. Several ranks run under FSDP2: over gloo on the CPU, and over NCCL on as many GPUs.
 """
 
+import ctypes
+import re
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +20,11 @@ from torch.distributed.fsdp import fully_shard
 
 import lifelong_kernels as lk
 from lifelong_kernels.shards import local
+from lifelong_kernels.timing import Action
 
 from . import machine, report
 
+M_MMAP_THRESHOLD = -3
 METHODS: dict[str, Callable[..., Any]] = {
     "ewc": lk.ewc,
     "mas": lk.mas,
@@ -43,8 +48,8 @@ SETTINGS = {
     "deep": Setting(24, 128, 1000, 8, 256),
     "deep, LoRA": Setting(24, 128, 1000, 8, 256, lora=True),
     "large vocabulary": Setting(2, 64, 50_000, 2, 2048),
-    **{f"FSDP2 on {n}": Setting(16, 384, 1000, 2, 32, ranks=n) for n in (1, 2, 4)},
-    **{f"FSDP2 on {n}, LoRA": Setting(16, 384, 1000, 2, 32, lora=True, ranks=n) for n in (1, 2, 4)},
+    **{f"FSDP2 on {n}": Setting(12, 384, 1000, 2, 32, ranks=n) for n in (1, 2, 4)},
+    **{f"FSDP2 on {n}, LoRA": Setting(12, 384, 1000, 2, 32, lora=True, ranks=n) for n in (1, 2, 4)},
 }
 
 
@@ -74,6 +79,22 @@ def build(setting: Setting, device: torch.device) -> Any:
     return model.train()
 
 
+def resident_megabytes(action: Action, device: torch.device) -> float:
+    """How far the process grows. torch's profiler would miss what gloo's threads free."""
+
+    def peak() -> int:
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_THRESHOLD, 1 << 14)  # so that a freed tensor leaves the process at once
+    action()  # which loads code
+    libc.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = peak()
+    action()
+    return (peak() - before) / 1e6
+
+
 def peaks(setting: Setting, device: torch.device) -> dict[str, float]:
     """Of this rank, in megabytes."""
     model = build(setting, device)
@@ -83,10 +104,12 @@ def peaks(setting: Setting, device: torch.device) -> dict[str, float]:
         model(batch, labels=batch).loss.backward()
         model.zero_grad()
 
-    found = {"step": machine.peak_megabytes(step, device)}
+    over_gloo = setting.ranks and device.type == "cpu"
+    measure = resident_megabytes if over_gloo else machine.peak_megabytes
+    found = {"step": measure(step, device)}
     for name, method in METHODS.items():
         estimate = partial(method, model, [batch] * 2, forward=lk.causal_lm)
-        found[name] = machine.peak_megabytes(estimate, device)
+        found[name] = measure(estimate, device)
     found["result"] = sum(local(p).nbytes for p in model.parameters() if p.requires_grad) / 1e6
     return found
 
