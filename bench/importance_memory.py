@@ -65,7 +65,7 @@ def build(setting: Setting, device: torch.device) -> Any:
         num_attention_heads=setting.width // 64,
         use_cache=False,
     )
-    model: Any = LlamaForCausalLM(config).to(device)  # type: ignore[arg-type]
+    model: Any = LlamaForCausalLM(config).to(device)
     layers = list(model.model.layers)
     model.activation_checkpointing_enable()
     if setting.lora:

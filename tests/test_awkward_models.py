@@ -119,6 +119,7 @@ SLOW = {
     "hook on a result": lambda m, h: hooked(m.a(h), lambda grad: grad * m.gain.detach()),
     "hook that clips": lambda m, h: hooked(m.a(h), lambda grad: grad.clamp(-0.01, 0.01)),
     "hook on a weight's view": lambda m, h: h @ hooked(m.a.weight.T, torch.tril),
+    "hook on a weight": lambda m, h: h * hooked(m.gain, lambda grad: 2 * grad),
     "hook on a module": lambda m, h: m.with_a_hook(h),
 }
 INTERACTING = {

@@ -1,6 +1,7 @@
 """Models whose evaluation mode, side effects or loaders could make an importance silently wrong."""
 
 import copy
+from collections import UserDict
 from types import SimpleNamespace
 
 import pytest
@@ -180,6 +181,45 @@ def test_a_random_forward_draws_the_same_in_every_pass():
     actual = lk.ewc(model, [x], forward=lambda m, x: (m(x + torch.randn_like(x)), y[: len(x)]))
     torch.manual_seed(1)
     assert_equal(actual, oracle(lk.ewc, model, singles((x + torch.randn_like(x), y))))
+
+
+@each_method
+@pytest.mark.parametrize("gain", [torch.clone, torch.exp], ids=["fast", "general"])
+@pytest.mark.parametrize("how", ["default", "opaque", "split"])
+def test_a_forward_that_writes_to_its_batch(method, gain, how, monkeypatch):
+    def forward(model, data):
+        labels = data.pop("labels")
+        return model(**data), labels
+
+    monkeypatch.setattr(sliced, "PASS_BYTES", 1)
+    parts = {"body": mlp(), "gain": torch.ones(3).double()}
+    model, (x, y) = Net(lambda m, x: m.body(x.mul_(0.5)) * gain(m.gain), **parts), batch(5)
+    expected = oracle(method, model, singles((x, y)), lambda m, s: (m(s[0].clone()), s[1]))
+    options = {} if how == "default" else {"forward": forward, "split": how == "split"}
+    for batches in (list, iter):
+        data = UserDict(x=x.clone(), labels=y)
+        assert_equal(method(model, batches([data]), **options), expected)
+        assert_same(dict(data), {"x": x, "labels": y})
+
+
+def test_rounding_is_not_taken_for_interaction():
+    def log_prob(model, x):
+        """Near zero, and with an error that depends on the batch's size, as kernels' errors do."""
+        return (model(x) - model(x).detach())[:, 0] - 1e-7 * len(x)
+
+    model, x = mlp(), batch(5)[0]
+    expected = oracle(lk.ewc, model, singles((x, x)), log_prob=lambda rows, _: rows[0, 0])
+    assert_equal(lk.ewc(model, [x], log_prob=log_prob), expected)
+
+
+def test_a_gradient_taken_inside_the_model():
+    def force(m, x):
+        with torch.enable_grad():
+            energy = m.body((x := x.clone().requires_grad_())[:, 1:]).square().sum()
+            return torch.autograd.grad(energy, x, create_graph=True)[0]
+
+    model, data = Net(force, body=mlp()), batch(6)
+    assert_equal(lk.ewc(model, [data]), oracle(lk.ewc, model, singles(data)))
 
 
 class Scribbler(nn.Module):

@@ -1,5 +1,6 @@
 """The fast path: every sample's gradient from one backward pass, for the weights that allow it."""
 
+from collections import Counter
 from collections.abc import Iterable
 from functools import partial
 
@@ -9,10 +10,13 @@ from torch import Tensor
 from .batches import Batch
 from .cotangents import Objective
 from .factors import Factor, accumulate
+from .layers import View
 from .private import Node
 from .runs import Run
-from .uses import Use, View, uses_of
+from .uses import Use, uses_of
 from .weights import Sums, Weights
+
+_Factors = dict[tuple[tuple[View, ...], int], list[Factor]]  # by operand, and by set of samples
 
 
 def add(
@@ -57,7 +61,8 @@ class _Pass:
         self._plan, self._sums, self._power, self._weight = plan, sums, power, weight
         self._failed = set(plan.uncovered)
         self._awaited = {param: len(uses) for param, uses in plan.uses.items()}
-        self._factors: dict[Tensor, dict[tuple[View, ...], list[Factor]]] = {}
+        self._operands = {p: Counter(use.views for use in uses) for p, uses in plan.uses.items()}
+        self._factors: dict[Tensor, _Factors] = {}
 
     def run(self) -> set[Tensor]:
         """Returns the parameters that it left out."""
@@ -83,12 +88,13 @@ class _Pass:
         if rows is None:
             self._failed.add(param)
             return
-        own = self._factors.setdefault(param, {})
-        for index, factor in enumerate(use.rule.factors(grad, rows)):
-            views = (*use.views, ("select", 0, index)) if use.rule.splits else use.views
-            if factor is not None:
-                own.setdefault(views, []).append(factor)
-            if len(self._plan.uses[param]) == 1:  # so that one expert's factors exist at a time
+        uses, own = self._plan.uses[param], self._factors.setdefault(param, {})
+        # Uses of one operand are added sample by sample, so they must arrange the samples alike.
+        apart = self._operands[param][use.views] == 1
+        for views, factors in use.rule.pieces(grad, partial(rows.by_sample, apart)):
+            for samples, factor in enumerate(factors):
+                own.setdefault(((*use.views, *views), samples), []).append(factor)
+            if len(uses) == 1:  # so that one expert's factors exist at a time
                 self._add(param, own)
 
     @torch.no_grad()
@@ -97,9 +103,9 @@ class _Pass:
             if (own := self._factors.pop(param, None)) and param not in self._failed:
                 self._add(param, own)
 
-    def _add(self, param: Tensor, own: dict[tuple[View, ...], list[Factor]]) -> None:
+    def _add(self, param: Tensor, own: _Factors) -> None:
         while own:
-            views, factors = own.popitem()
+            (views, _), factors = own.popitem()
             total = self._sums[param]
             for method, *arguments in views:
                 total = getattr(total, method)(*arguments)

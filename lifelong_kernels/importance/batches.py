@@ -97,14 +97,15 @@ class Batch:
             return
         for n, sketch in seen.items():
             with self._randomness.replayed():
-                verdict = witness.contradicts(
+                agrees = witness.agrees(
                     self._runner, self.part, self.size, n, sketch, self._epsilon
                 )
-            if verdict and not self._is_random(n, sketch):
+            if agrees is False and not self._is_random(n, sketch):
                 self._refuse()
-            if verdict is not False:
+            if not agrees:
                 self._history.uncuttable = True
-                return
+                break
+        self._runner.put_back_batch()
 
     def _is_random(self, sample: int, seen: Sketch) -> bool:
         """The generators have moved on since it was `seen`, if the model draws from them."""
@@ -117,6 +118,7 @@ class Batch:
         if self._latest is not None:
             self._latest.close()
         self._first = self._latest = None
+        self._runner.put_back_batch()
 
     def _rerun(self, part: Any) -> Run:
         self._release()
@@ -135,6 +137,7 @@ class Batch:
         return run
 
     def _alone(self, sample: int) -> Run:
+        self._release()
         run = self._rerun(self._runner.reader.sample(self.part, sample))
         run.members, run.taken = [sample], run.prediction.counted
         return run

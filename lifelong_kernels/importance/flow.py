@@ -316,7 +316,7 @@ def _index(step: Step) -> Label:
 # Without "Backward" and its number.
 _RULES: dict[str, Rule] = {
     r"View|UnsafeView|ReshapeAlias|ReshapeCopy|Squeeze|Unsqueeze": _reshape,
-    r"Alias|ToCopy|Copys|Expand|Tril|Triu|Hardswish|LogSigmoid|Log1P|PreluKernel": _pointwise,
+    r"Alias|ToCopy|CopyBackwards|Expand|Tri[lu]|Hardswish|LogSigmoid|Log1P|PreluKernel": _pointwise,
     r"NativeDropout|(Mse|SmoothL1|Huber)Loss|BinaryCrossEntropy(WithLogits)?": _pointwise,
     r"CopySlices": _in_place,
     r"AsStrided": _strided,
@@ -360,7 +360,7 @@ _QUANTIZED = {"MatMul4Bit", "MatMul8bitLt", "MatMul8bitFp"}
 
 @cache
 def name_of(kind: type) -> str:
-    return re.sub(r"Backward\d*", "", kind.__name__)
+    return re.sub(r"Backward\d*$", "", kind.__name__)
 
 
 @cache

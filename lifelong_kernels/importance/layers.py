@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .factors import Convolved, Dense, Factor, Outer, Rows, widen
 from .flow import signed
-from .owners import BySample, RowOwners
+from .owners import BySample
 from .private import Node, Shape, saved
 
 _BATCH_NORMS = {
@@ -21,14 +21,24 @@ _BATCH_NORMS = {
 }
 
 
+View = tuple[Any, ...]  # the name of a Tensor method, and its arguments
+Arrangements = Callable[..., Iterator[BySample]]  # `RowOwners.by_sample`, less its first argument
+Pieces = Iterator[tuple[tuple[View, ...], Iterator[Factor]]]  # a factor for each arrangement
+
+
 class Rule(NamedTuple):
     rows: int  # the result is this many rows, and each must belong to one sample
-    factors: Callable[[Tensor, RowOwners], Iterator[Factor | None]]
-    splits: bool = False  # there is a factor for each index of the operand, not one for all of it
+    pieces: Callable[
+        [Tensor, Arrangements], Pieces
+    ]  # each with the views to its part of the weight
+    splits: bool = False  # there are several, as opposed to one for the whole operand
 
 
 def _whole(rows: int, factor: Callable[[Tensor, BySample], Factor]) -> Rule:
-    return Rule(rows, lambda grad, owners: iter([factor(grad, owners.by_sample())]))
+    def pieces(grad: Tensor, arrangements: Arrangements) -> Pieces:
+        yield (), map(partial(factor, grad), arrangements())
+
+    return Rule(rows, pieces)
 
 
 def rule_for(
@@ -81,18 +91,13 @@ def _linear(node: Node, inputs: str, transposed: bool, grad: Tensor, by_sample: 
     return _outer(saved(node, inputs).to_dense(), grad, transposed, by_sample)
 
 
-def _experts(
-    node: Node, transposed: bool, grad: Tensor, owners: RowOwners
-) -> Iterator[Factor | None]:
+def _experts(node: Node, transposed: bool, grad: Tensor, arrangements: Arrangements) -> Pieces:
     """A linear layer for each run of rows. The offsets say where each ends."""
     inputs = saved(node, "self")
-    for start, end in pairwise([0, *saved(node, "offs").tolist()]):
-        rows = slice(start, end)
-        yield (
-            _outer(inputs[rows], grad[rows], transposed, owners.by_sample(rows))
-            if end > start
-            else None
-        )
+    for expert, ends in enumerate(pairwise([0, *saved(node, "offs").tolist()])):
+        rows = slice(*ends)
+        factor = partial(_outer, inputs[rows], grad[rows], transposed)
+        yield (("select", 0, expert),), map(factor, arrangements(rows))
 
 
 def _embedding(node: Node, grad: Tensor, by_sample: BySample) -> Factor:

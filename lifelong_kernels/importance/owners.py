@@ -1,6 +1,6 @@
 """Which sample each element of a tensor belongs to: the one whose cotangent can reach it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import partial
 from math import prod
@@ -86,13 +86,19 @@ class RowOwners(NamedTuple):
     rows: int
     samples: int
 
-    def by_sample(self, rows: slice | None = None) -> BySample:
-        """For all the rows, or for that range of them."""
+    def by_sample(self, apart: bool, rows: slice | None = None) -> Iterator[BySample]:
+        """For all the rows, or for that range of them: one way to arrange them all, or if they
+        may be taken `apart`, one for each set of samples that have about as many."""
         run, ids = self.owners
         if rows is None and np.array_equal(ids, np.arange(self.samples)):
-            return partial(_in_turns, self.samples, run)
-        indices = np.arange(self.rows)[rows or slice(None)]
-        return _routed(ids[indices // run % len(ids)], self.samples)
+            yield partial(_in_turns, self.samples, run)
+            return
+        ids = ids[np.arange(self.rows)[rows or slice(None)] // run % len(ids)]
+        counts = np.bincount(ids[ids != NOBODY], minlength=self.samples)
+        octaves = np.frexp(counts)[1]
+        sets = [octaves == each for each in np.unique(octaves[counts > 0])]
+        for chosen in sets if apart else [counts >= 0]:
+            yield _routed(ids, np.flatnonzero(chosen))
 
 
 Label = Owners | Unowned
@@ -121,19 +127,18 @@ def _in_turns(samples: int, run: int, rows: Tensor) -> Tensor:
     return rows.unflatten(0, (-1, samples, run)).transpose(0, 1).flatten(1, 2)
 
 
-def _routed(ids: np.ndarray, samples: int) -> BySample:
+def _routed(ids: np.ndarray, samples: np.ndarray) -> BySample:
     """For rows in any order. Samples with fewer rows than the most are filled up with zeros."""
-    order = np.argsort(ids, kind="stable")[np.count_nonzero(ids == NOBODY) :]
-    counts = np.bincount(ids[order], minlength=samples)
-    height = max(int(counts.max()), 1)
-    places = (
-        np.arange(len(order)) + (np.arange(samples) * height - counts.cumsum() + counts)[ids[order]]
-    )
-    source, target = torch.from_numpy(order), torch.from_numpy(places)
+    rows = np.flatnonzero(np.isin(ids, samples))
+    rows = rows[np.argsort(ids[rows], kind="stable")]
+    sample = np.searchsorted(samples, ids[rows])
+    places = np.arange(len(rows)) - np.searchsorted(sample, sample)
+    height = int(places.max(initial=0)) + 1
+    source, target = torch.from_numpy(rows), torch.from_numpy(sample * height + places)
 
     def by_sample(rows: Tensor) -> Tensor:
-        result = rows.new_zeros(samples * height, *rows.shape[1:])
+        result = rows.new_zeros(len(samples) * height, *rows.shape[1:])
         result.index_copy_(0, target.to(rows.device), rows.index_select(0, source.to(rows.device)))
-        return result.unflatten(0, (samples, height))
+        return result.unflatten(0, (len(samples), height))
 
     return by_sample

@@ -35,8 +35,8 @@ def function_of(kind: type) -> type:
     return getattr(kind, "_forward_cls", kind)
 
 
-def in_place_operation(copy_slices: Node) -> Node | None:
-    """The node of the operation that was applied to a view."""
+def in_place_operation(copy_slices: Node) -> Node:
+    """The node of the operation that was applied to a view, or None if torch does not tell."""
     return getattr(copy_slices, "_wrapped_node", None)
 
 
@@ -47,6 +47,11 @@ def clock() -> int:
 
 def made_at(node: Node) -> int:
     return node._sequence_nr()
+
+
+def version(tensor: Tensor) -> int:
+    """It grows with each write in place."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def hooks_so_far() -> int:

@@ -14,24 +14,33 @@ from .forwards import Reader
 from .graph import Graph, Trace
 from .predictions import Prediction
 from .private import Node
-from .state import Attributes, Contents
+from .state import Attributes, Contents, Data
 from .weights import Finish, Weights, set_aside
 
 
 class Runner:
-    """Starts every forward pass from the same model, whatever the passes before it wrote."""
+    """Starts every forward pass from the same model and batch, whatever earlier passes wrote."""
 
     def __init__(self, reader: Reader, weights: Weights, contents: Contents) -> None:
         self.reader, self.weights = reader, weights
         self.reached: set[Tensor] = set()  # the leaves of any graph, and what got a gradient
         self._attributes, self._contents = Attributes(reader.model), contents
+        self._data: Data | None = None  # of the latest pass
         # Watching for writes slows each op, so it ends with the first backward pass.
         self.watch = True
 
     def watching(self) -> AbstractContextManager[Any]:
         return self._contents.watching() if self.watch else nullcontext()
 
+    def put_back_batch(self) -> None:
+        """Once the latest pass's graph is no longer needed."""
+        if self._data:
+            self._data.restore()
+        self._data = None
+
     def predict(self, part: Any, prepare: Callable[[nn.Module], Any] | None = None) -> Prediction:
+        self.put_back_batch()
+        self._data = Data(part)
         self._attributes.restore()
         self._contents.restore()
         torch.clear_autocast_cache()  # a weight that was cast under no_grad would have no graph

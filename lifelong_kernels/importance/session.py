@@ -149,4 +149,6 @@ def measuring(
         contents = Contents(model)
         undo.callback(contents.restore)
         reader = forwards.reader_for(shards.unwrap(model), forward, split)
-        yield Session(Runner(reader, weights, contents), ranks)
+        runner = Runner(reader, weights, contents)
+        undo.callback(runner.put_back_batch)
+        yield Session(runner, ranks)

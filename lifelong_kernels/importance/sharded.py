@@ -46,9 +46,11 @@ class _Moment(NamedTuple):
 
 
 class _ShardedSums(Sums):
-    def __init__(self, whole: dict[Tensor, Tensor], *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._whole, self._signed = whole, arguments[-1]
+    def __init__(
+        self, whole: dict[Tensor, Tensor], params: Iterable[Tensor], ranks: Ranks, signed: bool
+    ) -> None:
+        super().__init__(params, ranks, signed)
+        self._whole, self._signed = whole, signed
         self.pending: dict[Tensor, Tensor] = {}
 
     def __getitem__(self, param: Tensor) -> Tensor:
@@ -112,7 +114,8 @@ class ShardedWeights(Weights):
         self._moments, self._going_forward = [], True
         try:
             self._move_to(self._root)
-            yield
+            with super().forward():
+                yield
         finally:
             self._going_forward = False
 

@@ -17,12 +17,11 @@ class Spool:
         self._kept: list[tuple[Batch, Any, int]] = []  # with its outline, and its bytes in the file
 
     def keeping(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        previous = None
         for batch in batches:
-            if previous:
-                previous.part = None
+            yield batch
+            batch.close()  # which undoes what the model wrote to it
             self._kept.append((batch, *self._write(batch.part)))
-            yield (previous := batch)
+            batch.part = None
 
     def again(self) -> Iterator[Batch]:
         if self._file:

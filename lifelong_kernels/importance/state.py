@@ -2,7 +2,7 @@
 
 import sys
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from operator import is_
@@ -13,30 +13,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from . import private
+from . import private, trees
 
 _CONTAINERS = {dict, OrderedDict, defaultdict, list, set}
 _SMALL_BYTES = 1 << 18
 
 
-class Attributes:
-    """Each module's class and attributes, and one level further: the items of a container, and the
-    attributes of a weight or of another object, such as a quantizer's state."""
+class Items:
+    """What some containers hold."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._classes = [(module, type(module)) for module in model.modules()]
-        owners: list[Any] = [*model.modules(), *model.parameters()]
-        items = [item for owner in owners for item in vars(owner).values()]
-        owners += [item for item in items if not (callable(item) or isinstance(item, ModuleType))]
-        found = [*(getattr(owner, "__dict__", None) for owner in owners), *items]
-        containers = {id(each): each for each in found if type(each) in _CONTAINERS}.values()
+    def __init__(self, candidates: Iterable[Any]) -> None:
+        containers = {id(each): each for each in candidates if type(each) in _CONTAINERS}.values()
         self._filled = [(each, each.copy()) for each in containers if each]
         self._empty = [each for each in containers if not each]
 
     def restore(self) -> None:
-        for module, kind in self._classes:
-            if type(module) is not kind:  # a lazy module changes its class on its first call
-                module.__class__ = kind
         for container in filter(None, self._empty):
             container.clear()
         for container, items in self._filled:
@@ -48,6 +39,39 @@ class Attributes:
 def _holds_the_same(a: Any, b: Any) -> bool:
     same = len(a) == len(b) and all(map(is_, a, b))
     return same and (not isinstance(a, dict) or all(map(is_, a.values(), b.values())))
+
+
+class Data(Items):
+    """A batch. A forward pass may pop its labels, or scale its input in place."""
+
+    def __init__(self, batch: Any) -> None:
+        super().__init__(trees.containers(batch))
+        tensors = [tensor.detach() for tensor in trees.leaves(batch)]
+        self._tensors = [(each, private.version(each), each.clone()) for each in tensors]
+
+    def restore(self) -> None:
+        super().restore()
+        for tensor, version, values in self._tensors:
+            if private.version(tensor) != version:
+                tensor.copy_(values)
+
+
+class Attributes(Items):
+    """Each module's class and attributes, and one level further: the items of a container, and the
+    attributes of a weight or of another object, such as a quantizer's state."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._classes = [(module, type(module)) for module in model.modules()]
+        owners: list[Any] = [*model.modules(), *model.parameters()]
+        items = [item for owner in owners for item in vars(owner).values()]
+        owners += [item for item in items if not (callable(item) or isinstance(item, ModuleType))]
+        super().__init__([*(getattr(owner, "__dict__", None) for owner in owners), *items])
+
+    def restore(self) -> None:
+        for module, kind in self._classes:
+            if type(module) is not kind:  # a lazy module changes its class on its first call
+                module.__class__ = kind
+        super().restore()
 
 
 class Contents:

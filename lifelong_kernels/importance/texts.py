@@ -48,8 +48,8 @@ def apart(inputs: Inputs, *, in_one: bool = False) -> list[Inputs]:
     Padded so, a text has the positions that it has alone, in every model. Unless `in_one`, packed
     texts come in as many batches as it takes for none to have more tokens than `inputs`.
     """
-    ids, mask = inputs["input_ids"], inputs.get("attention_mask")
-    if ids.dim() != 2 or (mask is not None and mask.shape != ids.shape):
+    ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+    if ids is None or ids.dim() != 2 or (mask is not None and mask.shape != ids.shape):
         raise ValueError(
             "input_ids and attention_mask must both be [rows, tokens]; mark packed texts by "
             "position_ids that restart"

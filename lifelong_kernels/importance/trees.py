@@ -1,12 +1,14 @@
 """The tensors inside a batch, whatever holds them."""
 
 import copy
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
-_DEEPEST = 6  # a batch may refer to its data set, or to itself
+_DEEPEST = 6  # a batch may refer to itself
 
 
 def _is_tensor(item: Any) -> bool:
@@ -39,13 +41,29 @@ def leaves(tree: Any, is_leaf: Callable[[Any], bool] = _is_tensor) -> list[Any]:
     return found
 
 
+def containers(tree: Any, depth: int = _DEEPEST) -> Iterator[Any]:
+    """The lists and dictionaries in it, with those that hold an object's attributes."""
+    if isinstance(tree, list | tuple):
+        yield tree
+    elif _is_open(tree):
+        yield (tree := tree if isinstance(tree, dict) else getattr(tree, "__dict__", {}))
+    for child in _children(tree).values() if depth else ():
+        yield from containers(child, depth - 1)
+
+
+def _is_open(item: Any) -> bool:
+    """Whether its attributes are data of this batch."""
+    closed = (Tensor, int, float, str, ModuleType, Dataset, DataLoader)
+    return not (isinstance(item, closed) or callable(item))
+
+
 def _children(tree: Any) -> dict[Any, Any]:
-    if isinstance(tree, Mapping):
-        return dict(tree)
     if isinstance(tree, list | tuple):
         return dict(enumerate(tree))
-    if isinstance(tree, Tensor) or callable(tree) or isinstance(tree, type(copy)):
+    if not _is_open(tree):
         return {}
+    if isinstance(tree, Mapping):
+        return dict(tree)
     slots = [name for name in getattr(tree, "__slots__", ()) if hasattr(tree, name)]
     return {**getattr(tree, "__dict__", {}), **{name: getattr(tree, name) for name in slots}}
 

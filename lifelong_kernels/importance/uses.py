@@ -4,14 +4,14 @@ The graph shows what module hooks miss: functional uses, tied weights and autoca
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from . import layers
 from .flow import signed
 from .graph import Consumers
+from .layers import View
 from .private import Node, Shape, dtype_of, shape_of
 
-View = tuple[Any, ...]  # the name of a Tensor method, and its arguments
 _COPIES = {"ToCopyBackward0", "CloneBackward0", "AliasBackward0", "AddBackward1"}
 _RESHAPES = {"ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0", "UnsqueezeBackward0"}
 

@@ -75,6 +75,10 @@ class Weights:
 
     @contextmanager
     def forward(self) -> Iterator[None]:
+        """Around a forward pass, which must not find the hooks that the one before registered."""
+        for leaves in self.leaves.values():
+            for hooks in private.gradient_hooks(leaves[0]):
+                hooks.clear()
         yield
 
     @contextmanager

@@ -5,8 +5,8 @@ behind `detach`.
 """
 
 import warnings
-from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import combinations, count, islice
 from typing import Any, NamedTuple
 
@@ -19,7 +19,8 @@ from .predictions import Prediction
 from .runs import Runner
 
 _NUMBERS = 1 << 16  # about as many of a sample's outputs are compared
-_CUTS = 16  # ways to cut an opaque batch that are tried
+_FEW, _HUGE = 64, 1e15
+_GUESSES = 16  # at how an opaque batch is cut
 
 
 class Sketch(NamedTuple):
@@ -27,78 +28,83 @@ class Sketch(NamedTuple):
 
     values: Tensor
     width: int
+    scale: Tensor  # what its errors are measured against
 
     @classmethod
     def of(cls, prediction: Prediction, sample: int) -> "Sketch":
-        output, counted = prediction.output[sample : sample + 1], prediction.counted
-        width = output.shape[-1] if output.dim() > 1 else 1
-        rows = None if counted is None else counted[sample : sample + 1]
-        size = output.numel() if rows is None or rows.dim() == 1 else int(rows.sum()) * width
-        values = output[..., :: size // _NUMBERS + 1]
-        values = values if rows is None or rows.dim() == 1 else values[rows]
-        return cls(
-            values.detach()
-            .flatten()
-            .to(torch.float64 if values.is_cpu else torch.float32, copy=True),
-            width,
-        )
+        output, counted = prediction.output.detach(), prediction.counted
+        rows = output[sample].reshape(-1, output.shape[-1] if output.dim() > 1 else 1)
+        width, chosen = rows.shape[1], torch.arange(len(rows), device=rows.device)
+        if counted is not None and len(rows) > 1:  # the rest may be padding, which it lacks alone
+            chosen = chosen[own] if (own := counted[sample].flatten()).any() else chosen[:1]
+        columns = rows[:, :: len(chosen) * width // _NUMBERS + 1]
+        values = _finite(columns[chosen])
+        # A few numbers can all be near zero, with the rounding of those that they came from.
+        typical = _finite(output).norm() / len(output) ** 0.5 if output[0].numel() < _FEW else None
+        return cls(values, width, values.norm() if typical is None else typical)
 
     def fits(self, other: "Sketch") -> bool:
         return self.width == other.width and self.values.shape == other.values.shape
 
-    def equals(self, other: "Sketch", epsilon: float) -> bool:
-        """Up to the rounding, which depends on the batch's size. A mask's -inf equals itself."""
-        if not self.fits(other):
-            return False
-        a, b = (each.values.nan_to_num(0, 0, 0) for each in (self, other))
-        return bool((a - b).norm() <= epsilon**0.5 * b.norm())
+    def equals(self, seen: "Sketch", epsilon: float) -> bool:
+        """Up to the rounding, which depends on the batch's size."""
+        return self.fits(seen) and bool(self.values.dist(seen.values) <= epsilon**0.5 * seen.scale)
 
 
-def alone(runner: Runner, part: Any, rows: int = 1) -> Sketch | None:
+def _finite(values: Tensor) -> Tensor:
+    """So that a mask's -inf, or the lowest number in its place, hides no other."""
+    values = values.float()
+    return values.where(values.abs() < _HUGE, 0)
+
+
+def alone(runner: Runner, part: Any, rows: int = 1, row: int = 0) -> Sketch | None:
     """None if the model cannot run this, or does not take it for so many samples."""
     # The cut may be wrong, or the model unable to run one sample, and then any error can come.
     with suppress(Exception), warnings.catch_warnings(action="ignore"), torch.no_grad():
         prediction = runner.predict(part)
-        return Sketch.of(prediction, 0) if len(prediction.output) == rows else None
+        return Sketch.of(prediction, row) if len(prediction.output) == rows else None
     return None
 
 
-def contradicts(
+def agrees(
     runner: Runner, part: Any, size: int, sample: int, seen: Sketch, epsilon: float
 ) -> bool | None:
     """For an opaque batch. Which of its items have a row for each sample is a guess, so this is
-    true only if some guess runs, and none gives the output that was `seen`. None if none runs."""
+    false only if some guess runs, and none gives the output that was `seen`. None if none runs."""
+
+    def attempt(items: tuple[int, ...], copies: int, row: int = 0) -> bool | None:
+        runner.put_back_batch()
+        sketch = alone(runner, _cut(part, size, items, [sample] * copies), copies, row)
+        return sketch.equals(seen, epsilon) if sketch and sketch.fits(seen) else None
+
+    total = len(trees.leaves(part, partial(_has_rows, size)))
+    guesses = (items for n in range(total, 0, -1) for items in combinations(range(total), n))
     verdict = None
-    # Some models cannot run one sample, but can run copies of it.
-    for copies in (1, 2 if size > 2 else 3):
-        for cut in islice(_cuts(part, size, [sample] * copies), _CUTS):
-            if (sketch := alone(runner, cut, copies)) is not None and sketch.fits(seen):
-                if sketch.equals(seen, epsilon):
-                    return False
-                verdict = True
-        if verdict:
-            break
+    for items in islice(guesses, _GUESSES):
+        # Some models cannot run one sample, but can run a few copies of it.
+        if (equal := attempt(items, 1)) is None:
+            equal = attempt(items, 2 if size > 2 else 3)
+        # As many copies as the batch had samples are rounded as it was.
+        if equal or (equal is False and attempt(items, size, sample)):
+            return True
+        verdict = equal if verdict is None else verdict
     return verdict
 
 
-def _cuts(part: Any, size: int, chosen: list[int]) -> Iterator[Any]:
-    """With all that is as long as the batch cut, then all but one of those items, and so on."""
+def _has_rows(size: int, item: Any) -> bool:
+    if isinstance(item, Tensor | np.ndarray):
+        return item.shape[:1] == (size,)
+    alike = isinstance(item, list | tuple) and len(set(map(type, item))) == 1
+    return alike and len(item) == size and not any(_has_rows(size, each) for each in item)
 
-    def has_rows(item: Any) -> bool:
-        if isinstance(item, Tensor | np.ndarray):
-            return item.shape[:1] == (size,)
-        alike = isinstance(item, list | tuple) and len(set(map(type, item))) == 1
-        return alike and len(item) == size and not any(map(has_rows, item))
 
-    def cut(items: tuple[int, ...]) -> Any:
-        numbers = count()
+def _cut(part: Any, size: int, items: tuple[int, ...], rows: list[int]) -> Any:
+    """`items` are numbers among all that is as long as the batch."""
+    numbers = count()
 
-        def rows_of(item: Any) -> Any:
-            if next(numbers) not in items:
-                return item
-            return [item[n] for n in chosen] if isinstance(item, list | tuple) else item[chosen]
+    def cut(item: Any) -> Any:
+        if next(numbers) not in items:
+            return item
+        return [item[row] for row in rows] if isinstance(item, list | tuple) else item[rows]
 
-        return trees.mapped(rows_of, part, has_rows)
-
-    total = len(trees.leaves(part, has_rows))
-    return (cut(items) for n in range(total, 0, -1) for items in combinations(range(total), n))
+    return trees.mapped(cut, part, partial(_has_rows, size))
