@@ -101,6 +101,17 @@ FAST = {
     "a step each, one by one": lambda m, h: (
         h + torch.stack([m.a(h[n, t]) for n, t in enumerate(a_step_each(h).tolist())])[:, None]
     ),
+    "repeated": lambda m, h: m.a(h.repeat(2, 1, 1)).tanh().view(2, *h.shape).sum(0),
+    "a weight in parts": lambda m, h: sum(
+        h.roll(n, 2) @ w[0] for n, w in enumerate(m.experts.split([1, 3]))
+    ),
+    "cross-attention": lambda m, h: m.attention(h, (k := h.tanh()), k, need_weights=False)[0],
+    "pooled with channels last": lambda m, h: (
+        h
+        * F.adaptive_avg_pool2d(m.a(h).unflatten(1, (2, 2)).permute(0, 3, 1, 2), 1).view(
+            -1, 1, SIZE
+        )
+    ),
     "norm": lambda m, h: m.norm(h),
     "convolution": lambda m, h: m.conv(h).tanh(),
     "attention": attention,
@@ -112,6 +123,7 @@ FAST = {
 SLOW = {
     "shared rows": lambda m, h: h @ m.a(m.prototypes).T,
     "computed weight": lambda m, h: h @ F.normalize(m.a.weight),
+    "overlapping parts": lambda m, h: h[..., :3] @ m.prototypes[:3] + h[..., 1:] @ m.prototypes[1:],
     "flipped": lambda m, h: m.a(h.flip(0)).flip(0),
     "no rule": lambda m, h: torch.fft.fft(m.a(h)).real,
     "overwriting function": lambda m, h: Overwriting.apply(m.a(h)),
@@ -148,6 +160,7 @@ class Part(nn.Module):
         self.norm, self.conv = nn.LayerNorm(SIZE), nn.Conv1d(SIZE, SIZE, 3, padding=1)
         self.table, self.zeros = nn.Embedding(SIZE, SIZE), nn.Embedding(SIZE, SIZE)
         nn.init.zeros_(self.zeros.weight)
+        self.attention = nn.MultiheadAttention(SIZE, 2, batch_first=True)
         self.gain = nn.Parameter(torch.randn(SIZE))
         self.prototypes = nn.Parameter(torch.randn(SIZE, SIZE))
         self.experts = nn.Parameter(torch.randn(SIZE, SIZE, SIZE))

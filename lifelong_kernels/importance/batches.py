@@ -18,19 +18,21 @@ class History:
     an attempt that gave no evidence."""
 
     def __init__(self) -> None:
-        self.batches = 0
+        self._batches = 0
         self.samples_met = False
         self.uncuttable = False
 
     def witnesses(self, size: int) -> list[int]:
         """At first two, as one could be just the sample that the others are scaled by."""
-        self.batches += 1
-        last = (-self.batches) % size
-        return [] if size < 2 else [0, last] if self.batches == 1 else [last]
+        if size < 2:
+            return []
+        self._batches += 1
+        return [0, size - 1] if self._batches == 1 else [-self._batches % size]
 
 
 class Batch:
-    """Making one runs the model on it."""
+    """Making one runs the model on it. `members` are the samples that count, and `together` is
+    whether one run of them all is the same as a run of each."""
 
     def __init__(
         self, runner: Runner, part: Any, history: History, devices: frozenset[torch.device]
@@ -38,32 +40,42 @@ class Batch:
         self.part, self._runner, self._history = part, runner, history
         self._randomness = Randomness(devices)
         size = runner.reader.size(part)
-        chosen = history.witnesses(size) if size else []
-        alone = [witness.alone(runner, runner.reader.sample(part, n)) for n in chosen]
+        witnesses = history.witnesses(size or 0)
+        alone = [witness.alone(runner, runner.reader.sample(part, n)) for n in witnesses]
         self._randomness.restore()
-        self._first: Run | None = runner.run(part)
-        self._latest: Run | None = (run := self._first)
-        self.size = len(run.prediction.output)
-        self._counted = run.prediction.counted
-        # How many positions count in each sample.
-        self.positions: list[int] = [1] * self.size
+        run = runner.run(part)
+        self._first: Run | None = run  # until it is taken
+        self._latest: Run | None = run
+
+        self.size, self._counted = len(run.prediction.output), run.prediction.counted
+        self.positions: list[int] = [1] * self.size  # that count, in each sample
         if self._counted is not None and self.size:
             self.positions = self._counted.reshape(self.size, -1).sum(1).tolist()
         self.members = [n for n, positions in enumerate(self.positions) if positions]
 
-        chosen = chosen if size == self.size else history.witnesses(self.size) if self.size else []
-        self._seen = {n: Sketch.of(run.prediction, n) for n in chosen}
-        pairs = list(zip(alone, self._seen.values(), strict=False))
-        self._split = size == self.size and all(a is not None and a.fits(b) for a, b in pairs)
-        self._epsilon = _epsilon(run)
-        self.together = self.size == 1
-        if self.size > 1 and run.graph:
-            if run.trace.surely_mixed and not self._split:
-                self._refuse()
-            if self._split and not all(a and a.equals(b, self._epsilon) for a, b in pairs):
-                history.samples_met = True
-            met = run.trace.mixed or (self._split and history.samples_met)
-            self.together = run.graph.known and not met
+        if size != self.size:  # the batch is opaque
+            witnesses, alone = history.witnesses(self.size), [None]
+        self._seen = {n: Sketch.of(run.prediction, n) for n in witnesses}
+        self._epsilon = witness.epsilon(run)
+        self._split = self._can_be_split(alone)
+        self.together = self.size == 1 or self._are_independent(run)
+
+    def _can_be_split(self, alone: list[Sketch | None]) -> bool:
+        """Whether the witnesses ran alone. If so they also tell whether samples meet."""
+        seen = self._seen.values()
+        pairs = [(a, b) for a, b in zip(alone, seen, strict=False) if a and a.fits(b)]
+        if len(pairs) < len(alone):
+            return False
+        self._history.samples_met |= not all(a.equals(b, self._epsilon) for a, b in pairs)
+        return True
+
+    def _are_independent(self, run: Run) -> bool:
+        if run.graph is None or not self.size:
+            return False
+        if run.trace.surely_mixed and not self._split:
+            self._refuse()
+        met = run.trace.mixed or (self._split and self._history.samples_met)
+        return run.graph.known and not met
 
     @property
     def prediction(self) -> Prediction:
@@ -148,17 +160,3 @@ class Batch:
             "statistics, so their importance would depend on the batch; pass batches of one sample"
             ", or split=True if the model can run one and each tensor of a batch has a row for each"
         )
-
-
-def _epsilon(run: Run) -> float:
-    """Of the coarsest arithmetic in the run. Even float64 models take some steps in float32."""
-    output = run.prediction.output
-    dtypes = [torch.float32, output.dtype]
-    if torch.is_autocast_enabled(output.device.type):
-        dtypes.append(torch.get_autocast_dtype(output.device.type))
-    matmul = torch.backends.mkldnn.matmul if output.is_cpu else torch.backends.cuda.matmul  # type: ignore[attr-defined]
-    dtypes.append(
-        {"tf32": torch.float16, "bf16": torch.bfloat16}.get(matmul.fp32_precision, torch.float32)
-    )
-    in_graph = run.graph.coarsest_epsilon() if run.graph else 0.0
-    return max(in_graph, *(torch.finfo(dtype).eps for dtype in dtypes))

@@ -7,6 +7,7 @@ shapes, settings and indices, and no activation or gradient.
 import re
 from collections.abc import Callable
 from functools import cache, partial, wraps
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -103,13 +104,14 @@ def _in_place(step: Step) -> Label:
 
 
 def _strided(step: Step) -> Label:
-    """What torch makes of a view after it was written to, here of a linear layer's result."""
+    """It is a reshape if both sides are contiguous, as the results of these operations are. torch
+    makes one of a view that was written to, and in global pooling with channels last."""
     base = step.node.next_functions[0][0]
     while type(base).__name__ == "CopySlices":
         base = base.next_functions[0][0]
-    strides = torch.empty(step.result, device="meta").stride()
-    reshapes = np.prod(step.result) == np.prod(step.operand) and step.node._saved_stride == strides
-    return step.owners if reshapes and name_of(base.__class__) in ("Addmm", "Mm") else LOST
+    result = torch.empty_strided(step.result, step.node._saved_stride, device="meta")
+    reshapes = result.is_contiguous() and result.numel() == prod(step.operand)
+    return step.owners if reshapes and name_of(base.__class__) in ("Addmm", "Mm", "Mean") else LOST
 
 
 @_by_dimension
@@ -271,6 +273,15 @@ def _places(positions: Callable[[Step], np.ndarray], step: Step) -> Label:
     return Owners.along(operand, dim, ids[positions(step)])
 
 
+def _repeat(step: Step) -> Label:
+    dim = step.owners.dim(step.result)
+    if (label := _spread(step)) is not LOST or dim is None:
+        return label
+    source = dim - len(step.result) + len(step.operand)
+    positions = np.arange(step.result[dim]) % step.operand[source]
+    return _scattered(step, source, positions, step.owners.of_indices(step.result, dim))
+
+
 def _cat(step: Step) -> Label:
     """Where a part begins is known only if the parts before it are in the graph."""
     before = step.node.next_functions[: step.argument]
@@ -302,7 +313,7 @@ def _index(step: Step) -> Label:
         source = own if own < first else own + len(step.operand) - len(step.result)
         return step.owners.moved(step.result, own, step.operand, source)
     picked = step.result[first:end]
-    flat = (*step.result[:first], int(np.prod(picked)), *step.result[end:])
+    flat = (*step.result[:first], prod(picked), *step.result[end:])
     if (ids := step.owners.of_indices(flat, first)) is None:
         return LOST
     positions = [np.broadcast_to(_numbers(index), picked).reshape(-1) for index in given]
@@ -329,7 +340,7 @@ _RULES: dict[str, Rule] = {
     r"Glu|Topk|Sort|Gather|Scatter(Add)?": _by_dimension(partial(_along, LOST)),
     r"Flip|Roll": _reorder,
     r"ConstantPadNd": _pad,
-    r"Repeat": _spread,
+    r"Repeat": _repeat,
     r"ViewAs(Real|Complex)": _by_dimension(
         lambda step, dim: dim if dim < len(step.operand) else LOST
     ),

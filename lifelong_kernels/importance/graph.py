@@ -57,9 +57,8 @@ class Graph:
         """Whether a second backward pass is sure to give what a first would."""
         return self._builtin and not any(map(private.is_packed, self.sources))
 
-    def coarsest_epsilon(self) -> float:
-        dtypes = {private.dtype_of(node) for node in self.sources}
-        return max((torch.finfo(dtype).eps for dtype in dtypes if dtype), default=0.0)
+    def dtypes(self) -> set[torch.dtype]:
+        return set(filter(None, map(private.dtype_of, self.sources)))
 
 
 class Trace:

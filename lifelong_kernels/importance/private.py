@@ -21,6 +21,10 @@ def shape_of(node: Node, result: int = 0) -> Shape:
     return tuple(node._input_metadata[result].shape)
 
 
+def results_of(node: Node) -> int:
+    return len(node._input_metadata)
+
+
 def dtype_of(node: Node) -> torch.dtype:
     return node._input_metadata[0].dtype
 

@@ -23,7 +23,7 @@ class Runner:
 
     def __init__(self, reader: Reader, weights: Weights, contents: Contents) -> None:
         self.reader, self.weights = reader, weights
-        self.reached: set[Tensor] = set()  # the leaves of any graph, and what got a gradient
+        self.reached: set[Tensor] = set()  # the parameters that any output has depended on
         self._attributes, self._contents = Attributes(reader.model), contents
         self._data: Data | None = None  # of the latest pass
         # Watching for writes slows each op, so it ends with the first backward pass.
@@ -73,6 +73,8 @@ class _Seed(torch.autograd.Function):
 
 
 class Run:
+    """It has no graph if the output depends on nothing that takes a gradient."""
+
     def __init__(self, runner: Runner, prediction: Prediction, hooked: bool) -> None:
         self._runner, output = runner, prediction.output
         self.graph = Graph(output, hooked) if output.requires_grad else None
@@ -82,7 +84,8 @@ class Run:
         self._trace: Trace | None = None
         self._cotangents: list[Tensor] = []
         self._seed, self._keep = _Seed.apply(output, self._cotangents), False
-        runner.reached.update(self.graph.leaves if self.graph else ())
+        for leaf in self.graph.leaves.keys() & runner.weights.behind.keys() if self.graph else ():
+            runner.reached.add(runner.weights.behind[leaf])
 
     @property
     def trace(self) -> Trace:
@@ -131,7 +134,7 @@ class Run:
         def finish(complete: Iterable[Tensor]) -> None:
             for param in complete:
                 if (grad := weights.take_gradient(param)) is not None and param in wanted:
-                    self._runner.reached.add(weights.leaves[param][0])
+                    self._runner.reached.add(param)
                     consume(param, grad)
 
         leaves = [leaf for param in wanted for leaf in weights.leaves[param]]
@@ -141,8 +144,7 @@ class Run:
                 undo.enter_context(hook(lambda _, param=param: finish([param])))
             if not graph.known:
                 # Reentrant checkpointing allows no partial pass, so strangers get gradients too.
-                ours = {leaf for own in weights.leaves.values() for leaf in own}
-                for stranger in graph.leaves.keys() - ours:
+                for stranger in graph.leaves.keys() - weights.behind.keys():
                     set_aside(stranger, undo)
             _guard_batch_norms(graph, undo)
             self._backward(leaves if graph.known else None)

@@ -78,14 +78,13 @@ class Session:
                 raise ValueError(
                     f"the importance of {name!r} is not finite: a gradient was NaN or inf"
                 )
-        return {name: shards.sharded_like(parts[p], p) for name, p in self.weights.named.items()}
+        # A DTensor is made on its mesh's device, and FSDP2 may keep the weights elsewhere.
+        named = self.weights.named.items()
+        return {name: shards.sharded_like(parts[p], p).to(p.device) for name, p in named}
 
     def _reached(self) -> list[bool]:
         """For each parameter, whether any graph on any rank has had it."""
-        leaves = map(self.weights.leaves.get, self.weights.params)
-        reached = torch.tensor(
-            [not self._runner.reached.isdisjoint(own or ()) for own in leaves]
-        ).int()
+        reached = torch.tensor([p in self._runner.reached for p in self.weights.params]).int()
         self.ranks.reduce(reached, how="MAX")
         return reached.bool().tolist()
 

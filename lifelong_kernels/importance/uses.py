@@ -4,15 +4,17 @@ The graph shows what module hooks miss: functional uses, tied weights and autoca
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from . import layers
 from .flow import signed
 from .graph import Consumers
 from .layers import View
-from .private import Node, Shape, dtype_of, shape_of
+from .private import Node, Shape, dtype_of, results_of, shape_of
 
 _COPIES = {"ToCopyBackward0", "CloneBackward0", "AliasBackward0", "AddBackward1"}
+_SPLITS = {"SplitBackward0", "SplitWithSizesBackward0"}
 _RESHAPES = {"ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0", "UnsqueezeBackward0"}
 
 
@@ -34,19 +36,38 @@ def uses_of(graph: Consumers, leaves: Iterable[Node]) -> list[Use] | None:
 def _same_or_disjoint(uses: Sequence[Use]) -> bool:
     """Gradients that overlap are added before the power, which takes operands of one shape."""
     operands = {(use.views, use.rule.splits) for use in uses}
-    experts = [views[0] for views, _ in operands if views and views[0][:2] == ("select", 0)]
-    return len(operands) < 2 or len(operands) == len(set(experts))
+    ranges = sorted(filter(None, (_rows(views) for views, _ in operands)))
+    disjoint = all(a[1] <= b[0] for a, b in pairwise(ranges))
+    return len(operands) < 2 or (disjoint and len(ranges) == len(operands))
+
+
+def _rows(views: tuple[View, ...]) -> tuple[int, int] | None:
+    """The range of the parameter's dimension 0 that they stay within."""
+    match views:
+        case (("select", 0, index), *_):
+            return index, index + 1
+        case (("narrow", 0, start, length), *_):
+            return start, start + length
+    return None
 
 
 def _follow(
-    graph: Consumers, source: Node, views: tuple[View, ...], transposed: bool
+    graph: Consumers, source: Node, views: tuple[View, ...], transposed: bool, which: int = 0
 ) -> Iterable[Use | None]:
     """Walks from a parameter through whatever only rearranges it."""
-    operand = shape_of(source)
+    operand = shape_of(source, which)
     for node, argument in graph[source]:
         name = type(node).__name__
+        if node is not None and node.next_functions[argument][1] != which:
+            continue  # it takes another of the source's results
         if node is None or dtype_of(node).is_complex:
             yield None
+        elif name in _SPLITS and not transposed:
+            dim, start = signed(node._saved_dim) % len(operand), 0
+            for part in range(results_of(node)):
+                narrow = ("narrow", dim, start, length := shape_of(node, part)[dim])
+                yield from _follow(graph, node, (*views, narrow), transposed, part)
+                start += length
         elif 0 in shape_of(node):
             continue  # as for an expert that got no rows
         elif name in _COPIES or _adds_a_constant(node, operand):
@@ -56,7 +77,7 @@ def _follow(
         elif name in _RESHAPES and not transposed and all(view[0] == "view" for view in views):
             yield from _follow(graph, node, (("view", shape_of(node)),), transposed)
         elif name == "SliceBackward0" and not transposed and node._saved_step == 1:
-            dim = signed(node._saved_dim)
+            dim = signed(node._saved_dim) % len(operand)
             start = slice(signed(node._saved_start or 0), None).indices(operand[dim])[0]
             narrow = ("narrow", dim, start, shape_of(node)[dim])
             yield from _follow(graph, node, (*views, narrow), transposed)

@@ -6,6 +6,7 @@ and so none reaches what listens there, such as DDP's reducer.
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -61,6 +62,11 @@ class Weights:
                 if held is not None and self.leaves.get(held):
                     undo.callback(module._parameters.__setitem__, name, held)
                     module._parameters[name] = self.leaves[held][0]  # type: ignore[assignment]
+
+    @cached_property
+    def behind(self) -> dict[Tensor, Tensor]:
+        """The parameter that each leaf stands for."""
+        return {leaf: param for param, leaves in self.leaves.items() for leaf in leaves}
 
     def sums(self, signed: bool = False) -> Sums:
         return Sums(self.params, self._ranks, signed)

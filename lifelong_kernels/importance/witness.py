@@ -8,7 +8,7 @@ import warnings
 from contextlib import suppress
 from functools import partial
 from itertools import combinations, count, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -16,10 +16,11 @@ from torch import Tensor
 
 from . import trees
 from .predictions import Prediction
-from .runs import Runner
+from .runs import Run, Runner
 
 _NUMBERS = 1 << 16  # about as many of a sample's outputs are compared
-_FEW, _HUGE = 64, 1e15
+_FEW = 64  # fewer outputs than this are judged on the scale of the whole batch
+_HUGE = 1e15  # whose square float32 can still hold
 _GUESSES = 16  # at how an opaque batch is cut
 
 
@@ -55,6 +56,17 @@ def _finite(values: Tensor) -> Tensor:
     """So that a mask's -inf, or the lowest number in its place, hides no other."""
     values = values.float()
     return values.where(values.abs() < _HUGE, 0)
+
+
+def epsilon(run: Run) -> float:
+    """Of the coarsest arithmetic in the run. Even float64 models take some steps in float32."""
+    output, backends = run.prediction.output, cast(Any, torch.backends)
+    dtypes = {torch.float32, output.dtype, *(run.graph.dtypes() if run.graph else ())}
+    if torch.is_autocast_enabled(output.device.type):
+        dtypes.add(torch.get_autocast_dtype(output.device.type))
+    matmul = (backends.mkldnn if output.is_cpu else backends.cuda).matmul.fp32_precision
+    dtypes.add({"tf32": torch.float16, "bf16": torch.bfloat16}.get(matmul, torch.float32))
+    return max(torch.finfo(dtype).eps for dtype in dtypes)
 
 
 def alone(runner: Runner, part: Any, rows: int = 1, row: int = 0) -> Sketch | None:
