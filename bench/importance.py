@@ -49,6 +49,11 @@ def mean(sums: Sums, data: list[Batch]) -> Sums:
     return [total.div_(sum(len(x) for x, _ in data)) for total in sums]
 
 
+def summed_powers(method: str, grads: Tensor) -> Tensor:
+    """In place, which spares the peers a second tensor of samples x weights."""
+    return (grads.square_() if method == "ewc" else grads.abs_()).sum(0)
+
+
 def loop(model: nn.Module, data: list[Batch], method: str) -> Sums:
     params = list(trainable(model).values())
     sums = [torch.zeros_like(param) for param in params]
@@ -73,7 +78,7 @@ def vmap(model: nn.Module, data: list[Batch], method: str) -> Sums:
     for x, y in data:
         grads = torch.func.vmap(torch.func.grad(one), (None, 0, 0))(params, x, y)
         for total, grad in zip(sums, grads.values(), strict=True):
-            total += (grad.square() if method == "ewc" else grad.abs()).sum(0)
+            total += summed_powers(method, grad)
     return mean(sums, data)
 
 
@@ -101,11 +106,13 @@ def with_backpack(model: nn.Module, data: list[Batch], method: str) -> Sums:
     extended = _extended(model)
     params: Any = trainable(extended).values()  # BackPACK gives them attributes
     sums = [torch.zeros_like(param) for param in params]
+    # On sequences, its own sum of squares is several times slower than squaring its gradients.
+    summed = method == "ewc" and not isinstance(model, Logits)
     for x, y in data:
-        with backpack(extensions.SumGradSquared() if method == "ewc" else extensions.BatchGrad()):
+        with backpack(extensions.SumGradSquared() if summed else extensions.BatchGrad()):
             objective(method, extended(x), y).backward()
         for total, p in zip(sums, params, strict=True):
-            total += p.sum_grad_squared if method == "ewc" else p.grad_batch.abs_().sum(0)
+            total += p.sum_grad_squared if summed else summed_powers(method, p.grad_batch)
         extended.zero_grad()
     return mean(sums, data)
 
