@@ -129,28 +129,31 @@ def _joined(factors: Sequence[Any]) -> Any:
     return type(factors[0])(*(torch.cat(parts, 1) for parts in zip(*factors, strict=True)))
 
 
-def _power(tensor: Tensor, power: int) -> Tensor:
-    return tensor.abs_() if power == 1 else tensor.mul_(tensor)
+def _raised(tensor: Tensor, power: int, *, in_place: bool = False) -> Tensor:
+    out = tensor if in_place else None
+    return torch.abs(tensor, out=out) if power == 1 else torch.mul(tensor, tensor, out=out)
 
 
 def _accumulate_one(total: Tensor, factor: Product, power: int, weight: float) -> None:
-    if isinstance(factor, Outer) and factor.left.shape[1] == 1:
+    if isinstance(factor, Dense):
+        grads = factor.values.reshape(-1, *total.shape).to(total.dtype)
+        total.add_(_raised(grads, power).sum(0), alpha=weight)
+    elif isinstance(factor, Outer) and factor.left.shape[1] == 1:
         _accumulate_vectors(total, factor, power, weight)
-    elif isinstance(factor, Dense) or not _suits_kernel(total, factor):
-        _accumulate_tiles(total, [factor], None, power, weight)
-    else:
+    elif _suits_kernel(total, factor):
         _accumulate_in_kernel(total, factor, power, weight)
+    else:
+        _accumulate_tiles(total, [factor], None, power, weight)
 
 
 def _accumulate_vectors(total: Tensor, outer: Outer, power: int, weight: float) -> None:
     """One row for each sample: the power of an outer product is the product of the powers."""
-    rows = (t[:, 0].to(total.dtype) for t in outer)
-    left, right = map(torch.abs if power == 1 else torch.square, rows)
-    # As one sample with many rows, whose gradient is its own absolute value.
-    if _suits_kernel(total, stacked := Outer(left[None], right[None])):
+    # Their sum is the gradient of one sample with all the rows, and is its own absolute value.
+    stacked = Outer(*(_raised(t.transpose(0, 1).to(total.dtype), power) for t in outer))
+    if _suits_kernel(total, stacked):
         _accumulate_in_kernel(total, stacked, 1, weight)
     else:
-        total.addmm_(left.T, right, alpha=weight)
+        total.addmm_(stacked.left[0].T, stacked.right[0], alpha=weight)
 
 
 def _accumulate_tied(total: Tensor, outer: Outer, lookup: Rows, power: int, weight: float) -> None:
@@ -206,7 +209,7 @@ def _accumulate_rows(total: Tensor, lookup: Rows, power: int, weight: float) -> 
     pairs, inverse = (samples * len(total) + lookup.indices).flatten().unique(return_inverse=True)
     sums = total.new_zeros(len(pairs), total.shape[1])
     sums.index_add_(0, inverse, lookup.values.flatten(0, 1).to(total.dtype))
-    total.index_add_(0, pairs % len(total), _power(sums, power), alpha=weight)
+    total.index_add_(0, pairs % len(total), _raised(sums, power, in_place=True), alpha=weight)
 
 
 def _accumulate_tiles(
@@ -230,6 +233,6 @@ def _accumulate_tiles(
             if lookup is not None:
                 lookup.add_to(tile, samples, rows)
             if len(tile) > 1:
-                total[rows].add_(_power(tile, power).sum(0), alpha=weight)
+                total[rows].add_(_raised(tile, power, in_place=True).sum(0), alpha=weight)
             else:
                 add_power(total[rows], tile[0], power, weight)
