@@ -1,22 +1,37 @@
 """Per-sample gradients in factored form, and the sum of their powers, a tile at a time.
 
-No tensor here is as large as samples x weights. Every factor has samples along dimension 0.
+No tensor here is as large as samples x weights. Every factor has samples along dimension 0. On the
+CPU, linear layers and convolutions go to the kernel in csrc/powers, whose tiles stay in registers.
+Everything else is plain torch.
 """
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..registry import _C
+
 # Elements in a tile: what a CPU keeps in cache between the product and the square, and what keeps
 # a GPU busy.
 _TILE = {"cpu": 1 << 20}
 _GPU_TILE = 1 << 24
+# The kernel packs whole samples, and falls behind torch once they outgrow the caches. The limits
+# are a linear layer's rows for each sample, and a convolution's positions in and out together.
+_KERNEL_LIMITS = {"avx512": (1 << 15, 1 << 16), "avx2": (1 << 10, 1 << 16)}
 
 
 def widen(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.itemsize < 4 else tensor
+
+
+def _has_mixed_products(tensor: Tensor) -> bool:
+    """Whether torch can multiply this 16-bit type into float32, with no wide copy."""
+    if not tensor.is_cuda or tensor.itemsize != 2:
+        return False
+    return tensor.dtype == torch.float16 or torch.cuda.get_device_capability(tensor.device)[0] >= 8
 
 
 class Outer(NamedTuple):
@@ -27,7 +42,7 @@ class Outer(NamedTuple):
 
     def tile(self, samples: slice, rows: slice, total: Tensor) -> Tensor:
         left, right = self.left[samples, :, rows].mT, self.right[samples]
-        if left.is_cuda and left.itemsize == 2:
+        if _has_mixed_products(left):
             return torch.bmm(left, right, out_dtype=torch.float32)
         return torch.bmm(widen(left), widen(right))
 
@@ -75,25 +90,28 @@ class Convolved(NamedTuple):
         return stacked.reshape(count, *total.shape)[:, rows]
 
 
-Factor = Outer | Rows | Dense | Convolved
+Product = Outer | Dense | Convolved  # can form its own tiles
+Factor = Product | Rows
 
 
 def accumulate(total: Tensor, factors: Sequence[Factor], power: int, weight: float) -> None:
     """`total += weight * sum_n |sum of the factors' gradients for sample n| ** power`"""
+    if total.numel() == 0:
+        return
     total = torch.atleast_1d(total)
     outers = [factor for factor in factors if isinstance(factor, Outer)]
     lookups = [factor for factor in factors if isinstance(factor, Rows)]
     others = [factor for factor in factors if isinstance(factor, Dense | Convolved)]
     outer, lookup = _joined(outers), _joined(lookups)
-    if not others and lookup is None and outer.left.shape[1] == 1:
-        # One row for each sample: the power of an outer product is the product of the powers.
-        rows = (t[:, 0].to(total.dtype) for t in outer)
-        left, right = map(torch.abs if power == 1 else torch.square, rows)
-        total.addmm_(left.T, right, alpha=weight)
-    elif not others and outer is None:
+    products = [outer, *others] if outer else others
+    if not products:
         _accumulate_rows(total, lookup, power, weight)
+    elif lookup is None and len(products) == 1:
+        _accumulate_one(total, products[0], power, weight)
+    elif not others:
+        _accumulate_tied(total, outer, lookup, power, weight)
     else:
-        _accumulate_tiles(total, [outer, *others] if outer else others, lookup, power, weight)
+        _accumulate_tiles(total, products, lookup, power, weight)
 
 
 def add_power(total: Tensor, grad: Tensor, power: int, weight: float) -> None:
@@ -111,8 +129,78 @@ def _joined(factors: Sequence[Any]) -> Any:
     return type(factors[0])(*(torch.cat(parts, 1) for parts in zip(*factors, strict=True)))
 
 
-def _power(tensor: Tensor, power: int) -> Tensor:
-    return tensor.abs_() if power == 1 else tensor.mul_(tensor)
+def _raised(tensor: Tensor, power: int, *, in_place: bool = False) -> Tensor:
+    out = tensor if in_place else None
+    return torch.abs(tensor, out=out) if power == 1 else torch.mul(tensor, tensor, out=out)
+
+
+def _accumulate_one(total: Tensor, factor: Product, power: int, weight: float) -> None:
+    if isinstance(factor, Dense):
+        grads = factor.values.reshape(-1, *total.shape).to(total.dtype)
+        total.add_(_raised(grads, power).sum(0), alpha=weight)
+    elif isinstance(factor, Outer) and factor.left.shape[1] == 1:
+        _accumulate_vectors(total, factor, power, weight)
+    elif _suits_kernel(total, factor):
+        _accumulate_in_kernel(total, factor, power, weight)
+    else:
+        _accumulate_tiles(total, [factor], None, power, weight)
+
+
+def _accumulate_vectors(total: Tensor, outer: Outer, power: int, weight: float) -> None:
+    """One row for each sample: the power of an outer product is the product of the powers."""
+    # Their sum is the gradient of one sample with all the rows, and is its own absolute value.
+    stacked = Outer(*(_raised(t.transpose(0, 1).to(total.dtype), power) for t in outer))
+    if _suits_kernel(total, stacked):
+        _accumulate_in_kernel(total, stacked, 1, weight)
+    else:
+        total.addmm_(stacked.left[0].T, stacked.right[0], alpha=weight)
+
+
+def _accumulate_tied(total: Tensor, outer: Outer, lookup: Rows, power: int, weight: float) -> None:
+    """An embedding tied to a linear layer. Rows that no sample looked up see that layer alone."""
+    rows, indices = lookup.indices.unique(return_inverse=True)
+    if 4 * len(rows) > len(total):  # too many to compute twice
+        return _accumulate_tiles(total, [outer], lookup, power, weight)
+    shared = total[rows]
+    narrowed = Outer(outer.left[:, :, rows], outer.right)
+    _accumulate_tiles(shared, [narrowed], Rows(indices, lookup.values), power, weight)
+    _accumulate_one(total, outer, power, weight)
+    total[rows] = shared
+
+
+def _suits_kernel(total: Tensor, factor: Outer | Convolved) -> bool:
+    """Whether the kernel can take this, and was measured to be faster than torch's tiles."""
+    limits = _KERNEL_LIMITS.get(_C.instruction_set())
+    types = {total.dtype, *(torch.promote_types(t.dtype, torch.float32) for t in factor[:2])}
+    if limits is None or not total.is_cpu or types != {torch.float32}:
+        return False
+    max_rows, max_positions = limits
+    if isinstance(factor, Outer):
+        return factor.left.shape[1] <= max_rows
+    # The kernel's tiles are channels by channels, which these two leave nearly empty.
+    fans_out = total.shape[1] == 1 and 1 < factor.groups < len(total)
+    patches = total.shape[1] <= 4 and max(factor.stride) > 2
+    positions = sum(t.shape[1] * prod(t.shape[3:]) for t in factor[:2])
+    return positions <= max_positions and not fans_out and not patches
+
+
+def _accumulate_in_kernel(
+    total: Tensor, factor: Outer | Convolved, power: int, weight: float
+) -> None:
+    """The rows of a sample are one more dimension of its image, along which there is one tap."""
+    if isinstance(factor, Outer):
+        left, right = factor
+        geometry = [1], [0], [1], 1
+    else:
+        # A transposed convolution is the gradient of a plain one, so its two sides change places.
+        left, right = (factor.inputs, factor.grad) if factor.transposed else factor[:2]
+        geometry = [1, *factor.stride], [0, *factor.padding], [1, *factor.dilation], factor.groups
+    # It reads float32, and a wide copy of the whole batch could be larger than the model.
+    copied = sum(prod(t.shape[1:]) for t in (left, right) if t.dtype != torch.float32)
+    depth = max(_TILE["cpu"] // copied if copied else len(left), 1)
+    for first in range(0, len(left), depth):
+        sides = (widen(t[first : first + depth]).transpose(1, 2) for t in (left, right))
+        torch.ops.lifelong_kernels.add_powers_(total[:, :, None], *sides, *geometry, power, weight)
 
 
 def _accumulate_rows(total: Tensor, lookup: Rows, power: int, weight: float) -> None:
@@ -121,12 +209,12 @@ def _accumulate_rows(total: Tensor, lookup: Rows, power: int, weight: float) -> 
     pairs, inverse = (samples * len(total) + lookup.indices).flatten().unique(return_inverse=True)
     sums = total.new_zeros(len(pairs), total.shape[1])
     sums.index_add_(0, inverse, lookup.values.flatten(0, 1).to(total.dtype))
-    total.index_add_(0, pairs % len(total), _power(sums, power), alpha=weight)
+    total.index_add_(0, pairs % len(total), _raised(sums, power, in_place=True), alpha=weight)
 
 
 def _accumulate_tiles(
     total: Tensor,
-    factors: Sequence[Outer | Dense | Convolved],
+    factors: Sequence[Product],
     lookup: Rows | None,
     power: int,
     weight: float,
@@ -145,6 +233,6 @@ def _accumulate_tiles(
             if lookup is not None:
                 lookup.add_to(tile, samples, rows)
             if len(tile) > 1:
-                total[rows].add_(_power(tile, power).sum(0), alpha=weight)
+                total[rows].add_(_raised(tile, power, in_place=True).sum(0), alpha=weight)
             else:
                 add_power(total[rows], tile[0], power, weight)
