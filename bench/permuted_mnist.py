@@ -1,7 +1,9 @@
 """Permuted MNIST as in homework 14 of Hung-yi Lee's 2021 machine learning course: five tasks, ten
 epochs each, and a new Adam for each task. Importances are taken on training data."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,24 +25,43 @@ STRENGTHS = {
 SEEDS = range(3)
 
 
-def train(run: Run, folder: Path) -> mnist.Scores:
-    """After the estimator's name, "online" moves the anchor to each task's end, and "compact" has
-    bfloat16 weights, optimizer state and penalty."""
+class Storage(NamedTuple):
+    weights: torch.dtype = torch.float32
+    optimizer: Any = False  # its `compact`
+    penalty: Any = False
+
+
+# Those between the first and "compact" each narrow a part of what it does.
+STORAGES = {
+    "float32": Storage(),
+    "moments": Storage(optimizer=True),
+    "passes": Storage(torch.bfloat16),
+    "terms": Storage(torch.bfloat16, penalty=True),
+    "weights": Storage(torch.bfloat16, optimizer=True),
+    "compact": Storage(torch.bfloat16, True, True),
+    "8bit": Storage(torch.bfloat16, "8bit", "8bit"),
+    "8bit-float32": Storage(torch.float32, "8bit", "8bit"),
+}
+
+
+def train(run: Run, folder: Path, widths: Sequence[int] = (1024, 512, 256)) -> mnist.Scores:
+    """After the estimator's name, "online" moves the anchor to each task's end, and a name from
+    STORAGES chooses one."""
     torch.manual_seed(run.seed)
     method, *options = run.method.split()
-    compact = "compact" in options
-    dtype = torch.bfloat16 if compact else torch.float32
+    storage = next((STORAGES[name] for name in options if name in STORAGES), Storage())
+    dtype = storage.weights
     splits = mnist.load(folder)
     pixels = [torch.arange(784), *(torch.randperm(784) for _ in range(TASKS - 1))]
-    model = mlp(784, 1024, 512, 256, 10).to(dtype)
-    penalty = lk.Penalty(model, run.strength, compact=compact)
+    model = mlp(784, *widths, 10).to(dtype)
+    penalty = lk.Penalty(model, run.strength, compact=storage.penalty)
 
     def part(split: Batch, task: int) -> Batch:
         return ((split[0][:, pixels[task]] - 0.1307) / 0.3081).to(dtype), split[1]
 
     for task in range(TASKS):
         x, y = part(splits.train, task)
-        optimizer = lk.Adam(model.parameters(), run.lr, penalty=penalty, compact=compact)
+        optimizer = lk.Adam(model.parameters(), run.lr, penalty=penalty, compact=storage.optimizer)
         for _ in range(EPOCHS):
             for chosen in torch.randperm(len(x)).split(BATCH):
                 optimizer.zero_grad()

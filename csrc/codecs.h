@@ -1,5 +1,5 @@
-// One codec for each way to store a stream. `load` and `store` move a pack of elements between
-// memory and registers, and `decode` and `encode` turn one lane of it into a number and back.
+// One codec for each way to store a stream. `load` brings a pack of elements into registers,
+// `decode` turns one lane of it into a number, and `store` takes a pack of numbers back to memory.
 #pragma once
 
 #include "storage.h"
@@ -9,18 +9,34 @@ namespace lk {
 // Where a pack lies in each stream.
 struct Cursor {
   void* const* data;
-  int64_t at;
+  int64_t slot, at;  // of its first element
+  int count;         // how many elements it has; the rest of the pack reads as zero
 
-  template <class Number>
-  LK_INLINE Number* in(int stream) const {
-    return static_cast<Number*>(data[stream]) + at;
+  template <class Number, class Pack>
+  LK_INLINE void read(int stream, Pack& pack) const {
+    pack.read(static_cast<const Number*>(data[stream]) + at, count);
+  }
+  template <class Number, class Pack>
+  LK_INLINE void write(int stream, const Pack& pack) const {
+    pack.write(static_cast<Number*>(data[stream]) + at, count);
+  }
+  LK_INLINE uint8_t* scale(int stream) const {
+    return static_cast<uint8_t*>(data[scales_of(stream)]) + static_cast<uint64_t>(slot) / kGroup;
   }
 };
 
-// A pack as it is stored: the stream's own bits, and those of a stream that goes with it.
+// A pack as it is stored: the stream's own bits, and those of the streams that go with it.
 template <class Pack>
 struct Stored {
-  Pack own, companion;
+  Pack own, correction;
+  uint32_t scale;
+};
+
+// A pack as a rule has left it, with the noise to round it by.
+template <class Pack>
+struct Results {
+  typename Pack::Real values[Pack::kLanes];
+  typename Pack::Word noise[Pack::kLanes];
 };
 
 // float32 or float64, which is the type of the arithmetic.
@@ -30,19 +46,18 @@ struct Wide {
 
   template <class Pack>
   LK_INLINE void load(Cursor cursor, Stored<Pack>& bits) const {
-    bits.own.read(cursor.in<const T>(stream));
+    cursor.read<T>(stream, bits.own);
   }
   template <class Pack>
   LK_INLINE auto decode(const Stored<Pack>& bits, int lane) const {
     return bits.own.wide(lane);
   }
-  template <class Pack, class Real, class Word>
-  LK_INLINE void encode(Stored<Pack>& bits, int lane, Real x, Word) const {
-    bits.own.set_wide(lane, x);
-  }
   template <class Pack>
-  LK_INLINE void store(Cursor cursor, const Stored<Pack>& bits) const {
-    bits.own.write(cursor.in<T>(stream));
+  LK_INLINE void store(Cursor cursor, const Results<Pack>& results) const {
+    Pack pack = {};
+    LK_UNROLL
+    for (int i = 0; i < Pack::kLanes; ++i) pack.set_wide(i, results.values[i]);
+    cursor.write<T>(stream, pack);
   }
 };
 
@@ -54,21 +69,22 @@ struct Half {
 
   template <class Pack>
   LK_INLINE void load(Cursor cursor, Stored<Pack>& bits) const {
-    bits.own.read(cursor.in<const uint16_t>(stream));
+    cursor.read<uint16_t>(stream, bits.own);
   }
   template <class Pack>
   LK_INLINE auto decode(const Stored<Pack>& bits, int lane) const {
-    return from_word<typename Pack::Real>(format, bits.own.narrow(lane) << 16);
-  }
-  template <class Pack, class Real, class Word>
-  LK_INLINE void encode(Stored<Pack>& bits, int lane, Real x, Word noise) const {
-    const Word word = to_word<Word>(format, x);
-    bits.own.set_narrow(lane,
-                        stochastic ? round_at_random(word, noise, stream) : round_to_even(word));
+    return from_word<typename Pack::Real>(format, bits.own.half(lane));
   }
   template <class Pack>
-  LK_INLINE void store(Cursor cursor, const Stored<Pack>& bits) const {
-    bits.own.write(cursor.in<uint16_t>(stream));
+  LK_INLINE void store(Cursor cursor, const Results<Pack>& results) const {
+    Pack pack = {};
+    LK_UNROLL
+    for (int i = 0; i < Pack::kLanes; ++i) {
+      const auto word = to_word<typename Pack::Word>(format, results.values[i]);
+      pack.set_half(i,
+                    stochastic ? word + dither(results.noise[i], stream, 16) : round_to_even(word));
+    }
+    cursor.write<uint16_t>(stream, pack);
   }
 };
 
@@ -78,24 +94,63 @@ struct Corrected {
 
   template <class Pack>
   LK_INLINE void load(Cursor cursor, Stored<Pack>& bits) const {
-    bits.own.read(cursor.in<const uint16_t>(kWeight));
-    bits.companion.read(cursor.in<const uint16_t>(kCorrection));
+    cursor.read<uint16_t>(kWeight, bits.own);
+    cursor.read<uint16_t>(kCorrection, bits.correction);
   }
   template <class Pack>
   LK_INLINE auto decode(const Stored<Pack>& bits, int lane) const {
-    const auto word = add_correction(bits.own.narrow(lane) << 16, bits.companion.narrow(lane));
+    const auto word = add_correction(bits.own.half(lane), bits.correction.half(lane));
     return from_word<typename Pack::Real>(format, word);
   }
-  template <class Pack, class Real, class Word>
-  LK_INLINE void encode(Stored<Pack>& bits, int lane, Real x, Word) const {
-    const Word word = to_word<Word>(format, x);
-    bits.own.set_narrow(lane, round_for_correction(word));
-    bits.companion.set_narrow(lane, word);
+  template <class Pack>
+  LK_INLINE void store(Cursor cursor, const Results<Pack>& results) const {
+    Pack weights = {}, corrections = {};
+    LK_UNROLL
+    for (int i = 0; i < Pack::kLanes; ++i) {
+      const auto word = to_word<typename Pack::Word>(format, results.values[i]);
+      weights.set_half(i, round_for_correction(word));
+      corrections.set_half(i, word << 16);
+    }
+    cursor.write<uint16_t>(kWeight, weights);
+    cursor.write<uint16_t>(kCorrection, corrections);
+  }
+};
+
+// A byte for each element, and a scale for each group: the exponent of its floor.
+template <int kStream>
+struct Coded {
+  using Code = CodeFor<kStream>;
+  bool stochastic;
+
+  template <class Pack>
+  LK_INLINE void load(Cursor cursor, Stored<Pack>& bits) const {
+    cursor.read<uint8_t>(kStream, bits.own);
+    if (cursor.count) bits.scale = *cursor.scale(kStream);
   }
   template <class Pack>
-  LK_INLINE void store(Cursor cursor, const Stored<Pack>& bits) const {
-    bits.own.write(cursor.in<uint16_t>(kWeight));
-    bits.companion.write(cursor.in<uint16_t>(kCorrection));
+  LK_INLINE auto decode(const Stored<Pack>& bits, int lane) const {
+    const auto floor = typename Pack::Word{} + (bits.scale << 23);
+    return Code::template decode<typename Pack::Real>(bits.own.byte(lane), floor);
+  }
+  template <class Pack>
+  LK_INLINE void store(Cursor cursor, const Results<Pack>& results) const {
+    using Word = typename Pack::Word;
+    Word largest = size_of<Word>(results.values[0]);
+    LK_UNROLL
+    for (int i = 1; i < Pack::kLanes; ++i) {
+ largest = larger(largest, size_of<Word>(results.values[i]));
+}
+    const Word floor = floor_under(Pack::largest_in_group(largest), Code::kOctaves);
+
+    Pack pack = {};
+    LK_UNROLL
+    for (int i = 0; i < Pack::kLanes; ++i) {
+      const Word nudge = stochastic ? dither(results.noise[i], kStream, kNudgeBits)
+                                    : Word{} + (1u << (kNudgeBits - 1));
+      pack.set_byte(i, Code::encode(results.values[i], floor, nudge));
+    }
+    cursor.write<uint8_t>(kStream, pack);
+    if (cursor.count && Pack::leads_group()) *cursor.scale(kStream) = Pack::first(floor) >> 23;
   }
 };
 
@@ -108,7 +163,9 @@ LK_INLINE void for_each_codec(L layout, Body body) {
       // It reads as zero.
     } else if (bytes_of(format) > 2) {
       body(s, Wide<typename L::T>{s});
-    } else if constexpr (L::kNarrowest == 2) {
+    } else if (L::kCoded && (kCodable >> s & 1) && format == kCode) {
+      if constexpr (L::kCoded && (kCodable >> s & 1)) body(s, Coded<s>{layout.stochastic()});
+    } else if constexpr (L::kNarrow) {
       if (s == kWeight && (kSet >> kCorrection & 1) && layout.has(kCorrection)) {
         body(s, Corrected{format});
       } else {

@@ -28,7 +28,7 @@
 #elif defined(__CUDACC__)
 #define LK_UNROLL
 #else
-#define LK_UNROLL _Pragma("GCC unroll 8")
+#define LK_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace lk {
@@ -89,15 +89,25 @@ LK_INLINE V magnitude(V x) {
   }
 }
 
+template <class V>
+LK_INLINE V larger(V a, V b) {
+  return a > b ? a : b;
+}
+
+template <class V>
+LK_INLINE V smaller(V a, V b) {
+  return a < b ? a : b;
+}
+
 // Both let NaN through.
 template <class V, class T>
 LK_INLINE V at_most(V x, T limit) {
-  return limit < x ? V{} + limit : x;
+  return smaller<V>(limit - V{}, x);
 }
 
 template <class V, class T>
 LK_INLINE V at_least(V x, T limit) {
-  return limit > x ? V{} + limit : x;
+  return larger<V>(limit - V{}, x);
 }
 
 }  // namespace lk

@@ -21,7 +21,7 @@ struct Launch {
   int64_t first_block;  // counts the blocks of earlier launches
 };
 
-// Sorts `spans` by layout and numbers their chunks of `chunk` elements.
+// Sorts `spans` by layout and numbers their chunks of `chunk` slots.
 inline std::vector<Launch> launches_for(std::span<Span> spans, int64_t chunk, bool sums) {
   constexpr int64_t kMaxGrid = INT32_MAX;
   const auto by_layout = [](const Span& a, const Span& b) { return a.layout.bits < b.layout.bits; };
@@ -34,7 +34,7 @@ inline std::vector<Launch> launches_for(std::span<Span> spans, int64_t chunk, bo
     Launch launch{spans[i].layout, static_cast<int64_t>(i), 0, 0, 0, blocks};
     for (; i < spans.size() && spans[i].layout.bits == launch.layout.bits; ++i, ++launch.spans) {
       spans[i].first_chunk = launch.chunks;
-      launch.chunks += (spans[i].size + chunk - 1) / chunk;
+      launch.chunks += (spans[i].slots() + chunk - 1) / chunk;
     }
     if (launch.chunks > kMaxGrid) throw std::runtime_error("too many elements for one launch");
     launch.blocks = sums ? std::min(launch.chunks, kSumBlocks) : launch.chunks;

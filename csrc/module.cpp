@@ -54,6 +54,7 @@ PYBIND11_MODULE(_C, m) {
   m.attr("settings") = settings;
   m.attr("writes") = writes;
   m.attr("streams") = stream_names();
+  m.attr("group") = kGroup;
   m.attr("max_strength") = kMaxStrength;
   m.attr("layout_flags") = py::make_tuple(Layout::kStochastic, Layout::kMisaligned);
 
@@ -71,6 +72,7 @@ PYBIND11_MODULE(_C, m) {
       {"Call.found_inf", offsetof(Call, found_inf) / 8},
       {"Span", sizeof(Span) / 8},
       {"Span.size", offsetof(Span, size) / 8},
+      {"Span.row", offsetof(Span, row) / 8},
       {"Span.first_chunk", offsetof(Span, first_chunk) / 8},
       {"Span.step", offsetof(Span, step) / 8},
       {"Span.lr", offsetof(Span, lr) / 8},

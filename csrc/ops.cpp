@@ -1,5 +1,6 @@
 // The torch ops: their schemas, and which argument feeds which stream of which rule. They keep
 // nothing between calls. lifelong_kernels/ops.py documents them and gives them fake kernels.
+#include "catalog.h"
 #include "request.h"
 #include "rules.h"
 
@@ -92,6 +93,31 @@ Tensor fold(List params, List additions, List importances, List anchors, List st
   return *request.run("Fold", backend);
 }
 
+// Between `values` and the codes of the stream of this name.
+void recode(const char* rule, List values, List codes, List scales, const std::string& stream,
+            const std::string& backend) {
+  const int s = std::ranges::find(stream_names(), stream) - stream_names().begin();
+  if (!(kCodable >> s & 1)) refuse("there is no 8-bit code for the stream '", stream, "'");
+  Request request;
+  request.columns[kGrad] = {"values", &values};
+  request.columns[s] = {"codes", &codes};
+  request.columns[scales_of(s)] = {"scales", &scales};
+  request.check_span = [](const Span& span, int64_t index) {
+    if (!span.layout.coded()) refuse(Name{"codes", index}, " must be uint8");
+  };
+  request.run(rule, backend);
+}
+
+void encode(List values, List codes, List scales, const std::string& stream,
+            const std::string& backend) {
+  recode("Encode", values, codes, scales, stream, backend);
+}
+
+void decode(List values, List codes, List scales, const std::string& stream,
+            const std::string& backend) {
+  recode("Decode", values, codes, scales, stream, backend);
+}
+
 Tensor squared_norm(List tensors, MaybeTensor grad_scale, const std::string& backend) {
   Request request{.grad_scale = grad_scale};
   request.columns[kGrad] = {"tensors", &tensors};
@@ -115,6 +141,12 @@ STABLE_TORCH_LIBRARY(lifelong_kernels, m) {
   m.def(
       "fold_(Tensor[] params, Tensor[] additions, Tensor(a!)[] importances, Tensor(b!)[] anchors, "
       "Tensor(c!)[] steps, float decay, bool online, str backend) -> Tensor");
+  m.def(
+      "encode_(Tensor[] values, Tensor(a!)[] codes, Tensor(b!)[] scales, str stream, str backend) "
+      "-> ()");
+  m.def(
+      "decode_(Tensor(a!)[] values, Tensor[] codes, Tensor[] scales, str stream, str backend) -> "
+      "()");
   m.def("squared_norm(Tensor[] tensors, Tensor? grad_scale, str backend) -> Tensor");
 }
 
@@ -124,6 +156,8 @@ STABLE_TORCH_LIBRARY_IMPL(lifelong_kernels, CompositeExplicitAutograd, m) {
   m.impl("add_penalty_grad_", TORCH_BOX(add_penalty_grad));
   m.impl("penalty_value", TORCH_BOX(penalty_value));
   m.impl("fold_", TORCH_BOX(fold));
+  m.impl("encode_", TORCH_BOX(encode));
+  m.impl("decode_", TORCH_BOX(decode));
   m.impl("squared_norm", TORCH_BOX(squared_norm));
 }
 

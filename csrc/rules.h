@@ -257,8 +257,38 @@ struct Fold {
   }
 };
 
+// These two move numbers between the gradient's stream and the one stream of codes that a span has.
+template <class T>
+struct Encode {
+  LK_SETTINGS();
+  static constexpr unsigned kWrites = kCodable;
+  static constexpr unsigned kReads = kCodable | stream_set(kGrad);
+
+  LK_INLINE Encode(const Settings&, const Span&, const Call&) {}
+
+  template <class V>
+  LK_INLINE void operator()(Element<V>& e) const {
+    e[kMomentum] = e[kVariance] = e[kImportance] = e[kGrad];
+  }
+};
+
+template <class T>
+struct Decode {
+  LK_SETTINGS();
+  static constexpr unsigned kWrites = stream_set(kGrad);
+  static constexpr unsigned kReads = kCodable | kWrites;
+
+  LK_INLINE Decode(const Settings&, const Span&, const Call&) {}
+
+  template <class V>
+  LK_INLINE void operator()(Element<V>& e) const {
+    e[kGrad] = e[kMomentum] + e[kVariance] + e[kImportance];
+  }
+};
+
 #define LK_FOR_EACH_RULE(X) \
-  X(Momentum) X(Adam) X(PenaltyGrad) X(PenaltyValue) X(SquaredNorm) X(Faults) X(Fold)
+  X(Momentum)               \
+  X(Adam) X(PenaltyGrad) X(PenaltyValue) X(SquaredNorm) X(Faults) X(Fold) X(Encode) X(Decode)
 
 template <class Rule>
 constexpr bool kSums = false;

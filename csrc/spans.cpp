@@ -38,7 +38,9 @@ void check_dtype(const View& view, int stream, const View& weight) {
     refuse(view.name, " is ", view.dtype_name(), " and ", weight.name, " is ", weight.dtype_name(),
            "; a correction is int16 and goes with a bfloat16 or float16 weight");
   }
-  if (view.format == kInt16) refuse(view.name, " is int16; use a floating-point dtype");
+  if (view.format == kInt16 || (view.format == kCode && !(kCodable >> stream & 1))) {
+    refuse(view.name, " is ", view.dtype_name(), "; use a floating-point dtype");
+  }
   if ((view.format == kFloat64) != (weight.format == kFloat64) || view.parts != weight.parts) {
     refuse(view.name, " is ", view.dtype_name(), " but ", weight.name, " is ", weight.dtype_name(),
            "; float64 and complex tensors do not mix with other dtypes");
@@ -67,15 +69,18 @@ Spans::Spans(Place place, unsigned writes) : place(place), writes_(writes) {}
 Span Spans::describe(std::span<const Operand, kOperands> operands, std::vector<Claim>& claims) {
   Span span{};
   std::optional<View> lead;
-  for (int s = 0; s < kStreams; ++s) {
+  for (int s = 0; s <= kCorrection; ++s) {
     if (!operands[s].tensor) continue;
     const View view = view_of(s, operands[s]);
     if (!lead) lead = view;
     add(span, s, view, *lead);
     claims.push_back(Claim::of(view, writes_ >> s & 1));
+    if (view.format != kCode) continue;
+    claims.push_back(
+        Claim::of(add_scales(span, s, operands[scales_of(s)], view, *lead), writes_ >> s & 1));
   }
   span.size = lead->count * lead->parts;
-  if (span.layout.has(kImportance) != span.layout.has(kAnchor)) {
+  if (span.layout.has(kWeight) && span.layout.has(kImportance) != span.layout.has(kAnchor)) {
     refuse(lead->name, " needs both an importance and an anchor, or neither");
   }
   if (const auto [tensor, name] = operands[kStep]; tensor) {
@@ -109,6 +114,27 @@ void Spans::add(Span& span, int stream, const View& view, const View& lead, bool
   span.data[stream] = data;
   span.layout.add(stream, view.format);
   if (reinterpret_cast<uintptr_t>(data) % 16) span.layout.bits |= Layout::kMisaligned;
+}
+
+View Spans::add_scales(Span& span, int stream, Operand operand, const View& codes,
+                       const View& lead) {
+  if (!operand.tensor) refuse(codes.name, " is uint8; use a floating-point dtype");
+  if (lead.parts != 1 || !lead.has_strides(row_major(lead.sizes))) {
+    refuse(codes.name, " has 8-bit codes, so ", lead.name, " must be real and contiguous");
+  }
+  const View scales(operand.tensor, operand.name);
+  check_place(scales);
+  const int64_t rows = lead.sizes.size() > 1 ? lead.sizes[0] : 1,
+                row = rows ? lead.count / rows : 0;
+  const int64_t groups = rows * round_up(row, kGroup) / kGroup;
+  if (scales.format != kCode || scales.count != groups ||
+      !scales.has_strides(row_major(scales.sizes))) {
+    refuse(codes.name, " needs ", groups, " contiguous uint8 scales, not ", scales.dtype_name(),
+           " of shape ", scales.sizes);
+  }
+  span.data[scales_of(stream)] = scales.data;
+  if (row % kGroup) span.row = row, span.layout.bits |= Layout::kMisaligned;
+  return scales;
 }
 
 View Spans::view_of(int stream, Operand operand) {

@@ -45,6 +45,7 @@ class Spans {
   std::vector<Span> list;
 
  private:
+  View add_scales(Span& span, int stream, Operand operand, const View& codes, const View& lead);
   char* stage(const View& view, Dims order, bool written);
   void check_place(const View& view) const;
 

@@ -18,6 +18,7 @@ const Dtype kDtypes[] = {
     {aoti_torch_dtype_float64(), "float64", kFloat64, 1},
     {aoti_torch_dtype_int16(), "int16", kInt16, 1},
     {aoti_torch_dtype_float16(), "float16", kFloat16, 1},
+    {aoti_torch_dtype_uint8(), "uint8", kCode, 1},
     {aoti_torch_dtype_complex64(), "complex64", kFloat32, 2},
     {aoti_torch_dtype_complex128(), "complex128", kFloat64, 2},
 };

@@ -1,8 +1,8 @@
 // Load, apply a rule, store: the body of every loop, on the CPU and in CUDA.
 //
 // A walker brings a Pack, which moves consecutive elements of one stream between memory and
-// registers as kLanes values of type Real. A CPU pack is one lane of a vector type; a CUDA pack is
-// several scalar lanes. `Single`, below, is the pack for tails.
+// registers as kLanes values of type Real. A CPU's lanes are vectors, and a CUDA thread's scalars.
+// For codes it also finds the largest number in a group, which on a GPU spans several threads.
 #pragma once
 
 #include "codecs.h"
@@ -14,18 +14,29 @@ namespace lk {
 template <class Rule>
 struct Prepared {
   void* data[kStreams];
-  int64_t size;
+  int64_t slots, row;
   int64_t first_chunk;
-  uint32_t noise_key;
+  Noise noise;
   Rule rule;
 
   LK_INLINE Prepared(const Span& span, const Call& call)
-      : size(span.size),
+      : slots(span.slots()),
+        row(span.row),
         first_chunk(span.first_chunk),
-        noise_key(mix(mix(static_cast<uint32_t>(bit_cast<uint64_t>(span.steps() + 0x1p52))) +
-                      span.seed)),  // adding 2^52 leaves the count in the mantissa's low bits
+        // Adding 2^52 leaves the count in the mantissa's low bits.
+        noise(span.seed, static_cast<uint32_t>(bit_cast<uint64_t>(span.steps() + 0x1p52))),
         rule(span.settings_as<typename Rule::Settings>(), span, call) {
     for (int s = 0; s < kStreams; ++s) data[s] = span.data[s];
+  }
+
+  LK_INLINE Cursor at(int64_t slot, int count) const { return {data, slot, slot, count}; }
+
+  // The elements from a slot on, up to `limit` of them and up to the end of a padded row.
+  LK_INLINE Cursor in_row(int64_t slot, int limit) const {
+    if (!row) return at(slot, limit);
+    const int64_t padded = round_up(row, kGroup), rows = slot / padded;
+    const int64_t left = larger<int64_t>(row - (slot - rows * padded), 0);
+    return {data, slot, (rows + 1) * row - left, static_cast<int>(left < limit ? left : limit)};
   }
 };
 
@@ -33,17 +44,18 @@ struct Prepared {
 template <Format kWeights, Format kState>
 struct FixedLayout : Layout {
   using T = std::conditional_t<kWeights == kFloat64, double, float>;
-  static constexpr int kNarrowest = bytes_of(kWeights);
+  static constexpr bool kFixed = true, kNarrow = bytes_of(kWeights) == 2, kCoded = kState == kCode;
+  static constexpr bool kCompact = bytes_of(kState) <= 2;
 
   LK_INLINE static constexpr Format format(int stream) {
-    return stream == kCorrection ? kInt16 : stream <= kGrad ? kWeights : kState;
+    if (stream == kCorrection) return kInt16;
+    return stream <= kGrad || (stream == kAnchor && kCompact) ? kWeights : kState;
   }
 
   // The layout that the optimizers make for these formats, given the streams of a rule.
   static constexpr uint64_t usual(unsigned streams) {
-    constexpr bool compact = bytes_of(kState) == 2;
-    Layout layout{compact ? kStochastic : 0};
-    for (int s = 0; s < (kNarrowest == 2 && !compact ? kStreams : kValues); ++s) {
+    Layout layout{kCompact ? kStochastic : 0};
+    for (int s = 0; s < kValues + (kNarrow && !kCompact); ++s) {
       if (streams >> s & 1) layout.add(s, format(s));
     }
     return layout.bits;
@@ -57,27 +69,39 @@ struct FixedLayout : Layout {
   }
 };
 
+template <bool kHasCodes>
 struct AnyLayout : Layout {
   using T = float;
-  static constexpr int kNarrowest = 2;
+  static constexpr bool kFixed = false, kNarrow = true, kCoded = kHasCodes, kCompact = false;
 };
 
 // Calls `body` with the most specific type for `layout`. float64 never mixes with other formats.
-template <class Body>
+template <template <class> class Rule, class Body>
 auto with_layout(Layout layout, Body body) {
   using Float32 = FixedLayout<kFloat32, kFloat32>;
   using Float64 = FixedLayout<kFloat64, kFloat64>;
   using BFloat16 = FixedLayout<kBFloat16, kFloat32>;
   using Float16 = FixedLayout<kFloat16, kFloat32>;
   using Compact = FixedLayout<kBFloat16, kBFloat16>;
-  if (Float32::describes(layout)) return body(Float32{layout});
-  if (Float64::describes(layout)) return body(Float64{layout});
-  if (BFloat16::describes(layout)) return body(BFloat16{layout});
-  if (Float16::describes(layout)) return body(Float16{layout});
-  if (Compact::describes(layout)) return body(Compact{layout});
-  return body(AnyLayout{layout});
+  using EightBit = FixedLayout<kBFloat16, kCode>;
+  constexpr unsigned kReads = Rule<float>::kReads;
+  if constexpr ((kReads & kCodable) && !(kReads >> kWeight & 1)) {  // it only converts codes
+    return body(AnyLayout<true>{layout});
+  } else {
+    if constexpr (kReads & kCodable) {
+      if (layout.coded() && EightBit::describes(layout)) return body(EightBit{layout});
+      if (layout.coded()) return body(AnyLayout<true>{layout});
+    }
+    if (Float32::describes(layout)) return body(Float32{layout});
+    if (Float64::describes(layout)) return body(Float64{layout});
+    if (BFloat16::describes(layout)) return body(BFloat16{layout});
+    if (Float16::describes(layout)) return body(Float16{layout});
+    if (Compact::describes(layout)) return body(Compact{layout});
+    return body(AnyLayout<false>{layout});
+  }
 }
 
+// The pack for tails: one element.
 template <class T>
 struct Single {
   using Real = T;
@@ -85,24 +109,39 @@ struct Single {
   static constexpr int kLanes = 1;
 
   T real;
-  uint16_t half;
+  uint16_t narrow;
 
-  LK_INLINE void read(const T* from) { copy_number(&real, from); }
-  LK_INLINE void read(const uint16_t* from) { copy_number(&half, from); }
-  LK_INLINE void write(T* to) const { copy_number(to, &real); }
-  LK_INLINE void write(uint16_t* to) const { copy_number(to, &half); }
+  LK_INLINE void read(const T* from, int count) {
+    if (count) copy_number(&real, from);
+  }
+  LK_INLINE void read(const uint16_t* from, int count) {
+    if (count) copy_number(&narrow, from);
+  }
+  LK_INLINE void read(const uint8_t* from, int count) {
+    if (count) narrow = *from;
+  }
+  LK_INLINE void write(T* to, int count) const {
+    if (count) copy_number(to, &real);
+  }
+  LK_INLINE void write(uint16_t* to, int count) const {
+    if (count) copy_number(to, &narrow);
+  }
+  LK_INLINE void write(uint8_t* to, int count) const {
+    if (count) *to = narrow;
+  }
   LK_INLINE Real wide(int) const { return real; }
-  LK_INLINE Word narrow(int) const { return half; }
+  LK_INLINE Word half(int) const { return Word{narrow} << 16; }
+  LK_INLINE Word byte(int) const { return narrow; }
   LK_INLINE void set_wide(int, Real value) { real = value; }
-  LK_INLINE void set_narrow(int, Word value) { half = value; }
+  LK_INLINE void set_half(int, Word word) { narrow = word >> 16; }
+  LK_INLINE void set_byte(int, Word code) { narrow = code; }
   LK_INLINE static Word offset(int) { return 0; }
 };
 
-// Updates the pack of elements that starts at `at`, and hands each lane's result, if any, to `sum`.
-template <class Pack, class Rule, class L, class Sum>
-LK_INLINE void visit(const Prepared<Rule>& span, L layout, int64_t at, Sum& sum) {
+// Updates a pack of elements. If the rule sums, it calls `add(lane, term)` for each lane.
+template <class Pack, class Rule, class L, class Add>
+LK_INLINE void visit(const Prepared<Rule>& span, L layout, Cursor cursor, Add add) {
   constexpr int kLanes = Pack::kLanes;
-  const Cursor cursor{span.data, at};
 
   // Every load is issued before the first is used.
   Stored<Pack> stored[kValues] = {};
@@ -115,28 +154,27 @@ LK_INLINE void visit(const Prepared<Rule>& span, L layout, int64_t at, Sum& sum)
     for (int i = 0; i < kLanes; ++i) elements[i][s] = codec.decode(stored[s], i);
   });
 
-  typename Pack::Word noise[kLanes] = {};
+  Results<Pack> results = {};
   LK_UNROLL
   for (int i = 0; i < kLanes; ++i) {
     elements[i].penalized = layout.has(kImportance);
     if constexpr (kSums<Rule>) {
-      sum += span.rule(elements[i]);
+      add(i, span.rule(elements[i]));
     } else {
       span.rule(elements[i]);
     }
   }
-  if (L::kNarrowest == 2 && layout.stochastic()) {
+  if (L::kNarrow && layout.stochastic()) {
     LK_UNROLL
     for (int i = 0; i < kLanes; ++i) {
-      noise[i] = mix(Pack::offset(i) + (static_cast<uint32_t>(at) + span.noise_key));
+      results.noise[i] = span.noise.at(cursor.slot, Pack::offset(i));
     }
   }
 
   for_each_codec<Rule::kWrites>(layout, [&](int s, auto codec) LK_LAMBDA {
-    Stored<Pack> result = {};
     LK_UNROLL
-    for (int i = 0; i < kLanes; ++i) codec.encode(result, i, elements[i][s], noise[i]);
-    codec.store(cursor, result);
+    for (int i = 0; i < kLanes; ++i) results.values[i] = elements[i][s];
+    codec.store(cursor, results);
   });
 }
 

@@ -4,6 +4,7 @@ from typing import Any
 from torch import Tensor
 
 cuda_architectures: str
+group: int  # how many 8-bit codes share a scale
 max_strength: float
 streams: list[str]
 settings: dict[str, tuple[str, ...]]  # each rule's, in order

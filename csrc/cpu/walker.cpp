@@ -18,8 +18,6 @@ constexpr int64_t kSpanCost = 128;     // elements: as long as it takes to start
 constexpr int64_t kMinShare = 16384;   // elements: less is not worth waking a thread
 constexpr int64_t kMaxShares = 1024;
 
-int64_t round_up(int64_t n, int64_t multiple) { return (n + multiple - 1) / multiple * multiple; }
-
 std::atomic<Isa>& chosen_isa() {
   static std::atomic<Isa> isa{static_cast<Isa>(instruction_sets().size() - 1)};
   return isa;
@@ -44,7 +42,7 @@ std::vector<double> walk(std::span<const Span> spans, const Call& call) {
   std::vector<int64_t> starts(spans.size() + 1);
   for (size_t i = 0; i < spans.size(); ++i) {
     if (spans[i].step) *spans[i].step += 1;
-    starts[i + 1] = starts[i] + round_up(spans[i].size, kCutAlignment) + kSpanCost;
+    starts[i + 1] = starts[i] + round_up(spans[i].slots(), kCutAlignment) + kSpanCost;
   }
   const int64_t shares = std::clamp<int64_t>(starts.back() / kMinShare, 1, kMaxShares);
   const int64_t share = round_up((starts.back() + shares - 1) / shares, kCutAlignment);
@@ -54,7 +52,7 @@ std::vector<double> walk(std::span<const Span> spans, const Call& call) {
     const int64_t begin = k * share, end = begin + share;
     size_t i = std::ranges::upper_bound(starts, begin) - starts.begin() - 1;
     for (; i < spans.size() && starts[i] < end; ++i) {
-      body(i, std::max<int64_t>(begin - starts[i], 0), std::min(end - starts[i], spans[i].size));
+      body(i, std::max<int64_t>(begin - starts[i], 0), std::min(end - starts[i], spans[i].slots()));
     }
   };
   const auto run = chosen_kernel<Rule>();

@@ -1,5 +1,5 @@
-// The two CUDA kernels. They use no barrier, shuffle or shared memory, so the tests can run this
-// very source on the host, one thread after another, under sanitizers.
+// The two CUDA kernels. They use no barrier or shared memory, and one kind of shuffle, so the tests
+// can run this very source on the host under sanitizers.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -10,11 +10,11 @@
 
 namespace lk::cuda {
 
-constexpr int kThreads = 128;
+constexpr int kThreads = 128, kWarp = 32;
 
 // Left to itself, ptxas spills the general layout to fit a fifth block on a multiprocessor.
 template <class L>
-constexpr int kMinBlocks = std::is_same_v<L, AnyLayout> ? 4 : 0;
+constexpr int kMinBlocks = L::kFixed ? 0 : 4;
 
 // Spans travel as kernel arguments: that needs no pinned memory, and a CUDA graph keeps its own
 // copy.
@@ -34,37 +34,62 @@ __global__ void prepare(const __grid_constant__ Parcel<kCapacity> parcel, int co
   const bool skipped = parcel.call.skipped();
   if (span.step && !skipped) *span.step += 1;
   Prepared<Rule> result(span, parcel.call);
-  if (skipped) result.size = 0;
+  if (skipped) result.slots = 0;
   prepared[i] = result;
 }
 
-// N consecutive elements of one stream, moved 16 bytes at a time. The intrinsics are plain global
-// accesses, which the compiler cannot infer for a pointer read from memory. Streaming hints lose
-// 3%.
+// The threads that hold one group of codes, when each has N elements of it.
+template <int N>
+struct Team {
+  static constexpr int kSize = kGroup / N;
+
+  // Every thread of the warp calls this.
+  __device__ __forceinline__ static uint32_t largest_in_group(uint32_t x) {
+    LK_UNROLL
+    for (int bit = 1; bit < kSize; bit *= 2) x = larger(x, __shfl_xor_sync(~0u, x, bit));
+    return x;
+  }
+  __device__ __forceinline__ static bool leads_group() { return threadIdx.x % kSize == 0; }
+  LK_INLINE static uint32_t first(uint32_t x) { return x; }
+};
+
+template <class T>
+struct Scalar : Single<T>, Team<1> {};
+
+// N consecutive elements of one stream, all or none, moved 16 bytes at a time, or 8 if they are
+// codes. The intrinsics are plain global accesses, which the compiler cannot infer for a pointer
+// read from memory. Streaming hints lose 3%.
 template <class T, int N>
-struct Packet {
+struct Packet : Team<N> {
   using Real = T;
   using Word = uint32_t;
   static constexpr int kLanes = N;
 
   uint32_t words[N * sizeof(T) / 4];
 
-  template <class Stored>
-  __device__ __forceinline__ void read(const Stored* from) {
+  template <class Number>
+  using Access = std::conditional_t<sizeof(Number) == 1, uint2, uint4>;
+
+  template <class Number>
+  __device__ __forceinline__ void read(const Number* from, int count) {
+    using Part = Access<Number>;
     LK_UNROLL
-    for (unsigned i = 0; i < N * sizeof(Stored) / 16; ++i) {
-      const uint4 part = __ldca(reinterpret_cast<const uint4*>(from) + i);
+    for (unsigned i = 0; count && i < N * sizeof(Number) / sizeof(Part); ++i) {
+      const Part part = __ldca(reinterpret_cast<const Part*>(from) + i);
       words[4 * i] = part.x, words[4 * i + 1] = part.y;
-      words[4 * i + 2] = part.z, words[4 * i + 3] = part.w;
+      if constexpr (sizeof part == 16) words[4 * i + 2] = part.z, words[4 * i + 3] = part.w;
     }
   }
 
-  template <class Stored>
-  __device__ __forceinline__ void write(Stored* to) const {
+  template <class Number>
+  __device__ __forceinline__ void write(Number* to, int count) const {
+    using Part = Access<Number>;
     LK_UNROLL
-    for (unsigned i = 0; i < N * sizeof(Stored) / 16; ++i) {
-      const uint4 part{words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
-      __stwb(reinterpret_cast<uint4*>(to) + i, part);
+    for (unsigned i = 0; count && i < N * sizeof(Number) / sizeof(Part); ++i) {
+      Part part;
+      part.x = words[4 * i], part.y = words[4 * i + 1];
+      if constexpr (sizeof part == 16) part.z = words[4 * i + 2], part.w = words[4 * i + 3];
+      __stwb(reinterpret_cast<Part*>(to) + i, part);
     }
   }
 
@@ -73,13 +98,13 @@ struct Packet {
     memcpy(&value, words + lane * sizeof(T) / 4, sizeof value);
     return value;
   }
+  LK_INLINE Word half(int lane) const { return words[lane / 2] >> 16 * (lane % 2) << 16; }
+  LK_INLINE Word byte(int lane) const { return words[lane / 4] >> 8 * (lane % 4) & 0xFF; }
   LK_INLINE void set_wide(int lane, Real value) {
     memcpy(words + lane * sizeof(T) / 4, &value, sizeof value);
   }
-  LK_INLINE Word narrow(int lane) const { return words[lane / 2] >> 16 * (lane % 2) & 0xFFFF; }
-  LK_INLINE void set_narrow(int lane, Word value) {
-    words[lane / 2] |= (value & 0xFFFF) << 16 * (lane % 2);
-  }
+  LK_INLINE void set_half(int lane, Word word) { words[lane / 2] |= word >> 16 << 16 * (lane % 2); }
+  LK_INLINE void set_byte(int lane, Word code) { words[lane / 4] |= code << 8 * (lane % 4); }
   LK_INLINE static Word offset(int lane) { return lane; }
 };
 
@@ -99,19 +124,24 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks<L>)
     update(const Prepared<Rule>* __restrict__ prepared, int count, L layout, int chunk_size,
            int64_t chunks, double* partial_sums) {
   using T = typename L::T;
-  constexpr int N = 16 / L::kNarrowest;
+  constexpr int N = L::kNarrow ? 8 : 16 / sizeof(T);
   double sum = 0;
+  const auto add = [&](int, T term) LK_LAMBDA { sum += term; };
   for (int64_t chunk = blockIdx.x; chunk < chunks; chunk += gridDim.x) {
     const Prepared<Rule> span = owner(prepared, count, chunk);
     const int64_t begin = (chunk - span.first_chunk) * chunk_size;
-    const int64_t left = span.size - begin;
+    const int64_t left = span.slots - begin;
     const int size = left < 0 ? 0 : left < chunk_size ? left : chunk_size;
     const int packed = layout.aligned() ? size - size % N : 0;
-    for (int i = threadIdx.x * N; i < packed; i += kThreads * N) {
-      visit<Packet<T, N>>(span, layout, begin + i, sum);
+    // A shuffle needs whole warps, so threads past the end stay in the loop with no elements.
+    const int end = L::kCoded ? round_up(packed, kWarp * N) : packed;
+    for (int i = threadIdx.x * N; i < end; i += kThreads * N) {
+      visit<Packet<T, N>>(span, layout, span.at(begin + i, !L::kCoded || i < packed ? N : 0), add);
     }
-    for (int i = packed + threadIdx.x; i < size; i += kThreads) {
-      visit<Single<T>>(span, layout, begin + i, sum);
+    const int rest = L::kCoded ? round_up(size - packed, kWarp) : size - packed;
+    for (int i = packed + threadIdx.x; i < packed + rest; i += kThreads) {
+      const Cursor cursor = L::kCoded ? span.in_row(begin + i, i < size) : span.at(begin + i, 1);
+      visit<Scalar<T>>(span, layout, cursor, add);
     }
     if constexpr (!kSums<Rule>) break;  // the grid has a block for every chunk
   }

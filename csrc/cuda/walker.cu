@@ -34,7 +34,6 @@ void enqueue(void (*kernel)(Parameters...), int64_t blocks, int threads, const D
 template <int kCapacity, class Rule>
 void send(std::span<const Span> spans, const Call& call, Prepared<Rule>* prepared,
           const Device& device) {
-  constexpr int kWarp = 32;
   Parcel<kCapacity> parcel;
   parcel.call = call;
   for (size_t first = 0; first < spans.size(); first += kCapacity) {
@@ -69,7 +68,7 @@ void walk(std::span<Span> spans, const Call& call, const Device& device) {
   double* partial_sums = sums ? device.partial_sums(total_blocks(launches) * kThreads) : nullptr;
 
   for (const Launch& launch : launches) {
-    with_layout(launch.layout, [&]<class L>(L layout) {
+    with_layout<Rule>(launch.layout, [&]<class L>(L layout) {
       using Typed = Rule<typename L::T>;
       auto* prepared = reinterpret_cast<Prepared<Typed>*>(slots + launch.first_span);
       const auto own = spans.subspan(launch.first_span, launch.spans);

@@ -21,10 +21,18 @@ std::shared_ptr<const Lease> Lease::on(py::handle entry, const Keys& keys) {
   const py::object local = host("local");
   py::list tensors;
   std::vector<int> operands;
+  const auto take = [&](int s, PyObject* value) {
+    if (value && is_tensor(value)) tensors.append(local(py::handle(value))), operands.push_back(s);
+  };
   for (int s = 0; s < kOperands; ++s) {
     PyObject* value =
         keys[s].empty() ? nullptr : PyDict_GetItemString(entry.ptr(), keys[s].c_str());
-    if (value && is_tensor(value)) tensors.append(local(py::handle(value))), operands.push_back(s);
+    if (value && PyDict_Check(value) && (kCodable >> s & 1)) {
+      take(s, PyDict_GetItemString(value, "codes"));
+      take(scales_of(s), PyDict_GetItemString(value, "scales"));
+    } else {
+      take(s, value);
+    }
   }
   lease->owned = borrow(tensors);
   for (size_t i = 0; i < operands.size(); ++i) lease->operands[operands[i]] = lease->owned[i];
@@ -40,7 +48,10 @@ TensorList Row::set(Spans& spans, py::handle weight, std::span<const Keys> keys,
     leases_[k] = entries[k] ? Lease::on(entries[k], keys[k]) : nullptr;
     for (int s = 0; leases_[k] && s < kOperands; ++s) {
       const Handle tensor = leases_[k]->operands[s];
-      if (tensor && (uses >> s & 1)) operands[s] = {tensor, {keys[k][s].c_str(), position}};
+      if (!tensor || keys[k][s].empty() || !(uses >> s & 1)) continue;
+      operands[s] = {tensor, {keys[k][s].c_str(), position}};
+      if (kCodable >> s & 1)
+        operands[scales_of(s)] = {leases_[k]->operands[scales_of(s)], operands[s].name};
     }
   }
   const size_t staged = spans.staged();

@@ -9,7 +9,8 @@
 namespace lk {
 
 // A store is a Python dict from parameters to entries, as an optimizer's state is. Its keys say
-// what each operand is called in an entry, and are empty for those that it does not supply.
+// what each operand is called in an entry, and are empty for those that it does not supply. An
+// 8-bit stream is a dict of its "codes" and "scales".
 using Keys = std::array<std::string, kOperands>;
 constexpr size_t kMaxStores = 2;
 

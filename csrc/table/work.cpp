@@ -36,6 +36,7 @@ std::vector<Span> restricted(std::vector<Span> spans, unsigned streams) {
   for (Span& span : spans) {
     span.layout.bits &= mask;
     span.step = nullptr;
+    if (!span.layout.coded()) span.row = 0;
     if (!(span.layout.bits & formats)) span.size = 0;
   }
   return spans;
