@@ -20,7 +20,7 @@ struct Cursor {
   LK_INLINE void write(int stream, const Pack& pack) const {
     pack.write(static_cast<Number*>(data[stream]) + at, count);
   }
-  LK_INLINE uint8_t* scale(int stream) const {
+  LK_INLINE uint8_t* scales(int stream) const {
     return static_cast<uint8_t*>(data[scales_of(stream)]) + static_cast<uint64_t>(slot) / kGroup;
   }
 };
@@ -29,7 +29,7 @@ struct Cursor {
 template <class Pack>
 struct Stored {
   Pack own, correction;
-  uint32_t scale;
+  uint32_t scales[Pack::kGroups];
 };
 
 // A pack as a rule has left it, with the noise to round it by.
@@ -125,32 +125,31 @@ struct Coded {
   template <class Pack>
   LK_INLINE void load(Cursor cursor, Stored<Pack>& bits) const {
     cursor.read<uint8_t>(kStream, bits.own);
-    if (cursor.count) bits.scale = *cursor.scale(kStream);
+    LK_UNROLL
+    for (int g = 0; cursor.count && g < Pack::kGroups; ++g) bits.scales[g] = cursor.scales(kStream)[g];
   }
   template <class Pack>
   LK_INLINE auto decode(const Stored<Pack>& bits, int lane) const {
-    const auto floor = typename Pack::Word{} + (bits.scale << 23);
+    const auto floor = typename Pack::Word{} + (bits.scales[lane * Pack::kGroups / Pack::kLanes] << 23);
     return Code::template decode<typename Pack::Real>(bits.own.byte(lane), floor);
   }
   template <class Pack>
   LK_INLINE void store(Cursor cursor, const Results<Pack>& results) const {
     using Word = typename Pack::Word;
-    Word largest = size_of<Word>(results.values[0]);
+    Word sizes[Pack::kLanes];
     LK_UNROLL
-    for (int i = 1; i < Pack::kLanes; ++i) {
- largest = larger(largest, size_of<Word>(results.values[i]));
-}
-    const Word floor = floor_under(Pack::largest_in_group(largest), Code::kOctaves);
+    for (int i = 0; i < Pack::kLanes; ++i) sizes[i] = size_of<Word>(results.values[i]);
+    const Word floors = floor_under(Pack::largest_in_groups(sizes), Code::kOctaves);
 
     Pack pack = {};
     LK_UNROLL
     for (int i = 0; i < Pack::kLanes; ++i) {
       const Word nudge = stochastic ? dither(results.noise[i], kStream, kNudgeBits)
                                     : Word{} + (1u << (kNudgeBits - 1));
-      pack.set_byte(i, Code::encode(results.values[i], floor, nudge));
+      pack.set_byte(i, Code::encode(results.values[i], Pack::of_group(floors, i), nudge));
     }
     cursor.write<uint8_t>(kStream, pack);
-    if (cursor.count && Pack::leads_group()) *cursor.scale(kStream) = Pack::first(floor) >> 23;
+    if (cursor.count) Pack::write_scales(cursor.scales(kStream), floors >> 23);
   }
 };
 

@@ -90,12 +90,12 @@ LK_INLINE V magnitude(V x) {
 }
 
 template <class V>
-LK_INLINE V larger(V a, V b) {
+LK_INLINE constexpr V larger(V a, V b) {
   return a > b ? a : b;
 }
 
 template <class V>
-LK_INLINE V smaller(V a, V b) {
+LK_INLINE constexpr V smaller(V a, V b) {
   return a < b ? a : b;
 }
 

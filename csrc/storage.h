@@ -69,8 +69,8 @@ constexpr uint32_t kGoldenTurn = 0x9E3779B9u;  // of a circle of 2^32
 
 // A span's rounding noise in one step: a phase for each slot, which the step turns.
 //
-// The slots of a group share one hash, so that a lane pays a single addition. Each step turns the top
-// byte, which decides how a weight rounds, by the golden angle, and the other bits at random. A
+// The slots of a group share one hash, so that a lane pays a single addition. Each step turns the
+// top byte, which decides how a weight rounds, by the golden angle, and the other bits at random. A
 // weight's successive errors then cancel in part, where independent ones would add up.
 struct Noise {
   uint32_t key, turn;
@@ -129,8 +129,8 @@ struct MomentumCode {
   }
 };
 
-// 8 steps to an octave. It has no zero: a variance that is too small for its group rounds up, and so
-// can only shorten a step.
+// 8 steps to an octave. It has no zero: a variance that is too small for its group rounds up, and
+// so can only shorten a step.
 struct VarianceCode {
   static constexpr uint32_t kOctaves = 31;
 
@@ -160,7 +160,8 @@ struct ImportanceCode {
 };
 
 template <int kStream>
-using CodeFor = std::conditional_t<kStream == kMomentum, MomentumCode,
-                                   std::conditional_t<kStream == kVariance, VarianceCode, ImportanceCode>>;
+using CodeFor =
+    std::conditional_t<kStream == kMomentum, MomentumCode,
+                       std::conditional_t<kStream == kVariance, VarianceCode, ImportanceCode>>;
 
 }  // namespace lk

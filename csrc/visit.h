@@ -2,7 +2,7 @@
 //
 // A walker brings a Pack, which moves consecutive elements of one stream between memory and
 // registers as kLanes values of type Real. A CPU's lanes are vectors, and a CUDA thread's scalars.
-// For codes it also finds the largest number in a group, which on a GPU spans several threads.
+// It lies in kGroups groups, and finds the largest number of each, on a GPU with other threads.
 #pragma once
 
 #include "codecs.h"
@@ -106,7 +106,7 @@ template <class T>
 struct Single {
   using Real = T;
   using Word = uint32_t;
-  static constexpr int kLanes = 1;
+  static constexpr int kLanes = 1, kGroups = 1;
 
   T real;
   uint16_t narrow;
@@ -167,7 +167,7 @@ LK_INLINE void visit(const Prepared<Rule>& span, L layout, Cursor cursor, Add ad
   if (L::kNarrow && layout.stochastic()) {
     LK_UNROLL
     for (int i = 0; i < kLanes; ++i) {
-      results.noise[i] = span.noise.at(cursor.slot, Pack::offset(i));
+      results.noise[i] = span.noise.at(cursor.slot + i * Pack::kGroups / kLanes * kGroup, Pack::offset(i));
     }
   }
 

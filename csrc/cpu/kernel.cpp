@@ -39,10 +39,10 @@ struct RegisterSum {
 template <class Rule, class L>
 LK_INLINE double run(const Prepared<Rule> span, L layout, int64_t slot, int64_t end) {
   using T = typename L::T;
-  // A whole group at a time shares its scales and its hash, and gives a sum the same 16 interleaved
-  // parts, and so the same rounding, whatever the register's width.
+  // A sum takes one group at a time: its 16 interleaved parts round alike at any register width.
+  // The narrow formats have long chains of operations, which several registers overlap.
   constexpr int kWidth = Registers<T, 1>::kWidth;
-  constexpr int kPack = kSums<Rule> || L::kCoded || L::kCompact ? kGroup : kWidth;
+  constexpr int kPack = L::kCompact && !kSums<Rule> ? larger(kGroup, LK_P * kWidth) : kSums<Rule> || L::kCoded ? kGroup : kWidth;
   using Pack = Registers<T, kPack / kWidth>;
 
   RegisterSum<T> parts[Pack::kLanes] = {};
@@ -56,8 +56,10 @@ LK_INLINE double run(const Prepared<Rule> span, L layout, int64_t slot, int64_t 
            cursor.slot += kPack, cursor.at += kPack) {
         visit<Pack>(span, layout, cursor, add_to_part);
       }
-      cursor.count = last - cursor.slot;
-      if (cursor.count) visit<Pack>(span, layout, cursor, add_to_part);
+      for (; cursor.slot < last; cursor.slot += kGroup, cursor.at += kGroup) {
+        cursor.count = smaller<int64_t>(last - cursor.slot, kGroup);
+        visit<Registers<T, kGroup / kWidth>>(span, layout, cursor, add_to_part);
+      }
       slot = round_up(last, kGroup);
     }
   } else {

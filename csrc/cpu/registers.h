@@ -27,11 +27,15 @@ using Bytes = Vector<uint8_t, kRegisterBytes / 4>;
 // spare a false warning of GCC 12.
 #if defined(__AVX512F__)
 
+constexpr Words kIndex{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 LK_INLINE Words to_upper(Halves x) {
-  return Words(_mm512_maskz_cvtepu16_epi32(-1, __m256i(x))) << 16;
+  return Words(_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, __m512i(kIndex << 16), _mm512_castsi256_si512(__m256i(x))));
 }
 LK_INLINE Words widen(Bytes x) { return Words(_mm512_maskz_cvtepu8_epi32(-1, __m128i(x))); }
-LK_INLINE Halves from_upper(Words x) { return __builtin_convertvector(x >> 16, Halves); }
+LK_INLINE Halves from_upper(Words x) {
+  using Both = Vector<uint16_t, 32>;
+  return __builtin_shufflevector(Both(x), Both(x), 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31);
+}
 LK_INLINE Bytes narrow(Words x) { return Bytes(_mm512_maskz_cvtepi32_epi8(-1, __m512i(x))); }
 
 #elif defined(__AVX2__)
@@ -58,16 +62,39 @@ LK_INLINE Bytes narrow(Words x) { return __builtin_convertvector(x, Bytes); }
 
 #endif
 
-// Each element trades places with the one whose index differs in `kBit`.
-template <int kBit, size_t... kIndex>
-LK_INLINE Words exchange(Words x, std::index_sequence<kIndex...>) {
-  return __builtin_shufflevector(x, x, (kIndex ^ kBit)...);
+// Element i of the result is element `from(i)` of `a` and `b` laid end to end.
+template <class From>
+LK_INLINE Words pick(Words a, Words b, From) {
+  return [&]<int... i>(std::integer_sequence<int, i...>) LK_LAMBDA {
+    return __builtin_shufflevector(a, b, From{}(i)...);
+  }(std::make_integer_sequence<int, kRegisterBytes / 4>());
+}
+
+// The largest word in each of `kCount` registers, repeated over that register's share of the result.
+// Two registers are halved into one, so the later steps serve them all at once.
+template <int kCount, int kBlock = kRegisterBytes / 4, int kReach = kBlock / 2>
+LK_INLINE Words largest_of_each(Words* x) {
+  if constexpr (kCount > 1) {
+    LK_UNROLL
+    for (int r = 0; r < kCount / 2; ++r) {
+      const Words a = x[2 * r], b = x[2 * r + 1];
+      x[r] = larger(pick(a, b, [](int i) { return i / kReach * kBlock + i % kReach; }),
+                    pick(a, b, [](int i) { return i / kReach * kBlock + i % kReach + kReach; }));
+    }
+    return largest_of_each<kCount / 2, kBlock / 2>(x);
+  } else if constexpr (kReach > 0) {
+    x[0] = larger(x[0], pick(x[0], x[0], [](int i) { return i ^ kReach; }));
+    return largest_of_each<1, kBlock, kReach / 2>(x);
+  } else {
+    return x[0];
+  }
 }
 
 template <class T, int kCount>
 struct Registers {
   static constexpr int kLanes = kCount;
   static constexpr int kWidth = kRegisterBytes / sizeof(T);
+  static constexpr int kGroups = (kLanes * kWidth + kGroup - 1) / kGroup;
   using Real = Vector<T, kWidth>;
   using Word = Words;
 
@@ -77,19 +104,18 @@ struct Registers {
 
   template <class Number>
   LK_INLINE void read(const Number* from, int count) {
+    Number padded[kLanes * kWidth] = {};
+    if (count < kLanes * kWidth) from = static_cast<Number*>(memcpy(padded, from, count * sizeof *from));
     LK_UNROLL
-    for (int i = 0; i < kLanes; ++i) {
-      if (count > i * kWidth)
-        memcpy(&held<Number>(*this)[i], from + i * kWidth, in_lane(i, count) * sizeof(Number));
-    }
+    for (int i = 0; i < kLanes; ++i) held<Number>(*this)[i] = reinterpret_cast<const Unaligned<Number>*>(from)[i].vector;
   }
   template <class Number>
   LK_INLINE void write(Number* to, int count) const {
+    Number padded[kLanes * kWidth];
+    auto* whole = reinterpret_cast<Unaligned<Number>*>(count < kLanes * kWidth ? padded : to);
     LK_UNROLL
-    for (int i = 0; i < kLanes; ++i) {
-      if (count > i * kWidth)
-        memcpy(to + i * kWidth, &held<Number>(*this)[i], in_lane(i, count) * sizeof(Number));
-    }
+    for (int i = 0; i < kLanes; ++i) whole[i].vector = held<Number>(*this)[i];
+    if (count < kLanes * kWidth) memcpy(to, padded, count * sizeof *to);
   }
 
   LK_INLINE Real wide(int lane) const { return reals[lane]; }
@@ -102,22 +128,40 @@ struct Registers {
   LK_INLINE static Word offset(int lane) {
     constexpr uint32_t kOffsets[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     Word offsets;
-    memcpy(&offsets, kOffsets + lane * kWidth, sizeof offsets);
+    memcpy(&offsets, kOffsets + lane * kWidth % kGroup, sizeof offsets);
     return offsets;
   }
 
-  // A pack of codes is one group.
-  template <int kBit = kWidth / 2>
-  LK_INLINE static Word largest_in_group(Word x) {
-    static_assert(kLanes * kWidth == kGroup);
-    x = larger(x, exchange<kBit>(x, std::make_index_sequence<kWidth>()));
-    if constexpr (kBit > 1) x = largest_in_group<kBit / 2>(x);
-    return x;
+  LK_INLINE static Word largest_in_groups(const Word (&lanes)[kLanes]) {
+    constexpr int kEach = kGroup / kWidth;
+    Word groups[kGroups];
+    LK_UNROLL
+    for (int i = 0; i < kLanes; ++i) groups[i / kEach] = i % kEach ? larger(groups[i / kEach], lanes[i]) : lanes[i];
+    return largest_of_each<kGroups>(groups);
   }
-  LK_INLINE static bool leads_group() { return true; }
-  LK_INLINE static uint32_t first(Word x) { return x[0]; }
+  // These two take one number for each group, as `largest_in_groups` lays them out.
+  template <int g = 0>
+  LK_INLINE static Word of_group(Word x, int lane) {
+    if constexpr (g + 1 < kGroups) {
+      if (lane * kWidth / kGroup > g) return of_group<g + 1>(x, lane);
+    }
+    return kGroups == 1 ? x : pick(x, x, [](int) { return g * kWidth / kGroups; });
+  }
+  LK_INLINE static void write_scales(uint8_t* to, Word x) {
+    if constexpr (kGroups == 1) {
+      *to = x[0];
+    } else {
+      const Bytes scales = narrow(pick(x, x, [](int i) { return i % kGroups * kWidth / kGroups; }));
+      memcpy(to, &scales, kGroups);
+    }
+  }
 
  private:
+  template <class Number>
+  struct [[gnu::packed, gnu::may_alias]] Unaligned {
+    Vector<Number, kWidth> vector;
+  };
+
   template <class Number, class Self>
   LK_INLINE static auto& held(Self& self) {
     if constexpr (sizeof(Number) == 1) {
@@ -127,9 +171,6 @@ struct Registers {
     } else {
       return self.reals;
     }
-  }
-  LK_INLINE static int in_lane(int lane, int count) {
-    return at_most(count - lane * kWidth, kWidth);
   }
 };
 

@@ -44,13 +44,18 @@ struct Team {
   static constexpr int kSize = kGroup / N;
 
   // Every thread of the warp calls this.
-  __device__ __forceinline__ static uint32_t largest_in_group(uint32_t x) {
+  __device__ __forceinline__ static uint32_t largest_in_groups(const uint32_t (&lanes)[N]) {
+    uint32_t x = lanes[0];
+    LK_UNROLL
+    for (int i = 1; i < N; ++i) x = larger(x, lanes[i]);
     LK_UNROLL
     for (int bit = 1; bit < kSize; bit *= 2) x = larger(x, __shfl_xor_sync(~0u, x, bit));
     return x;
   }
-  __device__ __forceinline__ static bool leads_group() { return threadIdx.x % kSize == 0; }
-  LK_INLINE static uint32_t first(uint32_t x) { return x; }
+  LK_INLINE static uint32_t of_group(uint32_t x, int) { return x; }
+  __device__ __forceinline__ static void write_scales(uint8_t* to, uint32_t scale) {
+    if (threadIdx.x % kSize == 0) *to = scale;
+  }
 };
 
 template <class T>
@@ -63,7 +68,7 @@ template <class T, int N>
 struct Packet : Team<N> {
   using Real = T;
   using Word = uint32_t;
-  static constexpr int kLanes = N;
+  static constexpr int kLanes = N, kGroups = 1;
 
   uint32_t words[N * sizeof(T) / 4];
 
