@@ -2,7 +2,7 @@
 
 from . import ops
 from .flat import FlatParameters, flatten
-from .importance import causal_lm, ewc, mas, scp
+from .importance import causal_lm, ewc, generated_batches, kronecker, mas, scp
 from .optim import SGD, Adam, AdamW, Penalty
 
 __all__ = [
@@ -14,6 +14,8 @@ __all__ = [
     "causal_lm",
     "ewc",
     "flatten",
+    "generated_batches",
+    "kronecker",
     "mas",
     "ops",
     "scp",

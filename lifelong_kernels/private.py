@@ -40,8 +40,9 @@ def uncompiled(function: Function) -> Function:
         return (disabled if torch.compiler.is_compiling() else function)(*args, **kwargs)
 
     # The compiler keeps what it learns with the code, which must therefore not be shared.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
-    return cast(Function, wrapper)
+    own = cast(Any, wrapper)
+    own.__code__ = own.__code__.replace(co_name=function.__name__)
+    return own
 
 
 def lean_step(step: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from . import private
 
 local = private.local_tensor  # this rank's part, sharing memory with the tensor
+WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -119,3 +120,8 @@ def unwrap(model: nn.Module) -> nn.Module:
     while isinstance(model, replicators) or "_orig_mod" in private.members(model)[0]:
         model = next(model.children())
     return model
+
+
+def without_wrappers(name: str, *others: str) -> str:
+    """A name without what torch.compile and activation checkpointing put into it."""
+    return ".".join(part for part in name.split(".") if part not in (*WRAPPERS, *others))

@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from lora import adapted, llama, texts_of
 from oracle import assert_same
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
@@ -191,7 +192,61 @@ def check_only_what_nccl_takes_is_reduced(rank, folder):
     assert sent == [("meta", True), ("cpu", True)]
 
 
+def check_lora(rank, folder):
+    """With 3 ranks in an adapter and 7 outputs, the shards of both factors are uneven."""
+
+    def run(wrap, make, rank=None):
+        model = adapted(build(), r=3, target_modules=["0", "2"])
+        wrapped = wrap(model)
+        penalty = lk.Penalty(wrapped, 0.5)
+        optimizer = make(wrapped, penalty)
+        for task in range(2):
+            x, y = data(9 + task)
+            own = slice(None) if rank is None else (slice(0, 1), slice(1, 8))[rank]
+            batches = zip(x[own].split(2), y[own].split(2), strict=True)
+            penalty.consolidate(lk.kronecker(wrapped, batches, rank=2))
+            train(wrapped, optimizer, range(3 * task, 3 * task + 3), rank)
+        return model, penalty, optimizer
+
+    def shard_all(model):
+        return fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+
+    for make in MAKERS["SGD"], MAKERS["AdamW"], make_attached:
+        plain, expected, _ = run(lambda model: model, make)
+        for wrap in (DistributedDataParallel, shard_all):
+            model, penalty, optimizer = run(wrap, make, rank)
+            assert_close(
+                [penalty.value(), dict(penalty.summary())],
+                [expected.value(), dict(expected.summary())],
+            )
+            assert_close(gathered(model.parameters()), gathered(plain.parameters()))
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True, broadcast_from_rank0=True)
+    receiver = make_attached(model, lk.Penalty(model, 0.0))
+    set_optimizer_state_dict(
+        model, receiver, get_state_dict(model, optimizer, options=options)[1], options=options
+    )
+    assert receiver.penalty.value() == penalty.value() > 0
+
+
+def check_generated_batches(rank, folder):
+    def written(model, **options):
+        torch.manual_seed(0)
+        return texts_of(lk.generated_batches(model, samples=5, tokens=4, batch_size=2, **options))
+
+    torch.manual_seed(0)
+    model, both = llama().double(), [None, None]
+    expected = written(model, generator=torch.Generator().manual_seed(1))
+    dist.all_gather_object(both, written(model))
+    assert both[0] != both[1]
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    dist.all_gather_object(both, written(model, generator=torch.Generator().manual_seed(1)))
+    assert sorted(both[0] + both[1]) == expected
+
+
 CHECKS = [
+    check_lora,
+    check_generated_batches,
     check_zero_redundancy,
     check_only_what_nccl_takes_is_reduced,
     check_training,

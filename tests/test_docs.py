@@ -78,11 +78,11 @@ def test_a_trainer_resumed_from_the_weights_alone_is_still_protected(tmp_path):
     assert resumed["trainer"].optimizer.defaults["lr"] == 1e-3
 
 
-def test_lora_protects_its_factors_and_nothing_else():
+def test_lora_protects_the_base_model_and_each_task():
     run = run_recipe("PEFT LoRA", llama_model())
-    factors = {name for name, _ in run["model"].named_parameters() if "lora_" in name}
-    assert set(run["penalty"].summary()) == factors and len(run["optimizer"].state) == len(factors)
-    assert run["penalty"].value() > 0
+    layers = {name.rpartition(".")[2] for name in run["penalty"].summary()}
+    assert layers == {"q_proj", "v_proj"} and run["penalty"].value() > 0
+    assert {len(term.parts) for term in run["penalty"].terms.values()} == {3}
 
 
 def test_mixed_precision():

@@ -1,5 +1,7 @@
 """What only a real GPU can show: streams, graph capture, and the absence of syncs."""
 
+import pickle
+
 import pytest
 import torch
 from oracle import assert_same
@@ -83,5 +85,5 @@ def test_a_tensor_lr_reaches_every_device(backend, home):
 def test_terms_that_a_distributed_checkpoint_pickles_lie_on_the_cpu(backend):
     model, optimizer, _ = optimized(lk.AdamW, backend)
     model[0].bias.requires_grad_(False)
-    (pair,) = optimizer.state_dict()["param_groups"][0]["penalty"]["others"]
-    assert all(tensor.is_cpu for tensor in pair)
+    others = optimizer.state_dict()["param_groups"][0]["penalty"]["others"]
+    assert [tensor.device.type for tensor in pickle.loads(pickle.dumps(others))] == ["cpu"] * 2

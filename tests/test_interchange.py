@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.state_dict import (
 from training import OPTIMIZERS, mlp, protected, random_importance, train, weights
 
 import lifelong_kernels as lk
+from lifelong_kernels.optim.link import _PickledOnHost
 
 each_kind = pytest.mark.parametrize("kind", [lk.AdamW, torch.optim.AdamW])
 
@@ -220,3 +221,9 @@ def test_format_1_opens_as_a_distributed_checkpoint(consolidated, tmp_path):
         penalty.consolidate(1.0)
     resume(model, attached(lk.AdamW, model, penalty), tmp_path)
     assert penalty.value().item() == pytest.approx(saved["value"], rel=1e-12)
+
+
+def test_a_tensor_for_the_header_is_pickled_and_copied_as_a_plain_one():
+    wrapped = torch.arange(3.0).as_subclass(_PickledOnHost)
+    for other in (through_a_file((wrapped,))[0], copy.deepcopy(wrapped)):
+        assert type(other) is torch.Tensor and other.tolist() == [0, 1, 2]

@@ -17,13 +17,12 @@ from .forwards import Forward
 from .predictions import Prediction, masked
 from .runs import Run
 from .session import Session, measuring
-from .spool import Spool
+from .spool import SPOOL_BYTES, Spool
 from .weights import Sums, zeros
 
 # The square is taken of a sum over all the data, so each direction in flight holds one gradient.
 # As many share a pass as fit in these bytes.
 PASS_BYTES = 8 << 20
-SPOOL_BYTES = 64 << 20  # of batches are kept in memory for the next pass, and more go to disk
 
 
 def scp(

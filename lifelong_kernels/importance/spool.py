@@ -9,6 +9,8 @@ import torch
 from . import trees
 from .batches import Batch
 
+SPOOL_BYTES = 64 << 20  # of batches are kept in memory for the next pass, and more go to disk
+
 
 class Spool:
     def __init__(self, file: IO[bytes] | None) -> None:

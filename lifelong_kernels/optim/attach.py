@@ -1,6 +1,6 @@
 """A penalty on an optimizer that knows nothing of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, wraps
 from typing import Any
 
@@ -10,10 +10,11 @@ from torch.optim import Optimizer
 
 from .. import private, shards
 from ..penalty import BasePenalty
-from ..penalty.terms import STREAMS, Terms
-from ..table import Table
+from ..penalty.terms import STREAMS
+from ..table import Entry, Table
 from .link import FORMAT_KEY, Packed, Protected
 
+Terms = Mapping[Tensor, Entry]
 _STIFFEST = 1e20  # the square of a larger pull can overflow an optimizer's state
 
 
@@ -73,7 +74,7 @@ class _Attached(Protected):
 
 def _peak(terms: Terms, params: list[Tensor]) -> float:
     """The largest importance of these parameters, over all ranks."""
-    importances, peak = [terms[param].importance for param in params if param in terms], 0.0
+    importances, peak = [terms[param]["importance"] for param in params if param in terms], 0.0
     for home, positions in shards.by_home(importances).items():
         parts = [shards.local(importances[i]).real for i in positions]
         peaks = [part.max().double() for part in parts if part.numel()]
@@ -82,10 +83,14 @@ def _peak(terms: Terms, params: list[Tensor]) -> float:
     return peak
 
 
+def _is_sgd(optimizer: Optimizer) -> bool:
+    return isinstance(getattr(optimizer, "optim", optimizer), torch.optim.SGD)  # or ZeRO's
+
+
 def _instability(optimizer: Optimizer, group: dict[str, Any], stiffness: float) -> str | None:
     if stiffness > _STIFFEST:
         return f"2 * strength * importance reaches {stiffness:.3g}, and its limit is {_STIFFEST:g}"
-    if not stiffness or not isinstance(getattr(optimizer, "optim", optimizer), torch.optim.SGD):
+    if not (stiffness and _is_sgd(optimizer)):
         return None
     if getattr(group["lr"], "is_cuda", False) and torch.cuda.is_current_stream_capturing():
         return None  # it cannot be read now; the warm-up steps have checked it
@@ -108,7 +113,9 @@ class _Hooks:
 
     def _check_stability(self, optimizer: Optimizer, penalty: BasePenalty, terms: Terms) -> None:
         groups, factor = optimizer.param_groups, 2 * penalty.strength
-        if (key := (penalty.revision, [len(g["params"]) for g in groups])) != self._peaks[0]:
+        key = penalty.revision, [len(group["params"]) for group in groups]
+        # A Kronecker term's stiffness changes with the weights.
+        if key != self._peaks[0] or (terms is not penalty.follow() and _is_sgd(optimizer)):
             self._peaks = key, [_peak(terms, group["params"]) for group in groups]
         for group, peak in zip(groups, self._peaks[1], strict=True):
             if _instability(optimizer, group, factor * peak):  # unless the stiff ones are frozen
@@ -119,8 +126,9 @@ class _Hooks:
                         "Use lk.SGD or lk.AdamW, which are stable at any strength"
                     )
 
-    def _add(self, optimizer: Optimizer, penalty: BasePenalty, terms: Terms) -> None:
-        groups = optimizer.param_groups
+    def _add(self, optimizer: Any, penalty: BasePenalty) -> None:
+        groups, terms = optimizer.param_groups, optimizer._terms(_is_sgd(optimizer))
+        self._check_stability(optimizer, penalty, terms)
         # GradScaler leaves the unscaling to torch's fused optimizers.
         scale = getattr(optimizer, "grad_scale", None)
         if scale is not None and any(
@@ -137,18 +145,17 @@ class _Hooks:
 
     @private.uncompiled
     def before_step(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        penalty, terms = optimizer.penalty, optimizer._terms()
-        if self.inside or not terms or private.is_priming_step(optimizer):
+        penalty, optimizer._begun = optimizer.penalty, True
+        if self.inside or penalty is None or private.is_priming_step(optimizer):
             return None
-        self._check_stability(optimizer, penalty, terms)
         self.inside = self._nests
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
-            return self._add(optimizer, penalty, terms)
+            return self._add(optimizer, penalty)
 
         def penalized() -> Any:
             loss = closure()
-            self._add(optimizer, penalty, penalty.follow())
+            self._add(optimizer, penalty)
             # A line search needs the value that belongs to the gradient.
             return loss + penalty.value() if isinstance(optimizer, torch.optim.LBFGS) else loss
 

@@ -42,6 +42,7 @@ class FusedOptimizer(Protected):
 
     rule: ClassVar[str]  # in csrc/rules.h
     moments: ClassVar[tuple[tuple[str, str], ...]]  # its streams, each with torch.optim's key
+    stiff: ClassVar[bool] = False  # whether its step must know the penalty's curvature
     unsupported: ClassVar[tuple[str, ...]] = ("differentiable",)
     required: ClassVar[tuple[str, ...]]  # what marks a saved group as this kind of optimizer's
     required_state: ClassVar[tuple[str, ...]] = ()  # what a saved entry cannot lack
@@ -99,7 +100,7 @@ class FusedOptimizer(Protected):
                 loss = closure()
         priming, groups = private.is_priming_step(self), self.param_groups
         uses = [_streams(self.moments, self.needs(group), self.compact) for group in groups]
-        work = self.table.gather(groups, (self.state, self._terms()), self._prepare, uses)
+        work = self.table.gather(groups, (self.state, self._terms(self.stiff)), self._prepare, uses)
         if priming:
             return loss
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)

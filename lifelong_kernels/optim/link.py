@@ -6,16 +6,20 @@ docs/checkpoints.md has the format, and the habits of other loaders that shape i
 import json
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import islice
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import buffers, shards
 from ..penalty import BasePenalty
+from ..penalty.kronecker import KEYS
 from ..penalty.names import Names
 from ..penalty.saving import FORMAT, check_format
-from ..penalty.terms import STREAMS, Terms, is_trained, slots_for
+from ..penalty.terms import STREAMS, is_trained, slots_for
+from ..table import Entry
 
 Packed = dict[str, Any]
 FORMAT_KEY, WITH_PENALTY = "lifelong_format", f"{FORMAT} with a penalty"
@@ -35,6 +39,16 @@ def numbered(optimizer: Optimizer, packed: Mapping[str, Any]) -> list[tuple[Any,
     return [pair for lists in zip(saved, own, strict=True) for pair in zip(*lists, strict=True)]
 
 
+class _PickledOnHost(Tensor):
+    """A tuple is pickled whole, and every rank would unpickle CUDA tensors onto the same card."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).cpu().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.as_subclass(Tensor).clone()
+
+
 class Protected(Optimizer):
     """An optimizer that can apply a penalty."""
 
@@ -42,14 +56,14 @@ class Protected(Optimizer):
     _begun = False  # whether it has stepped
     _revision: int | None = None  # the penalty's, when it was last found to concern this optimizer
 
-    def _terms(self) -> Terms:
+    def _terms(self, stiff: bool) -> Mapping[Tensor, Entry]:
         self._begun = True
         if self.penalty is None:
             return {}
-        terms = self.penalty.follow()
+        terms = self.penalty.pulls(stiff)
         if self._revision != self.penalty.revision:
             own = {param for group in self.param_groups for param in group["params"]}
-            if own.isdisjoint(terms or Names(self.penalty.model).places):
+            if own.isdisjoint(terms if self.penalty.terms else Names(self.penalty.model).places):
                 raise ValueError(
                     "the penalty protects none of the optimizer's parameters; build both from the "
                     "same model, and the optimizer after anything that replaces parameters"
@@ -62,10 +76,10 @@ class Protected(Optimizer):
 
         A new optimizer's terms go in the header, so that accelerate's round trip allocates nothing.
         """
-        terms = self.penalty.follow() if self.penalty else None
-        if terms is None or not (
-            self._begun or self.state or not terms or any(map(shards.is_sharded, terms))
-        ):
+        if self.penalty is None:
+            return {}
+        sharded = any(map(shards.is_sharded, self.penalty.follow()))
+        if self.penalty.terms and not (self._begun or self.state or sharded):
             return {}
         return {key: param for key, param in numbered(self, packed) if is_trained(param)}
 
@@ -87,12 +101,16 @@ class Protected(Optimizer):
                 wanted[key] = slots_for(param, held, penalty.compact)
         for key, entry in zip(wanted, buffers.conform([*wanted.values()]), strict=True):
             packed["state"][key] = {**packed["state"].get(key, {}), **entry}
-        # A tuple is pickled whole, and every rank would unpickle CUDA tensors onto the same card.
-        place = (lambda tensor: shards.whole(tensor).cpu()) if riders else shards.whole
-        others = [*tensors["anchor"]]
-        header["others"] = tuple(tuple(place(own[n]) for own in tensors.values()) for n in others)
         manifest = {key: header.pop(key) for key in ("format", "constants")}
-        header["constants"] = json.dumps({**manifest, "names": names, "ids": ids, "whose": others})
+        whose, layers = [*tensors["anchor"]], header.pop("kronecker", {})
+        others = [shards.whole(own[name]) for name in whose for own in tensors.values()]
+        others += [t for own in layers.values() for part in own["parts"] for t in part.values()]
+        header["others"] = tuple(
+            t.as_subclass(_PickledOnHost) if t.is_cuda and riders else t for t in others
+        )
+        counts = {name: {**own, "parts": len(own["parts"])} for name, own in layers.items()}
+        manifest |= {"names": names, "ids": ids, "whose": whose, "kronecker": counts}
+        header["constants"] = json.dumps(manifest)
         first = packed["param_groups"][0]
         if manifest["constants"]:
             header["format"] = ()  # a key that an empty penalty lacks, so that loading one fails
@@ -106,15 +124,16 @@ class Protected(Optimizer):
         keys, penalty = [key for key, _ in numbered(self, packed)], self.penalty
         first, state = packed["param_groups"][0], dict(packed["state"])
         groups = [{**group} for group in packed["param_groups"]]
+        sharded = any(shards.is_sharded(p) for group in self.param_groups for p in group["params"])
         groups[0].pop("penalty", None)
         if first.get(FORMAT_KEY) == WITH_PENALTY:
             groups[0][FORMAT_KEY] = FORMAT
-        header, names, ids = _read_header(first), list[Any](), list[int]()
+        header, names, ids = _read_header(first, sharded), list[Any](), list[int]()
         if header and penalty:
             names, ids = _match_by_name(state, groups, self._names(penalty), header)
         held: dict[str, dict[Any, Any]] = {stream: {} for stream in STREAMS}
         for name, *tensors in header.get("others", ()):
-            for own, tensor in zip(held.values(), tensors, strict=True):
+            for own, tensor in zip(held.values(), tensors, strict=False):
                 own[name] = tensor
         for index, key in enumerate(keys):
             if header and isinstance(entry := state.get(key), Mapping):
@@ -132,7 +151,7 @@ def _is_blank(entry: Any) -> bool:
     return isinstance(entry, Mapping) and not entry
 
 
-def _read_header(group: Packed) -> Packed:
+def _read_header(group: Packed, sharded: bool) -> Packed:
     """The saved penalty's description in any format, or nothing if there is none."""
     if (header := group.get("penalty")) is None:
         return {}
@@ -144,8 +163,16 @@ def _read_header(group: Packed) -> Packed:
         return {"format": 1, **header}
     header = {**header, **json.loads(header["constants"])}
     check_format(header["format"], "penalty")
-    pairs = zip(header["whose"], header.get("others", ()), strict=False)
-    return {**header, "others": [(name, *tensors) for name, tensors in pairs]}
+    others = [header.get("others", [])]
+    if sharded and not isinstance(others[0], tuple) and (header["whose"] or header["kronecker"]):
+        # It was a full state dict, and broadcast_from_rank0 leaves out what the loading side lacks.
+        others = [[tensor.as_subclass(_PickledOnHost) for tensor in others[0]]]
+        dist.broadcast_object_list(others)
+    tensors = (t.as_subclass(Tensor) if type(t) is _PickledOnHost else t for t in others[0])
+    header["others"] = [(name, *islice(tensors, len(STREAMS))) for name in header["whose"]]
+    for own in header["kronecker"].values():
+        own["parts"] = [dict(zip(KEYS, tensors, strict=False)) for _ in range(own["parts"])]
+    return header
 
 
 def _match_by_name(

@@ -16,6 +16,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
 
     rule = "Momentum"
     moments = (("momentum", "momentum_buffer"),)
+    stiff = True
     required = ("lr", "momentum", "dampening")
 
     def needs(self, group: Group) -> Needs:

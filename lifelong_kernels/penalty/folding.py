@@ -10,16 +10,22 @@ from torch import Tensor
 from .. import buffers, shards, table
 from ..registry import _C
 from ..table import Table
+from .names import Names
 from .terms import STREAMS, Terms
 
 _MIXABLE = {torch.float32, torch.bfloat16, torch.float16}
 
 
-def read(importance: Mapping[str, Any], find: Callable[[str], Tensor]) -> dict[Tensor, Tensor]:
-    """This rank's part of each tensor, by its parameter."""
-    found: dict[Tensor, Tensor] = {}
+def read(
+    importance: Mapping[str, Any], names: Names
+) -> tuple[dict[Tensor, Tensor], dict[Any, Any]]:
+    """This rank's part of each tensor, by its parameter, and the named factors of each layer."""
+    found, factors = dict[Tensor, Tensor](), {}
     for count, (name, tensor) in enumerate(importance.items(), 1):
-        param = find(name)
+        if isinstance(tensor, dict):
+            factors[names.find_layer(name, "importance")] = name, tensor
+            continue
+        param = names.find(name, "importance")
         if not isinstance(tensor, Tensor) or tensor.is_complex():
             raise TypeError(f"importance[{name!r}] must be a real tensor")
         if tensor.shape != param.shape:
@@ -28,9 +34,9 @@ def read(importance: Mapping[str, Any], find: Callable[[str], Tensor]) -> dict[T
                 f"{tuple(param.shape)}"
             )
         found[param] = shards.part_for(tensor.to_dense() if tensor.is_sparse else tensor, param)
-        if len(found) < count:
+        if len(found) + len(factors) < count:
             raise ValueError(f"importance names one parameter twice, once as {name!r}")
-    return found
+    return found, factors
 
 
 def first_fault(work: _C.Work, backend: str) -> tuple[int, bool] | None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import buffers, private, shards
-from .names import Names, Path, Place, without_wrappers
+from .names import Names, Path, Place
 
 _ORIGINAL, _COPIES = "original_module", "modules_to_save"  # PEFT freezes one, and trains the others
 
@@ -59,7 +59,7 @@ def _successors(path: Path, names: Names) -> Iterator[tuple[Tensor, bool]]:
         module = siblings.get(key) if parent in names.modules else None
         if module is None or module is child or (key.isdigit() and child in siblings.values()):
             continue  # nothing has replaced it, or a list has only shifted
-        prefix = without_wrappers("".join(f"{key}." for _, key in path[depth:-1]))
+        prefix = shards.without_wrappers("".join(f"{key}." for _, key in path[depth:-1]))
         new, old = _parameters(module), dict(owner.named_parameters(recurse=False))
         if (occupant := new.get(prefix + slot)) is None:
             continue
@@ -73,7 +73,7 @@ def _successors(path: Path, names: Names) -> Iterator[tuple[Tensor, bool]]:
 def _parameters(module: nn.Module) -> dict[str, Tensor]:
     """By the names that they would have without PEFT."""
     named = module.named_parameters(remove_duplicate=False)
-    return {without_wrappers(name, "base_layer", _ORIGINAL): param for name, param in named}
+    return {shards.without_wrappers(name, "base_layer", _ORIGINAL): param for name, param in named}
 
 
 def _peft_copies(path: Path) -> Iterator[Tensor]:

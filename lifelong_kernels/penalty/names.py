@@ -1,19 +1,16 @@
 """Where each parameter lies in a model, and its name in files and messages."""
 
+from collections.abc import Mapping
 from difflib import get_close_matches
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .. import private, shards
+from .. import adapters, private, shards
 
 Path = tuple[tuple[nn.Module, str], ...]  # from the root: a module, and the key that leads on
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
 _PREFIXES = ("module.", "base_model.model.")  # DDP's and PEFT's
-
-
-def without_wrappers(name: str, *others: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in (*_WRAPPERS, *others))
 
 
 class Place(NamedTuple):
@@ -24,15 +21,24 @@ class Place(NamedTuple):
 class Names:
     """A model as it is now. Names leave out DDP, torch.compile and activation checkpointing."""
 
-    def __init__(self, model: nn.Module) -> None:
-        shards.reshard(model)
-        self.places: dict[Tensor, Place] = {}
-        self.params: dict[str, Tensor] = {}  # under every name
-        self.modules: set[nn.Module] = set()
-        self._visit(shards.unwrap(model), "", ())
+    places: dict[Tensor, Place]
+    params: dict[str, Tensor]  # under every name
+    modules: dict[nn.Module, Place]  # named as in the base model
+
+    def __init__(self, model: nn.Module, known: Mapping[str, Tensor] | None = None) -> None:
+        """The walk can take longer than the work, so it waits for a name that is not `known`."""
+        self._model, self._known = model, known or {}
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("places", "params", "modules"):
+            raise AttributeError(name)
+        shards.reshard(self._model)
+        self.places, self.params, self.modules = {}, {}, {}
+        self._visit(shards.unwrap(self._model), "", ())
+        return getattr(self, name)
 
     def _visit(self, module: nn.Module, prefix: str, path: Path) -> None:
-        self.modules.add(module)
+        self.modules.setdefault(module, Place(adapters.base_name(prefix)[:-1], [path]))
         children, params = private.members(module)
         for key, param in params.items():
             if param is not None:
@@ -41,11 +47,23 @@ class Names:
                 place.paths.append((*path, (module, key)))
         for key, child in children.items():
             if child is not None:
-                inner = prefix if key in _WRAPPERS else f"{prefix}{key}."
+                inner = prefix if key in shards.WRAPPERS else f"{prefix}{key}."
                 self._visit(child, inner, (*path, (module, key)))
 
+    @cached_property
+    def layers(self) -> dict[str, nn.Module]:
+        """The innermost module of each name."""
+        return {place.name: module for module, place in self.modules.items()}
+
+    def find_layer(self, given: str, argument: str) -> nn.Module:
+        if (layer := self.layers.get(adapters.base_name(str(given)))) is None:
+            raise ValueError(f"{argument} names {given!r}, which is no layer of the model")
+        return layer
+
     def find(self, given: str, argument: str) -> Tensor:
-        name = given if given in self.params else without_wrappers(str(given))
+        if given in self._known:
+            return self._known[given]
+        name = given if given in self.params else shards.without_wrappers(str(given))
         while name not in self.params and name.startswith(_PREFIXES):
             name = name.removeprefix(next(filter(name.startswith, _PREFIXES)))
         if name not in self.params:

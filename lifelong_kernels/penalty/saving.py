@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import buffers, shards
+from .. import adapters, buffers, shards
 from ..registry import _C
 from ..table import Table
+from . import kronecker
 from .folding import first_fault
+from .kronecker import KEYS, Layers, LayerTerm, Part
 from .names import Names
 from .terms import STREAMS, Term, Terms, check_number, placed, slots_for
 
@@ -18,6 +20,7 @@ FORMAT = 2
 
 class Unpacked(NamedTuple):
     terms: Terms
+    layers: Layers
     strength: float
     tasks: int
 
@@ -33,19 +36,33 @@ def check_format(version: Any, what: str) -> None:
 
 
 def pack(
-    terms: Sequence[tuple[Tensor, Term, Mapping[str, Tensor]]], strength: float, tasks: int
+    terms: Sequence[tuple[Tensor, Term, Mapping[str, Tensor]]],
+    layers: Layers,
+    strength: float,
+    tasks: int,
 ) -> dict[str, Any]:
+    every: list[Any] = [*(term for _, term, _ in terms), *layers.values()]
+    factors = {
+        term.place.name: {
+            "adapters": tuple(term.known),
+            "parts": tuple(dict(zip(KEYS, part.tensors, strict=True)) for part in term.parts),
+        }
+        for term in layers.values()
+    }
     return {
         "format": FORMAT,
         "strength": strength,
         "tasks": tasks,
         # torch.distributed.checkpoint loads only the keys that it is shown, but a tuple whole.
-        "constants": tuple((term.place.name, term.constant) for _, term, _ in terms),
+        "constants": tuple((term.place.name, term.constant) for term in every),
         **{key: {term.place.name: own[key] for _, term, own in terms} for key in STREAMS},
+        **({"kronecker": factors} if factors else {}),
     }
 
 
-def unpack(state: Mapping[str, Any], names: Names, live: Terms, compact: bool) -> Unpacked:
+def unpack(
+    state: Mapping[str, Any], names: Names, live: Terms, live_layers: Layers, compact: bool
+) -> Unpacked:
     """Checks `state`, and copies those of its tensors that are not the `live` ones."""
     check_format(state.get("format") if isinstance(state, Mapping) else None, "penalty")
     if missing := [key for key in ("strength", "tasks", "constants", *STREAMS) if key not in state]:
@@ -53,6 +70,12 @@ def unpack(state: Mapping[str, Any], names: Names, live: Terms, compact: bool) -
     strength = check_number("the saved strength", state["strength"], _C.max_strength)
     tasks = int(check_number("the saved count of tasks", state["tasks"]))
     constants = {name: check_number("a saved constant", c) for name, c in state["constants"]}
+    layers = {}
+    for name, saved in state.get("kronecker", {}).items():
+        if constants.pop(name, None) is not None:
+            layer = names.find_layer(name, "the saved penalty")
+            layers[layer] = _layer_term(saved, layer, name, live_layers.get(layer))
+            layers[layer].place = names.modules[layer]
     params = [names.find(name, "the saved penalty") for name in constants]
     if len(set(params)) < len(params):
         raise ValueError("the saved penalty has several terms for one tied parameter")
@@ -71,7 +94,19 @@ def unpack(state: Mapping[str, Any], names: Names, live: Terms, compact: bool) -
         )
     for term, constant in zip(terms, constants.values(), strict=True):
         term.constant = constant
-    return Unpacked(placed(dict(zip(params, terms, strict=True)), names), strength, tasks)
+    return Unpacked(placed(dict(zip(params, terms, strict=True)), names), layers, strength, tasks)
+
+
+def _layer_term(
+    saved: Mapping[str, Any], layer: Any, name: str, live: LayerTerm | None
+) -> LayerTerm:
+    adapters.check_layer(layer, name)
+    own = [tensor for part in (live.parts if live else ()) for tensor in part.tensors]
+    label = f"the saved curvature of {name!r}"
+    parts = [Part.of(kronecker.read(part, layer, label, KEYS, own)) for part in saved["parts"]]
+    if not parts or any(len(part.up) != len(part.down) for part in parts):
+        raise ValueError(f"{label} is incomplete")
+    return LayerTerm(parts, saved["adapters"])
 
 
 def _saved(state: Mapping[str, Any], key: str, name: str, param: Tensor) -> Tensor:
@@ -80,7 +115,7 @@ def _saved(state: Mapping[str, Any], key: str, name: str, param: Tensor) -> Tens
         problem = (
             "is missing. With torch.distributed.checkpoint, which may already have overwritten "
             "other terms, load the penalty in its optimizer's state, frozen as it was saved and "
-            "without flatten_optimizer_state_dict. Frozen terms miss broadcast_from_rank0 too"
+            "without flatten_optimizer_state_dict, or broadcast_from_rank0 on an unsharded model"
         )
     elif not buffers.fits_in(tensor.shape, param.shape):  # the parameter may have grown
         problem = f"has shape {tuple(tensor.shape)} but the parameter has {tuple(param.shape)}"

@@ -1,6 +1,6 @@
 """A look at where a penalty's importance lies and how far the weights have drifted."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,8 +27,10 @@ class Summary(dict[str, Row]):
 
 
 @torch.no_grad()
-def summarize(terms: Sequence[tuple[Tensor, Term, Mapping[str, Tensor]]]) -> Summary:
-    sums: list[Any] = []
+def summarize(
+    terms: Sequence[tuple[Tensor, Term, Mapping[str, Tensor]]], layers: Iterable[Any]
+) -> Summary:
+    sums: list[Any] = [*layers]
     for param, term, tensors in terms:
         weight, importance, anchor = map(shards.local, (param, *tensors.values()))
         protected = importance != 0

@@ -67,11 +67,11 @@ def refitted(terms: Terms, params: Iterable[Tensor], compact: bool) -> dict[Tens
     return dict(zip(wanted, map(Entry, buffers.conform([*wanted.values()])), strict=True))
 
 
-def lost(terms: list[Term]) -> ValueError:
-    name, shape = terms[0].place.name, tuple(terms[0].anchor.shape)
+def lost(terms: list[Any]) -> ValueError:
+    name = terms[0].place.name
     others = f", or penalty.release(*penalty.lost) for all {len(terms)}" if len(terms) > 1 else ""
     return ValueError(
-        f"the penalty protects {name!r} of shape {shape}, which has shrunk, left the model, or "
+        f"the penalty protects {name!r}, which has shrunk, left the model, or "
         f"been replaced by other values. If that is meant, call penalty.release({name!r}){others}"
     )
 

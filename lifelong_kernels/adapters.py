@@ -1,0 +1,73 @@
+"""PEFT's LoRA layers, read without importing PEFT: which there are, and their change of weight."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+_PREFIX = "base_model.model."
+
+
+class Adapter(NamedTuple):
+    """It adds `scale * up @ down` to a weight of [outputs, inputs]: PEFT's B and A."""
+
+    name: str
+    up: Tensor
+    down: Tensor
+    scale: float
+
+
+def base_name(name: str) -> str:
+    """A module's name as the base model has it."""
+    before, found, after = name.partition(_PREFIX)
+    return before + after if found and (not before or before.endswith(".")) else name
+
+
+def _kinds(module: nn.Module) -> set[str]:
+    return {kind.__name__ for kind in type(module).__mro__ if kind.__module__.startswith("peft.")}
+
+
+def is_tuned(module: nn.Module) -> bool:
+    """Whether PEFT has put it in a layer's place, for an adapter of any kind."""
+    return "BaseTunerLayer" in _kinds(module)
+
+
+def check_layer(layer: Any, name: str) -> None:
+    if not is_tuned(layer):
+        raise ValueError(
+            f"the layer {name!r} carries no adapter; add one, or leave it out of the curvature"
+        )
+    base = layer.get_base_layer()
+    linear = isinstance(base, nn.Linear) or type(base).__name__ == "Conv1D"
+    if not (linear and "LoraLayer" in _kinds(layer)) or "ParamWrapper" in _kinds(layer):
+        raise ValueError(
+            f"{name!r} is a {type(layer).__module__}.{type(layer).__name__} on a "
+            f"{type(base).__name__}, and a Kronecker term describes only LoRA on a linear layer"
+        )
+
+
+def active(layer: Any, name: str) -> list[Adapter]:
+    """The adapters that a layer's forward pass adds."""
+    if layer.merged_adapters:
+        raise ValueError(f"the adapter of {name!r} is merged; call unmerge_adapter() first")
+    found: list[Adapter] = []
+    for key in layer.active_adapters:
+        if key not in layer.lora_A:
+            continue
+        up, down = layer.lora_B[key], layer.lora_A[key]
+        variant = layer.lora_variant.get(key)
+        if variant is not None or not isinstance(up, nn.Linear) or up.bias is not None:
+            kind = "lora_bias=True" if variant is None else type(variant).__name__
+            raise ValueError(
+                f"the adapter {key!r} of {name!r} has {kind}, so its change of weight is not "
+                "scaling * B @ A and no Kronecker term describes it; use plain LoRA, or lk.ewc"
+            )
+        found.append(Adapter(key, up.weight, down.weight, float(layer.scaling[key])))
+    return found
+
+
+def rewrites_base(model: nn.Module, adapter: str) -> bool:
+    """Whether making this adapter took its start out of the base weight, as PiSSA does."""
+    configs = (getattr(module, "peft_config", None) for module in model.modules())
+    config = next((each[adapter] for each in configs if each and adapter in each), None)
+    start = str(getattr(config, "init_lora_weights", "")).lower()
+    return start.startswith(("pissa", "olora", "corda", "loftq", "lora_ga"))

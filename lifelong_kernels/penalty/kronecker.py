@@ -1,0 +1,132 @@
+"""Kronecker terms: `trace(D.T @ G @ D @ C)`, where D is the change of a LoRA layer's weight."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import adapters, shards
+from ..curvature import Spectrum
+from .names import Place
+
+KEYS = ("inputs", "input_diagonal", "outputs", "output_diagonal", "anchor_up", "anchor_down")
+
+
+class Part(NamedTuple):
+    """One task's share of a layer's term. Its anchor is `up.T @ down`, which may have no rows."""
+
+    inputs: Spectrum  # C
+    outputs: Spectrum  # G
+    up: Tensor
+    down: Tensor
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """In the order of KEYS."""
+        return *self.inputs, *self.outputs, self.up, self.down
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor]) -> "Part":
+        return cls(Spectrum(*tensors[:2]), Spectrum(*tensors[2:4]), *tensors[4:])
+
+
+class LayerTerm:
+    """A sum of parts is not one, so a layer keeps each."""
+
+    place: Place  # where the layer was last seen
+    constant = 0.0
+
+    def __init__(self, parts: Sequence[Part], known: Sequence[str]) -> None:
+        self.parts = [*parts]
+        self.known = [*known]  # the adapters that the base weight is known to allow for
+
+
+Layers = dict[nn.Module, LayerTerm]
+
+
+def like(layer: Any) -> Tensor:
+    """An empty tensor of the dtype and on the device that a layer's term is worked out in."""
+    param = next(layer.lora_A.parameters(), None)
+    if param is None:  # its adapters were deleted
+        return torch.empty(0, device=next(layer.parameters()).device)
+    device = param.device_mesh.device_type if shards.is_sharded(param) else param.device
+    return torch.empty(0, dtype=torch.promote_types(param.dtype, torch.float32), device=device)
+
+
+def read(
+    given: Any, layer: Any, label: str, keys: Sequence[str], own: Sequence[Tensor] = ()
+) -> list[Tensor]:
+    """Checked copies of a part's tensors, except that those in `own` need no copy."""
+    if not isinstance(given, Mapping) or not all(isinstance(given.get(k), Tensor) for k in keys):
+        raise ValueError(f"{label} is incomplete: it must have the tensors {', '.join(keys)}")
+    found, target = [], like(layer)
+    for key in keys:
+        tensor, diagonal = given[key], key.endswith("diagonal")
+        width = (
+            layer.in_features if key.startswith(("input", "anchor_down")) else layer.out_features
+        )
+        if tensor.dim() != 2 - diagonal or tensor.shape[-1] != width:
+            raise ValueError(
+                f"{label} has {key} of shape {tuple(tensor.shape)}, for a width of {width}"
+            )
+        if tensor.dtype not in (torch.float32, torch.float64, torch.bfloat16):
+            raise ValueError(f"{label} was cast to {tensor.dtype}, which erases small values")
+        copy = not any(tensor is each for each in own)
+        tensor = (
+            tensor.as_subclass(Tensor).detach().to(target, copy=True).contiguous()
+            if copy
+            else tensor
+        )
+        if not tensor.isfinite().all() or (diagonal and (tensor < 0).any()):
+            raise ValueError(f"{label} has NaN, inf or a negative diagonal in {key}")
+        found.append(tensor)
+    return found
+
+
+def anchor(layer: Any, name: str) -> tuple[Tensor, Tensor]:
+    """The adapters' product now, which for a new one is zero and takes no memory."""
+    target = like(layer)
+    ups, downs = [target.new_empty(0, layer.out_features)], [target.new_empty(0, layer.in_features)]
+    for adapter in adapters.active(layer, name):
+        ups.append(shards.whole(adapter.up).to(target).T * adapter.scale)
+        downs.append(shards.whole(adapter.down).to(target))
+    up, down = torch.cat(ups), torch.cat(downs)
+    if not (up.isfinite().all() and down.isfinite().all()):
+        raise ValueError(f"the adapter of {name!r} contains NaN or inf")
+    return (up, down) if up.any() and down.any() else (ups[0], downs[0])
+
+
+def consolidated(
+    old: Layers, new: Mapping[Any, tuple[str, Any]], decay: float, online: bool
+) -> Layers:
+    """The terms after a task that has these factors, by layer. `old` is left as it is."""
+    layers = dict(old)
+    for layer in {**old, **new} if decay != 1 or online else new:
+        name = new[layer][0] if layer in new else old[layer].place.name
+        adapters.check_layer(layer, name)
+        earlier = old[layer].parts if layer in old and (decay or layer not in new) else []
+        parts = [Part.of([tensor.to(like(layer)) for tensor in part.tensors]) for part in earlier]
+        if decay != 1:
+            parts = [p._replace(outputs=Spectrum.sum([p.outputs], [decay])) for p in parts]
+        now = anchor(layer, name)
+        if layer in new:
+            label = f"importance[{name!r}]"
+            parts.append(Part.of([*read(new[layer][1], layer, label, KEYS[:4]), *now]))
+        known = old[layer].known if layer in old and not online else [*layer.lora_A]
+        if online:
+            inputs, outputs = _merged(parts)
+            parts = [Part(inputs, outputs, *now)]
+        layers[layer] = LayerTerm(parts, known)
+    return layers
+
+
+def _merged(parts: list[Part]) -> tuple[Spectrum, Spectrum]:
+    """Each C is weighted by the trace of its G, which keeps the trace of the whole."""
+    if len(parts) == 1:
+        return parts[0].inputs, parts[0].outputs
+    traces = [float(part.outputs.diagonal().sum()) or 1e-300 for part in parts]
+    return (
+        Spectrum.sum([part.inputs for part in parts], [trace / sum(traces) for trace in traces]),
+        Spectrum.sum([part.outputs for part in parts], [1.0] * len(parts)),
+    )

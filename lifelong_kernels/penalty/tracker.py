@@ -1,0 +1,104 @@
+"""Keeps each term with its parameter or layer while the model changes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from .. import buffers, private
+from ..registry import _C
+from . import identity
+from .kronecker import Layers
+from .names import Names
+from .terms import Term, Terms, lost, placed
+
+
+class Tracker:
+    """A diagonal term belongs to a parameter, and a Kronecker term to a LoRA layer."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.revision = 0  # changes whenever the terms do
+        self._hold({}, {})
+
+    @property
+    def terms(self) -> dict[str, Any]:
+        """By name. A lost term keeps its name until it is released, and any namesake gets a '."""
+        self._look()
+        named: dict[str, Any] = {}
+        for term in {
+            id(term): term for term in (*self._lost, *self._terms.values(), *self._layers.values())
+        }.values():
+            name = term.place.name
+            while name in named:
+                name += "'"
+            named[name] = term
+        return named
+
+    @property
+    def lost(self) -> list[str]:
+        """The names of the terms that have lost their parameter."""
+        self._watch = _C.Watch()  # which would not notice one that has shrunk in place
+        return [*self.terms][: len(self._lost)]
+
+    def release(self, *names: str) -> None:
+        """Stops protecting these parameters, such as a head that a new one has replaced."""
+        terms = self.terms
+        if unknown := {*names} - terms.keys() - Names(self.model).params.keys():
+            raise ValueError(f"the penalty does not protect {unknown.pop()!r}")
+        released = {id(terms[name]) for name in names if name in terms}
+        self._hold(
+            {param: term for param, term in self._terms.items() if id(term) not in released},
+            {layer: term for layer, term in self._layers.items() if id(term) not in released},
+            [term for term in self._lost if id(term) not in released],
+        )
+
+    def follow(self) -> Terms:
+        """The terms, under today's parameters. It raises if one has lost its parameter."""
+        self._look()
+        if self._lost:
+            raise lost(self._lost)
+        return self._terms
+
+    def _look(self) -> None:
+        if not (self._watch.changed(self._watched, private.MEMBERS) or self._lost):
+            return
+        names, terms, missing = Names(self.model), {}, []
+        taken = set(self._terms)
+        for param, term in self._terms.items():
+            heirs = identity.heirs(param, term.place, names, taken)
+            if not heirs or not all(buffers.fits_in(term.anchor.shape, p.shape) for p in heirs):
+                missing.append((param, term))
+                continue
+            taken.update(heirs)
+            terms[heirs[0]] = term
+            for heir in heirs[1:]:
+                terms[heir] = Term({key: tensor.clone() for key, tensor in term.items()})
+                terms[heir].constant = term.constant
+        gone: list[Any] = [term for _, term in missing]
+        for layer, own in self._layers.items():
+            if layer in names.modules:
+                own.place = names.modules[layer]
+            else:
+                gone.append(own)
+        self._hold(placed(terms, names) | dict(missing), self._layers, gone)
+
+    def _hold(self, terms: Terms, layers: Layers, missing: Iterable[Any] = ()) -> None:
+        """Makes these the terms, and watches the way to each of them through the model."""
+        every: list[Any] = [*terms.values(), *layers.values()]
+        paths = (path for term in every for path in term.place.paths)
+        modules = dict.fromkeys(module for path in paths for module, _ in path)
+        self._watched = [*map(vars, modules)]
+        self._watch = _C.Watch()
+        self._watch.changed(self._watched, private.MEMBERS)
+        self._terms, self._layers, self._lost = terms, layers, [*missing]
+        self._named = {term.place.name: param for param, term in terms.items()}
+        self._groups = [{"params": [*terms], "maximize": False}]
+        self._constant = sum(term.constant for term in terms.values())
+        self.revision += 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_watch": None, "_watched": [{}]}  # which reads as a change
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _watch=_C.Watch())
