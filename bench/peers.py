@@ -1,6 +1,7 @@
 """The step as a PyTorch user can write it, from the usual way to the fastest that we know."""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -20,6 +21,15 @@ _LARGEST_GRAPH = 100  # tensors of one shape; a graph of thousands takes hours t
 
 def stock(problem: Problem, kind: str, **mode: Any) -> Action:
     return getattr(torch.optim, kind)(problem.params, **SETTINGS[kind], **mode).step
+
+
+EIGHT_BIT = {"bitsandbytes": "bitsandbytes.optim", "torchao": "torchao.optim"}
+
+
+def eight_bit(problem: Problem, library: str) -> Action:
+    """With the library's defaults, which spare it our stochastic rounding."""
+    kind = import_module(EIGHT_BIT[library]).AdamW8bit
+    return kind(problem.params, **SETTINGS["AdamW"]).step
 
 
 def in_the_loss(problem: Problem, kind: str, tasks: int) -> Action:

@@ -1,7 +1,6 @@
 """Permuted MNIST as in homework 14 of Hung-yi Lee's 2021 machine learning course: five tasks, ten
 epochs each, and a new Adam for each task. Importances are taken on training data."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,20 +30,17 @@ class Storage(NamedTuple):
     penalty: Any = False
 
 
-# Those between the first and "compact" each narrow a part of what it does.
+# "passes" narrows only the forward and backward pass, and "weights" all but the penalty.
 STORAGES = {
     "float32": Storage(),
-    "moments": Storage(optimizer=True),
     "passes": Storage(torch.bfloat16),
-    "terms": Storage(torch.bfloat16, penalty=True),
     "weights": Storage(torch.bfloat16, optimizer=True),
     "compact": Storage(torch.bfloat16, True, True),
     "8bit": Storage(torch.bfloat16, "8bit", "8bit"),
-    "8bit-float32": Storage(torch.float32, "8bit", "8bit"),
 }
 
 
-def train(run: Run, folder: Path, widths: Sequence[int] = (1024, 512, 256)) -> mnist.Scores:
+def train(run: Run, folder: Path) -> mnist.Scores:
     """After the estimator's name, "online" moves the anchor to each task's end, and a name from
     STORAGES chooses one."""
     torch.manual_seed(run.seed)
@@ -53,7 +49,7 @@ def train(run: Run, folder: Path, widths: Sequence[int] = (1024, 512, 256)) -> m
     dtype = storage.weights
     splits = mnist.load(folder)
     pixels = [torch.arange(784), *(torch.randperm(784) for _ in range(TASKS - 1))]
-    model = mlp(784, *widths, 10).to(dtype)
+    model = mlp(784, 1024, 512, 256, 10).to(dtype)
     penalty = lk.Penalty(model, run.strength, compact=storage.penalty)
 
     def part(split: Batch, task: int) -> Batch:
@@ -89,12 +85,13 @@ def main() -> None:
         mnist.show(results, mnist.best(results, method))
     mnist.plot(results, list(STRENGTHS), "Permuted MNIST", args.csv.with_suffix(".png"))
 
-    print(f"float32 and compact storage, {len(SEEDS)} seeds:")
-    pair = [mnist.best(results, "ewc")._replace(method=method) for method in ("ewc", "ewc compact")]
+    print(f"Storages, {len(SEEDS)} seeds:")
+    methods = ("ewc", "ewc compact", "ewc 8bit")
+    arms = [mnist.best(results, "ewc")._replace(method=method) for method in methods]
     results = mnist.complete(
-        [run._replace(seed=seed) for run in pair for seed in SEEDS], train, args
+        [run._replace(seed=seed) for run in arms for seed in SEEDS], train, args
     )
-    for run in pair:
+    for run in arms:
         mnist.show(results, run)
 
 

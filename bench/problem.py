@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import lifelong_kernels as lk
+from lifelong_kernels.codes import Compact
 
 from .shapes import Shapes
 
@@ -50,7 +51,7 @@ class Problem:
         self.reset_grads()
 
     @torch.no_grad()
-    def penalty(self, compact: bool = False) -> lk.Penalty:
+    def penalty(self, compact: Compact = False) -> lk.Penalty:
         penalty = lk.Penalty(self.model, STRENGTH, compact=compact)
         torch._foreach_copy_(self.params, self.anchors)
         penalty.consolidate({str(i): b for i, b in enumerate(self.importances)})

@@ -45,8 +45,8 @@ MODELS: dict[str, Shapes] = {
 
 
 def shapes_of(name: str) -> Shapes:
-    """A name from MODELS, or COUNTxSIZE such as 100x4096."""
+    """A name from MODELS, or COUNTxSIZE such as 100x4096 or 6x2048x2048."""
     if name in MODELS:
         return MODELS[name]
-    count, size = name.split("x")
-    return [(int(float(size)),)] * int(count)
+    count, *sizes = name.split("x")
+    return [tuple(int(float(size)) for size in sizes)] * int(count)

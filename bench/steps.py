@@ -24,7 +24,7 @@ SUITES = ("SGD", "SGD+penalty", "AdamW", "AdamW+penalty", "AdamW+penalty+clip")
 
 class Contender(NamedTuple):
     make: Callable[[Problem], Action]
-    bytes_moved: int | None = None  # for each weight
+    bytes_moved: float | None = None  # for each weight
     dtype: torch.dtype = torch.float32
 
 
@@ -39,9 +39,10 @@ def ours(suite: str, dtype: torch.dtype = torch.float32, **options: Any) -> Cont
         return getattr(lk, kind)(problem.params, **settings).step
 
     weight = dtype.itemsize if compact else max(dtype.itemsize, 4)  # with its correction
-    state_passes = (2 if kind == "SGD" else 4) + 2 * ("penalty" in extras)
+    state = {False: 4, True: 2, "8bit": 1 + 1 / 16}[compact]
+    terms = state + (dtype.itemsize if compact else 4) if "penalty" in extras else 0
     grad = dtype.itemsize * (1 + ("clip" in extras))
-    return Contender(make, 2 * weight + grad + state_passes * (2 if compact else 4), dtype)
+    return Contender(make, 2 * weight + grad + (2 if kind == "SGD" else 4) * state + terms, dtype)
 
 
 def contenders(suite: str, device: torch.device) -> dict[str, Contender]:
@@ -58,9 +59,11 @@ def contenders(suite: str, device: torch.device) -> dict[str, Contender]:
     if extras == ["penalty"]:
         found["lk bfloat16"] = ours(suite, torch.bfloat16)
         found["lk compact"] = ours(suite, torch.bfloat16, compact=True)
+        found["lk 8bit"] = ours(suite, torch.bfloat16, compact="8bit")
         makers["compile loop"] = partial(peers.compiled, foreach=False)
         if device.type == "cuda":
             found["lk compact triton"] = ours(suite, torch.bfloat16, compact=True, backend="triton")
+            found["lk 8bit triton"] = ours(suite, torch.bfloat16, compact="8bit", backend="triton")
             makers["compile foreach"] = partial(peers.compiled, foreach=True)
     if suite == "SGD+penalty":
         makers["in the loss, 1 task"] = partial(peers.in_the_loss, tasks=1)

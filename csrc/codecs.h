@@ -125,12 +125,14 @@ struct Coded {
   template <class Pack>
   LK_INLINE void load(Cursor cursor, Stored<Pack>& bits) const {
     cursor.read<uint8_t>(kStream, bits.own);
+    if (!cursor.count) return;
     LK_UNROLL
-    for (int g = 0; cursor.count && g < Pack::kGroups; ++g) bits.scales[g] = cursor.scales(kStream)[g];
+    for (int g = 0; g < Pack::kGroups; ++g) bits.scales[g] = cursor.scales(kStream)[g];
   }
   template <class Pack>
   LK_INLINE auto decode(const Stored<Pack>& bits, int lane) const {
-    const auto floor = typename Pack::Word{} + (bits.scales[lane * Pack::kGroups / Pack::kLanes] << 23);
+    const auto floor =
+        typename Pack::Word{} + (bits.scales[lane * Pack::kGroups / Pack::kLanes] << 23);
     return Code::template decode<typename Pack::Real>(bits.own.byte(lane), floor);
   }
   template <class Pack>

@@ -167,7 +167,8 @@ LK_INLINE void visit(const Prepared<Rule>& span, L layout, Cursor cursor, Add ad
   if (L::kNarrow && layout.stochastic()) {
     LK_UNROLL
     for (int i = 0; i < kLanes; ++i) {
-      results.noise[i] = span.noise.at(cursor.slot + i * Pack::kGroups / kLanes * kGroup, Pack::offset(i));
+      results.noise[i] =
+          span.noise.at(cursor.slot + i * Pack::kGroups / kLanes * kGroup, Pack::offset(i));
     }
   }
 

@@ -7,6 +7,7 @@ With Debian's fortunes and fortunes-de:
 
 import argparse
 import tempfile
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -41,14 +42,14 @@ def loss_on(model: nn.Module, blocks: Tensor) -> float:
 
 
 def fine_tune(
-    model: nn.Module, optimizer: torch.optim.Optimizer, blocks: Tensor, args: Any
+    model: nn.Module, optimizer: torch.optim.Optimizer, blocks: Tensor, steps: int, seed: int
 ) -> None:
     with tempfile.TemporaryDirectory() as folder:
         settings = TrainingArguments(
             folder,
-            max_steps=args.steps,
+            max_steps=steps,
             per_device_train_batch_size=BATCH,
-            seed=args.seed,
+            seed=seed,
             save_strategy="no",
             disable_tqdm=True,
             dataloader_pin_memory=False,
@@ -69,8 +70,15 @@ def main() -> None:
     parser.add_argument("--lr", type=float, nargs="+", default=[1e-3, 2e-4])
     parser.add_argument("--strength", type=float, nargs="+", default=[0.0, 10.0])
     parser.add_argument("--steps", type=int, default=24)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--compact", action="store_true", help="bfloat16 weights and state")
+    parser.add_argument("--seed", type=int, nargs="+", default=[0])
+    parser.add_argument(
+        "--compact",
+        nargs="?",
+        const=True,
+        default=False,
+        choices=["8bit"],
+        help="bfloat16 weights, and state of 16 or 8 bits",
+    )
     args = parser.parse_args()
 
     disable_progress_bar()
@@ -93,14 +101,13 @@ def main() -> None:
     importance = lk.ewc(
         model, old.split(BATCH), forward=lk.causal_lm, max_samples=IMPORTANCE_SAMPLES
     )
-    for lr in args.lr:
-        for strength in args.strength:
-            model = pretrained()
-            penalty = lk.Penalty(model, strength, compact=args.compact)
-            penalty.consolidate(importance)
-            optimizer = lk.AdamW(model.parameters(), lr, penalty=penalty, compact=args.compact)
-            fine_tune(model, optimizer, new, args)
-            show(f"lr {lr:g}, strength {strength:g}", model)
+    for lr, strength, seed in product(args.lr, args.strength, args.seed):
+        model = pretrained()
+        penalty = lk.Penalty(model, strength, compact=args.compact)
+        penalty.consolidate(importance)
+        optimizer = lk.AdamW(model.parameters(), lr, penalty=penalty, compact=args.compact)
+        fine_tune(model, optimizer, new, args.steps, seed)
+        show(f"lr {lr:g}, strength {strength:g}", model)
 
 
 if __name__ == "__main__":

@@ -12,11 +12,16 @@ from .registry import _C
 from .timing import Action, interleaved, ratio
 
 NESTEROV: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "nesterov": True}
-CHECKED_SHAPES = [(3,), (300, 70)]
+CHECKED_SHAPES = [(3,), (300, 70), (70, 32)]
 TIMED_LAYERS = {"cpu": 24, "cuda": 128}  # of a million weights each, to be far larger than a cache
 BYTES_MOVED = 28  # for each weight, by a Nesterov step with the penalty
 # Few, because Triton compiles a kernel for each.
-STORAGES = ((torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True))
+STORAGES = (
+    (torch.float32, False),
+    (torch.bfloat16, False),
+    (torch.bfloat16, True),
+    (torch.bfloat16, "8bit"),
+)
 
 
 def obstacles() -> dict[tuple[str, str], str]:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import shards
+from . import codes, shards
+from .codes import Compact, Stored
 from .registry import _C
 
 ALIGNMENT = 64  # bytes: a cache line, and an AVX-512 register
@@ -21,11 +22,27 @@ class Slot(NamedTuple):
     """A tensor to be: shaped, laid out, placed and sharded as `like` is."""
 
     like: Tensor
-    dtype: torch.dtype
-    value: Tensor | None = None  # its content; zeros if None, and wherever `like` has grown
+    dtype: torch.dtype  # uint8 for codes
+    value: Stored = None  # its content; zeros if None, and wherever `like` has grown
+    stream: str = ""  # which decides what codes mean
 
-    def is_met_by(self, tensor: Tensor | None) -> bool:
-        if tensor is None or tensor.dtype != self.dtype or tensor.shape != self.like.shape:
+    def parts(self) -> list["Slot"]:
+        """For codes and for their scales. Each has a value only if that can be copied as it is."""
+        same = codes.is_coded(self.value) and self.value["codes"].shape == self.like.shape
+        values = codes.tensors_of(self.value) if same else (None, None)
+        likes = self.like, codes.scales_like(self.like)
+        return [Slot(like, self.dtype, value) for like, value in zip(likes, values, strict=True)]
+
+    def is_met(self) -> bool:
+        """Whether its value can serve as it is."""
+        return all(part._is_met() for part in _expanded(self))
+
+    def _is_met(self) -> bool:
+        tensor = self.value
+        if not isinstance(tensor, Tensor) or (tensor.dtype, tensor.shape) != (
+            self.dtype,
+            self.like.shape,
+        ):
             return False
         own, like = shards.local(tensor), shards.local(self.like)
         return (
@@ -36,9 +53,15 @@ class Slot(NamedTuple):
         )
 
 
-def state_dtype(param: Tensor, compact: bool) -> torch.dtype:
+def _expanded(slot: Slot) -> list[Slot]:
+    return slot.parts() if slot.dtype == torch.uint8 else [slot]
+
+
+def state_dtype(param: Tensor, compact: Compact) -> torch.dtype:
     if param.dtype == torch.float64 or param.is_complex():
         return param.dtype
+    if compact == "8bit" and codes.suit(param):
+        return torch.uint8
     return torch.bfloat16 if compact else torch.float32
 
 
@@ -84,8 +107,19 @@ def _storages(sizes: Sequence[int], device: torch.device) -> Iterator[torch.Unty
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def allocate(slots: Sequence[Slot]) -> list[Tensor]:
-    """New tensors for the slots, end to end on each device."""
+def allocate(slots: Sequence[Slot]) -> list[Stored]:
+    """New tensors for the slots, end to end on each device. Values are converted one at a time."""
+    expanded = [*map(_expanded, slots)]
+    tensors, made = iter(_tensors([part for parts in expanded for part in parts])), list[Stored]()
+    for slot, parts in zip(slots, expanded, strict=True):
+        made.append(next(tensors) if len(parts) == 1 else {k: next(tensors) for k in codes.PARTS})
+        if parts[0].value is None and slot.value is not None:
+            values = torch.empty_like(shards.local(slot.like), dtype=torch.float32)
+            codes.encode(_filled(values, slot), made[-1], slot.stream)
+    return made
+
+
+def _tensors(slots: Sequence[Slot]) -> list[Tensor]:
     likes = [shards.local(slot.like) for slot in slots]
     by_device: dict[torch.device, list[int]] = {}
     for i, like in enumerate(likes):
@@ -103,7 +137,8 @@ def allocate(slots: Sequence[Slot]) -> list[Tensor]:
 def _filled(part: Tensor, slot: Slot) -> Tensor:
     if slot.value is None:
         return part.zero_()
-    value = slot.value.to_dense() if slot.value.is_sparse else slot.value
+    value = codes.decoded(slot.value, slot.stream)
+    value = value.to_dense() if value.is_sparse else value
     if value.shape != slot.like.shape:
         old = shards.whole(value)
         value = old.new_zeros(slot.like.shape)
@@ -111,9 +146,13 @@ def _filled(part: Tensor, slot: Slot) -> Tensor:
     return part.copy_(shards.part_for(value, slot.like))
 
 
+def _same(a: Stored, b: Stored) -> bool:
+    return [*map(id, codes.tensors_of(a))] == [*map(id, codes.tensors_of(b))]
+
+
 def conform(
     wanted: Sequence[Mapping[str, Slot]], owned: Sequence[Mapping[str, Any]] | None = None
-) -> list[dict[str, Tensor]]:
+) -> list[dict[str, Stored]]:
     """A tensor for each slot: its value where that suits the slot, and otherwise a new one.
 
     With `owned`, a value is kept only if it is the very tensor that `owned` has in its place, so
@@ -123,7 +162,7 @@ def conform(
     missing: dict[str, list[int]] = {}
     for i, slots in enumerate(wanted):
         for key, slot in slots.items():
-            if (owned is None or owned[i].get(key) is slot.value) and slot.is_met_by(slot.value):
+            if (owned is None or _same(owned[i].get(key), slot.value)) and slot.is_met():
                 entries[i][key] = slot.value
             else:
                 missing.setdefault(key, []).append(i)

@@ -14,15 +14,25 @@ from lifelong_kernels import _C
 from lifelong_kernels.triton import constants, kernels
 
 # A hex digit of csrc/span.h's Format for each stream, the weight last.
-STEP_LAYOUTS = [0x0110111, 0x0220222, 0x5110133, 0x5110144, 0x330333 | _C.layout_flags[0]]
+STOCHASTIC = _C.layout_flags[0]
+STEP_LAYOUTS = [
+    0x110111,
+    0x220222,
+    0x5110133,
+    0x5110144,
+    0x330333 | STOCHASTIC,
+    0x360633 | STOCHASTIC,
+]
 LAYOUTS = {
     "Momentum": STEP_LAYOUTS,
     "Adam": [layout | (layout & 0xF00) << 4 for layout in STEP_LAYOUTS],
-    "PenaltyGrad": [0x110011, 0x110033],
-    "PenaltyValue": [0x110001, 0x330003],
+    "PenaltyGrad": [0x110011, 0x110033, 0x360033],
+    "PenaltyValue": [0x110001, 0x330003, 0x360003],
     "SquaredNorm": [0x10, 0x30],
     "Faults": [0x11, 0x13],
-    "Fold": [0x110011, 0x330013],
+    "Fold": [0x110011, 0x330013, 0x360013 | STOCHASTIC],
+    "Encode": [0x610],
+    "Decode": [0x60010],
 }
 TYPES = {"table": "*i64", "prepared": "*i64", "first": "i32", "spans": "i32"}
 

@@ -5,11 +5,13 @@ Each rank also trains a plain model on all the data, which the distributed one m
 
 import copy
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -28,6 +30,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map
 
 import lifelong_kernels as lk
 from lifelong_kernels.shards import Home, is_sharded, whole
@@ -244,7 +247,64 @@ def check_generated_batches(rank, folder):
     assert sorted(both[0] + both[1]) == expected
 
 
+def check_eight_bits(rank, folder):
+    """Uneven and empty shards, and rows of whole and of short groups."""
+
+    def wide():
+        torch.manual_seed(0)
+        return nn.Sequential(*(nn.Linear(a, b) for a, b in pairwise((5, 32, 21, 1, 3)))).bfloat16()
+
+    def make(model, penalty=None):
+        penalty = penalty or lk.Penalty(model, 2.0)
+        penalty.compact = "8bit"
+        return lk.AdamW(model.parameters(), 0.05, penalty=penalty, compact="8bit")
+
+    def snapshot(model, optimizer):
+        state = tree_map(whole, optimizer.state_dict()["state"])
+        return copy.deepcopy([gathered(model.parameters()), state])
+
+    def run(model, inside):
+        optimizer = make(model)
+        with optimizer.step_in_backward() if inside else nullcontext():
+            for task in range(2):
+                optimizer.penalty.consolidate(lk.ewc(model, [(data(9)[0].bfloat16(), data(9)[1])]))
+                train(model, optimizer, range(2 * task, 2 * task + 2), rank)
+        return model, optimizer
+
+    model, optimizer = run(shard(wide()), inside=False)
+    expected = snapshot(model, optimizer)
+    assert expected[1][4]["importance"]["scales"].shape == (1, 2)
+    assert_same(snapshot(*run(shard(wide()), inside=True)), expected)
+
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.save(state, checkpoint_id=folder / "8bit")
+    on_two = resume(shard(wide()), make, folder / "8bit")
+    on_one = resume(wide(), make, folder / "8bit", no_dist=True)
+    assert_same(snapshot(on_one[0], on_one[2]), expected)
+    assert_close(on_one[1].value(), optimizer.penalty.value())
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True, broadcast_from_rank0=True)
+    full, other = get_state_dict(model, optimizer, options=options), shard(wide())
+    set_model_state_dict(other, full[0], options=options)
+    set_optimizer_state_dict(other, receiver := make(other), full[1], options=options)
+    assert_same(snapshot(other, receiver), expected)
+    widened = lk.AdamW(model.parameters(), penalty=lk.Penalty(model, 0.0))
+    widened.load_state_dict(optimizer.state_dict())
+    receiver.load_state_dict(widened.state_dict())
+    for each in (widened, receiver):
+        assert_close(each.penalty.value(), optimizer.penalty.value(), rtol=1e-4, atol=0)
+    train(model, optimizer, [8], rank), train(on_two[0], on_two[2], [8], rank)
+    assert_same(snapshot(on_two[0], on_two[2]), snapshot(model, optimizer))
+
+    replicated, both = DistributedDataParallel(wide()), [None, None]
+    _, optimizer = run(replicated, inside=False)
+    dist.all_gather_object(both, gathered(replicated.parameters()))
+    assert_same(*both)
+    with pytest.raises(RuntimeError, match="DDP"):
+        optimizer.step_in_backward()
+
+
 CHECKS = [
+    check_eight_bits,
     check_lora,
     check_generated_batches,
     check_zero_redundancy,

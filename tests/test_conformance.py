@@ -271,17 +271,17 @@ def test_stale_corrections_do_not_hurt_new_weights(target, dtype):
 
 
 @pytest.mark.parametrize(("dtype", "start"), [(BF16, 1.0), (F16, 1.0), (F16, 2.0**-20)], ids=str)
-def test_stochastic_rounding_is_unbiased(target, dtype, start):
+def test_stochastic_rounding_is_unbiased_and_its_errors_cancel(target, dtype, start):
     n, info = 20_000, torch.finfo(dtype)
     spacing = max(start, info.tiny) * info.eps
     param = torch.full((n,), start, dtype=dtype, device=target.device)
     grad = torch.full_like(param, -0.25 * spacing, dtype=F32)
     options = {"steps": counters([param]), "stochastic": True, "backend": target.backend}
-    for _ in range(2):
+    for step in range(1, 9):
         ops.apply_momentum_(param, grad, None, lr=1.0, momentum=0.0, **options)
-    ups = ((wide(param) - start) / spacing).long()
-    shares = (ups.bincount() / n).tolist()
-    assert shares == pytest.approx([9 / 16, 6 / 16, 1 / 16], abs=0.015)  # two independent draws
+        ups = (wide(param) - start) / spacing
+        assert ups.mean().item() == pytest.approx(step / 4, abs=0.015)
+    assert ups.var() < 0.4  # independent draws would give 1.5
 
 
 def test_a_skipped_step_changes_nothing(target):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from oracle import assert_same
 from targets import TARGETS
-from training import protected, weights
+from training import weights
 
 import lifelong_kernels as lk
 
@@ -15,7 +15,10 @@ pytestmark = pytest.mark.parametrize("backend", [t.backend for t in TARGETS if t
 
 def optimized(kind, backend, **options):
     torch.manual_seed(0)
-    model, penalty, *_ = protected(torch.bfloat16, "cuda", backend=backend)
+    layers = torch.nn.Linear(32, 20), torch.nn.Linear(20, 3)  # whole and short groups of codes
+    model = torch.nn.Sequential(*layers).to("cuda", torch.bfloat16)
+    penalty = lk.Penalty(model, 0.7, compact=options.get("compact", False), backend=backend)
+    penalty.consolidate(0.5)
     for param in model.parameters():
         param.grad = torch.randn_like(param)
     lr = torch.tensor(0.1, device="cuda")
@@ -36,7 +39,7 @@ def test_work_goes_to_the_current_stream(backend):
         assert (param == -1).all()
 
 
-@pytest.mark.parametrize("compact", [False, True])
+@pytest.mark.parametrize("compact", [False, True, "8bit"])
 @pytest.mark.parametrize("kind", [lk.SGD, lk.AdamW])
 def test_graph_replays_equal_eager_steps_with_a_live_lr(backend, kind, compact):
     model, optimizer, lr = optimized(kind, backend, compact=compact)

@@ -35,6 +35,9 @@ struct RegisterSum {
   }
 };
 
+// Elements. Four registers are faster only where there are 32 to hold their values.
+constexpr int kOverlapped = kIsa == Isa::kAvx512 ? 4 * kGroup : kGroup;
+
 // `span` is a copy so that its fields can stay in registers across the stores.
 template <class Rule, class L>
 LK_INLINE double run(const Prepared<Rule> span, L layout, int64_t slot, int64_t end) {
@@ -42,7 +45,9 @@ LK_INLINE double run(const Prepared<Rule> span, L layout, int64_t slot, int64_t 
   // A sum takes one group at a time: its 16 interleaved parts round alike at any register width.
   // The narrow formats have long chains of operations, which several registers overlap.
   constexpr int kWidth = Registers<T, 1>::kWidth;
-  constexpr int kPack = L::kCompact && !kSums<Rule> ? larger(kGroup, LK_P * kWidth) : kSums<Rule> || L::kCoded ? kGroup : kWidth;
+  constexpr int kPack = L::kCompact && !kSums<Rule> ? kOverlapped
+                        : kSums<Rule> || L::kCoded  ? kGroup
+                                                    : kWidth;
   using Pack = Registers<T, kPack / kWidth>;
 
   RegisterSum<T> parts[Pack::kLanes] = {};

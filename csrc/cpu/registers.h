@@ -29,12 +29,14 @@ using Bytes = Vector<uint8_t, kRegisterBytes / 4>;
 
 constexpr Words kIndex{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 LK_INLINE Words to_upper(Halves x) {
-  return Words(_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, __m512i(kIndex << 16), _mm512_castsi256_si512(__m256i(x))));
+  return Words(_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, __m512i(kIndex << 16),
+                                              _mm512_castsi256_si512(__m256i(x))));
 }
 LK_INLINE Words widen(Bytes x) { return Words(_mm512_maskz_cvtepu8_epi32(-1, __m128i(x))); }
 LK_INLINE Halves from_upper(Words x) {
   using Both = Vector<uint16_t, 32>;
-  return __builtin_shufflevector(Both(x), Both(x), 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31);
+  return __builtin_shufflevector(Both(x), Both(x), 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25,
+                                 27, 29, 31);
 }
 LK_INLINE Bytes narrow(Words x) { return Bytes(_mm512_maskz_cvtepi32_epi8(-1, __m512i(x))); }
 
@@ -70,8 +72,8 @@ LK_INLINE Words pick(Words a, Words b, From) {
   }(std::make_integer_sequence<int, kRegisterBytes / 4>());
 }
 
-// The largest word in each of `kCount` registers, repeated over that register's share of the result.
-// Two registers are halved into one, so the later steps serve them all at once.
+// The largest word in each of `kCount` registers, repeated over that register's share of the
+// result. Two registers are halved into one, so the later steps serve them all at once.
 template <int kCount, int kBlock = kRegisterBytes / 4, int kReach = kBlock / 2>
 LK_INLINE Words largest_of_each(Words* x) {
   if constexpr (kCount > 1) {
@@ -105,9 +107,11 @@ struct Registers {
   template <class Number>
   LK_INLINE void read(const Number* from, int count) {
     Number padded[kLanes * kWidth] = {};
-    if (count < kLanes * kWidth) from = static_cast<Number*>(memcpy(padded, from, count * sizeof *from));
+    if (count < kLanes * kWidth)
+      from = static_cast<Number*>(memcpy(padded, from, count * sizeof *from));
     LK_UNROLL
-    for (int i = 0; i < kLanes; ++i) held<Number>(*this)[i] = reinterpret_cast<const Unaligned<Number>*>(from)[i].vector;
+    for (int i = 0; i < kLanes; ++i)
+      held<Number>(*this)[i] = reinterpret_cast<const Unaligned<Number>*>(from)[i].vector;
   }
   template <class Number>
   LK_INLINE void write(Number* to, int count) const {
@@ -136,7 +140,8 @@ struct Registers {
     constexpr int kEach = kGroup / kWidth;
     Word groups[kGroups];
     LK_UNROLL
-    for (int i = 0; i < kLanes; ++i) groups[i / kEach] = i % kEach ? larger(groups[i / kEach], lanes[i]) : lanes[i];
+    for (int i = 0; i < kLanes; ++i)
+      groups[i / kEach] = i % kEach ? larger(groups[i / kEach], lanes[i]) : lanes[i];
     return largest_of_each<kGroups>(groups);
   }
   // These two take one number for each group, as `largest_in_groups` lays them out.

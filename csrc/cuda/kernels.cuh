@@ -78,8 +78,9 @@ struct Packet : Team<N> {
   template <class Number>
   __device__ __forceinline__ void read(const Number* from, int count) {
     using Part = Access<Number>;
+    if (!count) return;
     LK_UNROLL
-    for (unsigned i = 0; count && i < N * sizeof(Number) / sizeof(Part); ++i) {
+    for (unsigned i = 0; i < N * sizeof(Number) / sizeof(Part); ++i) {
       const Part part = __ldca(reinterpret_cast<const Part*>(from) + i);
       words[4 * i] = part.x, words[4 * i + 1] = part.y;
       if constexpr (sizeof part == 16) words[4 * i + 2] = part.z, words[4 * i + 3] = part.w;
@@ -89,8 +90,9 @@ struct Packet : Team<N> {
   template <class Number>
   __device__ __forceinline__ void write(Number* to, int count) const {
     using Part = Access<Number>;
+    if (!count) return;
     LK_UNROLL
-    for (unsigned i = 0; count && i < N * sizeof(Number) / sizeof(Part); ++i) {
+    for (unsigned i = 0; i < N * sizeof(Number) / sizeof(Part); ++i) {
       Part part;
       part.x = words[4 * i], part.y = words[4 * i + 1];
       if constexpr (sizeof part == 16) part.z = words[4 * i + 2], part.w = words[4 * i + 3];

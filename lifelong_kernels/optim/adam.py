@@ -13,7 +13,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):
     """
 
     rule = "Adam"
-    moments = (("momentum", "exp_avg"), ("variance", "exp_avg_sq"))
+    moments = _NEEDS.moments
     unsupported = ("differentiable", "amsgrad")
     required = ("lr", "betas", "eps")
     required_state = (*_NEEDS.moments, STEP)

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from .. import private, shards
 from ..penalty import BasePenalty
-from ..penalty.terms import STREAMS
+from ..penalty.terms import STREAMS, importance_of
 from ..table import Entry, Table
 from .link import FORMAT_KEY, Packed, Protected
 
@@ -74,9 +74,9 @@ class _Attached(Protected):
 
 def _peak(terms: Terms, params: list[Tensor]) -> float:
     """The largest importance of these parameters, over all ranks."""
-    importances, peak = [terms[param]["importance"] for param in params if param in terms], 0.0
-    for home, positions in shards.by_home(importances).items():
-        parts = [shards.local(importances[i]).real for i in positions]
+    params, peak = [param for param in params if param in terms], 0.0
+    for home, positions in shards.by_home(terms[param]["anchor"] for param in params).items():
+        parts = (shards.local(importance_of(terms[params[i]])).real for i in positions)
         peaks = [part.max().double() for part in parts if part.numel()]
         own = torch.stack([torch.zeros((), dtype=torch.float64, device=home.device), *peaks]).max()
         peak = max(peak, home.reduce(own, "MAX").item())

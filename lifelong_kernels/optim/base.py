@@ -1,27 +1,28 @@
 """What all the optimizers share. A subclass names its rule, its state and its settings."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from .. import buffers, ops, private, table
+from .. import buffers, codes, ops, private, table
 from ..penalty.saving import FORMAT
 from ..penalty.terms import STREAMS, check_number
 from ..table import Entry, Table
 from . import checkpoint
+from .backward import StepInBackward
 from .link import FORMAT_KEY, Packed, Protected
 from .penalty import Penalty
-from .state import CORRECTION, STEP, Needs, slots_for
+from .state import CORRECTION, STEP, STREAM_OF, Needs, slots_for
 
 Group = dict[str, Any]
 
 
 @cache
-def _streams(moments: tuple[tuple[str, str], ...], needs: Needs, compact: bool) -> int:
-    own = [stream for stream, key in moments if key in needs.moments]
+def _streams(needs: Needs, compact: codes.Compact) -> int:
+    own = [STREAM_OF[key] for key in needs.moments]
     rounding = {STEP} if compact else {CORRECTION}
     return table.stream_set(*own, *STREAMS, *rounding | ({STEP} if needs.step else set()))
 
@@ -34,14 +35,16 @@ class FusedOptimizer(Protected):
         max_grad_norm: Clips the task's gradient as `clip_grad_norm_` would, without writing to it.
             The norm before clipping is then in `grad_norm`.
         compact: Keep the state in bfloat16 and no correction term, and round stochastically.
+            With "8bit", keep it in 8-bit codes; see docs/storage.md.
         backend: "auto", "native" or "triton".
     """
 
     _step_supports_amp_scaling = True  # GradScaler then sets `grad_scale` and `found_inf`
     grad_norm: Tensor | None = None
+    _in_backward: StepInBackward | None = None
 
     rule: ClassVar[str]  # in csrc/rules.h
-    moments: ClassVar[tuple[tuple[str, str], ...]]  # its streams, each with torch.optim's key
+    moments: ClassVar[tuple[str, ...]]  # torch.optim's keys for its state
     stiff: ClassVar[bool] = False  # whether its step must know the penalty's curvature
     unsupported: ClassVar[tuple[str, ...]] = ("differentiable",)
     required: ClassVar[tuple[str, ...]]  # what marks a saved group as this kind of optimizer's
@@ -60,7 +63,7 @@ class FusedOptimizer(Protected):
         *args: Any,
         penalty: Penalty | None = None,
         max_grad_norm: float | None = None,
-        compact: bool = False,
+        compact: codes.Compact = False,
         backend: str = "auto",
         **kwargs: Any,
     ) -> None:
@@ -71,9 +74,9 @@ class FusedOptimizer(Protected):
         ):
             raise ValueError("max_grad_norm must be above 0, or None for no clipping")
         self.max_grad_norm = max_grad_norm
-        self.compact = compact
+        self.compact = codes.check_compact(compact)
         self.backend = ops.check_backend(backend)
-        keys = {**dict(self.moments), CORRECTION: CORRECTION, STEP: STEP}
+        keys = {**{STREAM_OF[key]: key for key in self.moments}, CORRECTION: CORRECTION, STEP: STEP}
         self.table = Table(self.rule, keys, STREAMS)
         super().__init__(params, *args, **kwargs)
         if penalty is not None:
@@ -98,11 +101,31 @@ class FusedOptimizer(Protected):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        priming, groups = private.is_priming_step(self), self.param_groups
-        uses = [_streams(self.moments, self.needs(group), self.compact) for group in groups]
-        work = self.table.gather(groups, (self.state, self._terms(self.stiff)), self._prepare, uses)
+        if self._in_backward and self._in_backward.pending:
+            self._in_backward.finish()
+        else:
+            priming = private.is_priming_step(self)
+            self._apply(self.table, self.param_groups, self._terms(self.stiff), priming)
+        return loss
+
+    def step_in_backward(self) -> StepInBackward:
+        """From now on, steps each parameter as soon as its gradient is complete, and frees that.
+
+        Call `step()` as before: it finishes the step. The result has `remove()`, and is a context
+        manager. Whatever reads `.grad` after the backward pass, as clipping does, finds nothing.
+        """
+        if self._in_backward and self._in_backward.pending:
+            raise RuntimeError("this optimizer steps in backward already; remove() that first")
+        self._in_backward = StepInBackward(self)
+        return self._in_backward
+
+    def _apply(
+        self, rows: Table, groups: list[Group], terms: Mapping[Tensor, Entry], priming: bool
+    ) -> None:
+        uses = [_streams(self.needs(group), self.compact) for group in groups]
+        work = rows.gather(groups, (self.state, terms), partial(self._prepare, groups), uses)
         if priming:
-            return loss
+            return
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if self.max_grad_norm is not None:
             # Clipping is one more factor for the kernel to divide the gradients by.
@@ -115,14 +138,13 @@ class FusedOptimizer(Protected):
             [*map(self.settings, groups)],
             self.penalty.strength if self.penalty else 0,
         )
-        work.run(self.rule, settings, strength, self.backend, scale, found_inf, self.compact)
-        return loss
+        work.run(self.rule, settings, strength, self.backend, scale, found_inf, bool(self.compact))
 
-    def _prepare(self, rows: list[tuple[Tensor, int]]) -> None:
+    def _prepare(self, groups: list[Group], rows: list[tuple[Tensor, int]]) -> None:
         """Makes the state of rows that are new, or whose parameter or entry has changed."""
         if self.penalty:
             self.penalty.prepare(rows)
-        needs = [*map(self.needs, self.param_groups)]
+        needs = [*map(self.needs, groups)]
         wanted = [slots_for(p, needs[g], self.compact, self.state.get(p, {})) for p, g in rows]
         for (param, _), tensors in zip(rows, buffers.conform(wanted), strict=True):
             if param.is_conj() or param.is_neg():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import buffers, shards
+from .. import buffers, codes, shards
 from ..penalty.saving import FORMAT, check_format
 from ..table import Entry
 from .link import FORMAT_KEY, Packed, numbered
@@ -25,7 +25,9 @@ def complete(optimizer: Any, packed: Packed) -> None:
         for key, param in zip(saved["params"], group["params"], strict=True):
             if entry := state.get(key, {}):
                 state[key] = {**entry}
-            grown = any(entry[m].shape != param.shape for m in shaped if entry.get(m) is not None)
+            grown = any(
+                codes.shape_of(entry[m]) != param.shape for m in shaped if entry.get(m) is not None
+            )
             # torch.optim.Adam takes any entry for a complete one, so one with a penalty must be.
             if grown or (key in riders and not entry):
                 wanted[key] = slots_for(param, optimizer.needs(group), optimizer.compact, entry)
@@ -38,7 +40,7 @@ def complete(optimizer: Any, packed: Packed) -> None:
 
 def _shaped(optimizer: Any) -> tuple[str, ...]:
     """The keys of the state that has its parameter's shape."""
-    return *(key for _, key in optimizer.moments), CORRECTION
+    return *optimizer.moments, CORRECTION
 
 
 class Load:
@@ -102,7 +104,7 @@ def _merge_group(optimizer: Any, own: Packed, saved: Packed) -> Packed:
 
 def _is_unused(entry: Mapping[str, Any]) -> bool:
     """Whether it holds just the zeros that `complete` made up."""
-    tensors = [entry.get(STEP), *entry.values()]
+    tensors = [entry.get(STEP), *(t for value in entry.values() for t in codes.tensors_of(value))]
     return not any(
         value is not None
         and (not isinstance(value, Tensor) or shards.is_sharded(value) or value.any())
@@ -121,7 +123,7 @@ def _check_entry(optimizer: Any, group: Packed, key: Any, entry: Packed, param: 
         raise ValueError(f"{label} has the step count {count}")
     present = [field for field in shaped if entry.get(field) is not None]
     for field in present:
-        if getattr(entry[field], "shape", None) != param.shape:
+        if codes.shape_of(entry[field]) != param.shape:
             raise ValueError(
                 f"{label} has no {field} of the parameter's shape {tuple(param.shape)}"
             )

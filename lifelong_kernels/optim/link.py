@@ -6,14 +6,14 @@ docs/checkpoints.md has the format, and the habits of other loaders that shape i
 import json
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, uint8
 from torch.optim import Optimizer
 
-from .. import buffers, shards
+from .. import buffers, codes, shards
 from ..penalty import BasePenalty
 from ..penalty.kronecker import KEYS
 from ..penalty.names import Names
@@ -103,7 +103,8 @@ class Protected(Optimizer):
             packed["state"][key] = {**packed["state"].get(key, {}), **entry}
         manifest = {key: header.pop(key) for key in ("format", "constants")}
         whose, layers = [*tensors["anchor"]], header.pop("kronecker", {})
-        others = [shards.whole(own[name]) for name in whose for own in tensors.values()]
+        stored = (own[name] for name in whose for own in tensors.values())
+        others = [shards.whole(t) for value in stored for t in codes.tensors_of(value)]
         others += [t for own in layers.values() for part in own["parts"] for t in part.values()]
         header["others"] = tuple(
             t.as_subclass(_PickledOnHost) if t.is_cuda and riders else t for t in others
@@ -169,7 +170,11 @@ def _read_header(group: Packed, sharded: bool) -> Packed:
         others = [[tensor.as_subclass(_PickledOnHost) for tensor in others[0]]]
         dist.broadcast_object_list(others)
     tensors = (t.as_subclass(Tensor) if type(t) is _PickledOnHost else t for t in others[0])
-    header["others"] = [(name, *islice(tensors, len(STREAMS))) for name in header["whose"]]
+    values = (
+        dict(zip(codes.PARTS, chain([t], tensors), strict=False)) if t.dtype == uint8 else t
+        for t in tensors
+    )
+    header["others"] = [(name, *islice(values, len(STREAMS))) for name in header["whose"]]
     for own in header["kronecker"].values():
         own["parts"] = [dict(zip(KEYS, tensors, strict=False)) for _ in range(own["parts"])]
     return header

@@ -19,6 +19,7 @@ class Penalty(BasePenalty):
     Args:
         strength: The lambda of the formula, which has no factor 1/2. It can be set at any time.
         compact: Keep the importance in bfloat16, and the anchor in its weight's dtype.
+            With "8bit", keep the importance in 8-bit codes; see docs/storage.md.
     """
 
     _optimizers: Any = ()

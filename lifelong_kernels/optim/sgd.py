@@ -15,7 +15,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
     """
 
     rule = "Momentum"
-    moments = (("momentum", "momentum_buffer"),)
+    moments = _MOMENTUM.moments
     stiff = True
     required = ("lr", "momentum", "dampening")
 

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import buffers, shards
+from .. import buffers, codes, shards
 
 STEP, CORRECTION = "step", "correction"
+# The stream of each of torch.optim's keys.
+STREAM_OF = {"momentum_buffer": "momentum", "exp_avg": "momentum", "exp_avg_sq": "variance"}
 
 
 class Needs(NamedTuple):
@@ -20,7 +22,7 @@ class Needs(NamedTuple):
 
 
 def slots_for(
-    param: Tensor, needs: Needs, compact: bool, entry: Mapping[str, Any]
+    param: Tensor, needs: Needs, compact: codes.Compact, entry: Mapping[str, Any]
 ) -> dict[str, buffers.Slot]:
     """The state that `param` needs, holding what `entry` has of it."""
     if not (param.is_floating_point() or param.is_complex()):
@@ -28,16 +30,20 @@ def slots_for(
             f"a parameter of shape {tuple(param.shape)} is {param.dtype}, not floating"
         )
     dtype = buffers.state_dtype(param, compact)
-    slots = {key: buffers.Slot(param, dtype, entry.get(key)) for key in needs.moments}
+    slots = {
+        key: buffers.Slot(param, dtype, entry.get(key), STREAM_OF[key]) for key in needs.moments
+    }
     if param.itemsize == 2 and not compact:
         old = entry.get(CORRECTION)
         # One that torch.optim has cast to a floating type on its way is of no use.
         usable = old is not None and old.dtype == torch.int16
         slots[CORRECTION] = buffers.Slot(param, torch.int16, old if usable else None)
     for key, slot in slots.items():
-        if slot.value is not None and not buffers.fits_in(slot.value.shape, param.shape):
+        if slot.value is not None and not buffers.fits_in(
+            shape := codes.shape_of(slot.value), param.shape
+        ):
             raise ValueError(
-                f"{key} has shape {tuple(slot.value.shape)}, but its parameter has "
+                f"{key} has shape {tuple(shape)}, but its parameter has "
                 f"{tuple(param.shape)}; make a new optimizer"
             )
     if needs.step or compact:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import buffers, ops, private, shards, table
+from .. import buffers, codes, ops, private, shards, table
 from ..registry import _C
 from ..table import Entry, Table
 from . import folding, kronecker, lowrank, saving
@@ -20,13 +20,18 @@ class BasePenalty(Tracker):
     """`lk.Penalty`, but for what concerns optimizers."""
 
     def __init__(
-        self, model: nn.Module, strength: float, *, compact: bool = False, backend: str = "auto"
+        self,
+        model: nn.Module,
+        strength: float,
+        *,
+        compact: codes.Compact = False,
+        backend: str = "auto",
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
         super().__init__(model)
         self.strength = strength
-        self.compact = compact
+        self.compact = codes.check_compact(compact)
         self.backend = ops.check_backend(backend)
         self.tasks = 0  # how many have been consolidated
         self._values = Table("PenaltyValue", STREAMS, STREAMS)

@@ -14,6 +14,7 @@ from .. import adapters, shards
 from ..adapters import Adapter
 from ..table import Entry
 from .kronecker import Layers, LayerTerm, Part, like
+from .terms import importance_of
 
 # Elements that are stacked at a time: what a CPU keeps in cache, and what keeps a GPU busy.
 _STACK = {"cpu": 1 << 20}
@@ -189,6 +190,6 @@ def _joined(param: Tensor, importance: Tensor, anchor: Tensor, own: Entry | None
     """This rank's part, folded with the factor's `own` diagonal term if it has one."""
     importance, anchor = shards.part_for(importance, param), shards.part_for(anchor, param)
     if own is not None:
-        b, a = (shards.local(own[key]).to(anchor) for key in ("importance", "anchor"))
+        b, a = (shards.local(t).to(anchor) for t in (importance_of(own), own["anchor"]))
         anchor, importance = a + (anchor - a) * (importance / (importance + b)), importance + b
     return Entry(importance=importance, anchor=anchor)

@@ -1,12 +1,13 @@
 """A penalty as saved state. See docs/checkpoints.md."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import adapters, buffers, shards
+from .. import adapters, buffers, codes, shards
 from ..registry import _C
 from ..table import Table
 from . import kronecker
@@ -61,7 +62,7 @@ def pack(
 
 
 def unpack(
-    state: Mapping[str, Any], names: Names, live: Terms, live_layers: Layers, compact: bool
+    state: Mapping[str, Any], names: Names, live: Terms, live_layers: Layers, compact: codes.Compact
 ) -> Unpacked:
     """Checks `state`, and copies those of its tensors that are not the `live` ones."""
     check_format(state.get("format") if isinstance(state, Mapping) else None, "penalty")
@@ -85,9 +86,7 @@ def unpack(
         for name, param in zip(constants, params, strict=True)
     ]
     terms = [*map(Term, buffers.conform(wanted, [live.get(param, {}) for param in params]))]
-    anchors, importances = [t.anchor for t in terms], [shards.local(t.importance) for t in terms]
-    work = Table("Faults").gather([{"params": anchors}], (), grads=importances)
-    if fault := first_fault(work, "auto"):
+    if fault := _first_fault(terms, [slots["importance"].value for slots in wanted]):
         raise ValueError(
             f"the saved {'anchor' if fault[1] else 'importance'} of {[*constants][fault[0]]!r} "
             f"contains NaN{' or inf' if fault[1] else ', inf or a negative number'}"
@@ -95,6 +94,23 @@ def unpack(
     for term, constant in zip(terms, constants.values(), strict=True):
         term.constant = constant
     return Unpacked(placed(dict(zip(params, terms, strict=True)), names), layers, strength, tasks)
+
+
+def _first_fault(terms: list[Term], saved: list[codes.Stored]) -> tuple[int, bool] | None:
+    """Codes have no way to show a faulty importance, so there the saved one is checked."""
+
+    def find(weights: list[Tensor], importances: list[Any]) -> tuple[int, bool] | None:
+        return first_fault(
+            Table("Faults").gather([{"params": weights}], (), grads=importances), "auto"
+        )
+
+    coded = [codes.is_coded(term["importance"]) for term in terms]
+    for position in compress(range(len(terms)), coded):
+        importance = codes.decoded(saved[position], "importance").real.float()
+        if find([importance], [shards.local(importance)]):
+            return position, False
+    plain = [None if c else shards.local(t.importance) for t, c in zip(terms, coded, strict=True)]
+    return find([term.anchor for term in terms], plain)
 
 
 def _layer_term(
@@ -109,17 +125,20 @@ def _layer_term(
     return LayerTerm(parts, saved["adapters"])
 
 
-def _saved(state: Mapping[str, Any], key: str, name: str, param: Tensor) -> Tensor:
+def _saved(state: Mapping[str, Any], key: str, name: str, param: Tensor) -> codes.Stored:
     tensor = state[key].get(name)
-    if not isinstance(tensor, Tensor):
+    coded, shape = key == "importance" and codes.is_coded(tensor), codes.shape_of(tensor)
+    if not (coded or isinstance(tensor, Tensor)):
         problem = (
             "is missing. With torch.distributed.checkpoint, which may already have overwritten "
             "other terms, load the penalty in its optimizer's state, frozen as it was saved and "
             "without flatten_optimizer_state_dict, or broadcast_from_rank0 on an unsharded model"
         )
-    elif not buffers.fits_in(tensor.shape, param.shape):  # the parameter may have grown
-        problem = f"has shape {tuple(tensor.shape)} but the parameter has {tuple(param.shape)}"
-    elif key == "importance" and tensor.dtype not in _KEEPS_RANGE:
+    elif shape is None:
+        problem = "has scales that do not belong to its codes"
+    elif not buffers.fits_in(shape, param.shape):  # the parameter may have grown
+        problem = f"has shape {tuple(shape)} but the parameter has {tuple(param.shape)}"
+    elif key == "importance" and not coded and tensor.dtype not in _KEEPS_RANGE:
         problem = f"was cast to {tensor.dtype}, which erases small values; load the original"
     else:
         return tensor

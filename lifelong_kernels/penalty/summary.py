@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import shards
-from .terms import Term
+from .terms import Term, importance_of
 
 
 class Row(NamedTuple):
@@ -32,7 +32,9 @@ def summarize(
 ) -> Summary:
     sums: list[Any] = [*layers]
     for param, term, tensors in terms:
-        weight, importance, anchor = map(shards.local, (param, *tensors.values()))
+        weight, importance, anchor = map(
+            shards.local, (param, importance_of(tensors), tensors["anchor"])
+        )
         protected = importance != 0
         gap = (weight.to(torch.promote_types(anchor.dtype, torch.float32)) - anchor).abs()
         parts = (importance.real, protected, gap.mul_(protected).square_())

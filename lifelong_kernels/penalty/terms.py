@@ -7,11 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import buffers
+from .. import buffers, codes
 from ..table import Entry
 from .names import Names, Place
 
 STREAMS = {"importance": "importance", "anchor": "anchor"}  # a table's keys for a store of terms
+
+
+def importance_of(entry: Mapping[str, Any]) -> Tensor:
+    return codes.decoded(entry["importance"], "importance")
 
 
 class Term(Entry):
@@ -22,7 +26,8 @@ class Term(Entry):
 
     @property
     def importance(self) -> Tensor:
-        return self["importance"]
+        """If it is kept in 8 bits, this is a float32 copy."""
+        return importance_of(self)
 
     @property
     def anchor(self) -> Tensor:
@@ -44,16 +49,18 @@ def is_trained(param: Tensor) -> bool:
     return param.requires_grad and not torch.nn.parameter.is_lazy(param)
 
 
-def slots_for(param: Tensor, held: Mapping[str, Tensor], compact: bool) -> dict[str, buffers.Slot]:
+def slots_for(
+    param: Tensor, held: Mapping[str, Any], compact: codes.Compact
+) -> dict[str, buffers.Slot]:
     """An anchor is never coarser than its weight, so it equals the weight when it is set."""
     dtype = buffers.state_dtype(param, compact)
     return {
-        "importance": buffers.Slot(param, dtype, held.get("importance")),
+        "importance": buffers.Slot(param, dtype, held.get("importance"), "importance"),
         "anchor": buffers.Slot(param, param.dtype if compact else dtype, held.get("anchor")),
     }
 
 
-def refitted(terms: Terms, params: Iterable[Tensor], compact: bool) -> dict[Tensor, Entry]:
+def refitted(terms: Terms, params: Iterable[Tensor], compact: codes.Compact) -> dict[Tensor, Entry]:
     """New tensors for the terms of those `params` that have moved, grown or changed their dtype."""
     wanted = {}
     for param in params:
@@ -62,7 +69,7 @@ def refitted(terms: Terms, params: Iterable[Tensor], compact: bool) -> dict[Tens
         if not buffers.fits_in(term.anchor.shape, param.shape):
             raise lost([term])
         slots = slots_for(param, term, compact)
-        if not all(slot.is_met_by(slot.value) for slot in slots.values()):
+        if not all(slot.is_met() for slot in slots.values()):
             wanted[param] = slots
     return dict(zip(wanted, map(Entry, buffers.conform([*wanted.values()])), strict=True))
 

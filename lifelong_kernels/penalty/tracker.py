@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
-from .. import buffers, private
+from .. import buffers, codes, private
 from ..registry import _C
 from . import identity
 from .kronecker import Layers
@@ -60,6 +61,11 @@ class Tracker:
             raise lost(self._lost)
         return self._terms
 
+    @property
+    def held(self) -> tuple[Terms, Layers]:
+        """The terms as they were last followed, with no look at the model."""
+        return self._terms, self._layers
+
     def _look(self) -> None:
         if not (self._watch.changed(self._watched, private.MEMBERS) or self._lost):
             return
@@ -73,7 +79,7 @@ class Tracker:
             taken.update(heirs)
             terms[heirs[0]] = term
             for heir in heirs[1:]:
-                terms[heir] = Term({key: tensor.clone() for key, tensor in term.items()})
+                terms[heir] = Term({key: codes.each(torch.clone, own) for key, own in term.items()})
                 terms[heir].constant = term.constant
         gone: list[Any] = [term for _, term in missing]
         for layer, own in self._layers.items():

@@ -40,7 +40,7 @@ def constants(name: str, layout: int, sums: bool) -> tuple[dict[str, Any], dict[
         "SUMS": sums,
         "LAYOUT": layout,
         "CHUNK": SUM_CHUNK if sums else CHUNK,
-        "BLOCK": WARPS * 32 * 16 // narrowest,  # 16 bytes of the narrowest stream for each thread
+        "BLOCK": WARPS * 32 * 16 // narrowest,  # for each thread, 16 bytes of a stream, or 8 codes
         "TAIL": WARPS * 32 * 2,
         "num_warps": WARPS,
         "maxnreg": 128 if name == "Fold" else None,  # or ptxas may spill it to fit one more block

@@ -1,22 +1,22 @@
 """csrc/cuda/kernels.cuh in Triton: `prepare` once per span, then `update` once per chunk.
 
-`table` holds a Call and then the Spans of csrc/span.h. `prepared` has a row for each span: its size
-(zero in a skipped step), its noise key, and its rule's coefficients.
+`table` holds a Call and then the Spans of csrc/span.h. `prepared` has a row for each span: its
+slots (none in a skipped step), its noise, and its rule's coefficients.
 """
 
 import triton
 import triton.language as tl
 
 from .. import _C
-from .storage import STREAMS, VALUES, load, mix, store
+from .storage import GROUP, STREAMS, VALUES, is_coded, load, noise_at, noise_of, store
 
 CALL, STRENGTH, GRAD_SCALE, FOUND_INF = (
     tl.constexpr(_C.words[f"Call{field}"])
     for field in ("", ".strength", ".grad_scale", ".found_inf")
 )
-SPAN, SIZE, FIRST_CHUNK, STEP, LR, SEED, SETTINGS = (
+SPAN, SIZE, ROW, FIRST_CHUNK, STEP, LR, SEED, SETTINGS = (
     tl.constexpr(_C.words[f"Span{field}"])
-    for field in ("", ".size", ".first_chunk", ".step", ".lr", ".seed", ".settings")
+    for field in ("", ".size", ".row", ".first_chunk", ".step", ".lr", ".seed", ".settings")
 )
 PREPARED = tl.constexpr(16)
 
@@ -45,6 +45,23 @@ def _row(pointer: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     return row
 
 
+@triton.jit
+def _padded(row: tl.tensor) -> tl.tensor:
+    return tl.cdiv(row, GROUP) * GROUP
+
+
+@triton.jit
+def _slots(begin: tl.tensor, COUNT: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tuple:
+    """Slots from `begin` on, and their groups. With codes, each group is a row."""
+    begin = tl.multiple_of(begin, COUNT)
+    if is_coded(LAYOUT):
+        group = begin // GROUP + tl.arange(0, COUNT // GROUP)[:, None]
+        return group * GROUP + tl.arange(0, GROUP)[None, :], group
+    else:
+        slot = begin + tl.arange(0, COUNT)
+        return slot, slot.to(tl.uint64) // GROUP
+
+
 @triton.jit(do_not_specialize=["first"])
 def prepare(
     table: tl.tensor,
@@ -68,8 +85,12 @@ def prepare(
         tl.debug_barrier()  # every thread reads the count before one writes it
         tl.store(step, steps)
     seed = tl.load(span + SEED).to(tl.uint32)
-    tl.store(own, tl.where(skipped, 0, tl.load(span + SIZE)))
-    tl.store(own + 1, mix(mix(steps.to(tl.int64).to(tl.uint32)) + seed).to(tl.int64))
+    size, row = tl.load(span + SIZE), tl.load(span + ROW)
+    slots = tl.where(row == 0, size, size // tl.maximum(row, 1) * _padded(row))
+    tl.store(own, tl.where(skipped, 0, slots))
+    noise = noise_of(seed, steps.to(tl.int64).to(tl.uint32))
+    for i in tl.static_range(2):
+        tl.store((own + 1).to(tl.pointer_type(tl.uint32)) + i, noise[i])
 
     arguments = (steps, _double(table + STRENGTH), _live_scalar(table + GRAD_SCALE, zero + 1))
     for i in tl.static_range(TAKEN):  # ORDER has a hex digit for each setting that the rule takes
@@ -86,22 +107,23 @@ def prepare(
 def _visit(
     data: tl.tuple,
     coefficients: tl.tuple,
-    noise_key: tl.tensor,
+    noise: tl.tensor,
     at: tl.tensor,
     mask: tl.tensor,
+    group: tl.tensor,
+    group_mask: tl.tensor,
     APPLY: tl.constexpr,
     WRITES: tl.constexpr,
     LAYOUT: tl.constexpr,
     T: tl.constexpr,
 ) -> tl.tensor:
-    e = (load(data, at, mask, 0, LAYOUT, T),)
+    e = (load(data, at, mask, group, group_mask, 0, LAYOUT, T),)
     for stream in tl.static_range(1, VALUES):
-        e += (load(data, at, mask, stream, LAYOUT, T),)  # type: ignore[assignment]
+        e += (load(data, at, mask, group, group_mask, stream, LAYOUT, T),)  # type: ignore[assignment]
     e, terms = APPLY(coefficients, e, LAYOUT)
-    noise = mix(at.to(tl.uint32) + noise_key)
     for stream in tl.static_range(VALUES):
         if WRITES >> stream & 1:
-            store(data, at, mask, e[stream], noise, stream, LAYOUT)
+            store(data, at, mask, group, group_mask, e[stream], noise, stream, LAYOUT)
     return terms
 
 
@@ -123,8 +145,9 @@ def update(
     BLOCK: tl.constexpr,
     TAIL: tl.constexpr,
 ) -> None:
-    total, tail_total = tl.zeros((BLOCK,), tl.float64), tl.zeros((TAIL,), tl.float64)
     chunk = tl.program_id(0).to(tl.int64)
+    total = tl.zeros(_slots(chunk * CHUNK, BLOCK, LAYOUT)[0].shape, tl.float64)
+    tail_total = tl.zeros(_slots(chunk * CHUNK, TAIL, LAYOUT)[0].shape, tl.float64)
     while chunk < chunks:
         # The last span that starts at or before this chunk.
         index, left = first.to(tl.int64), spans
@@ -136,17 +159,28 @@ def update(
         span, own = table + CALL + index * SPAN, prepared + index * PREPARED
         data = _row(span, STREAMS)
         c = _row((own + 2).to(tl.pointer_type(T)), COUNT)
-        key = tl.load(own + 1).to(tl.uint32)
+        noise = _row((own + 1).to(tl.pointer_type(tl.uint32)), 2)
+        row = tl.load(span + ROW) if is_coded(LAYOUT) else 0
 
         begin = (chunk - tl.load(span + FIRST_CHUNK)) * CHUNK
         end = tl.minimum(begin + CHUNK, tl.load(own))
-        while begin + BLOCK <= end:  # a mask would rule out 128-bit accesses
-            at = tl.multiple_of(begin, BLOCK) + tl.arange(0, BLOCK)
-            total += _visit(data, c, key, at, None, APPLY, WRITES, LAYOUT, T)
+        while (begin + BLOCK <= end) & (row == 0):  # a mask would rule out 128-bit accesses
+            slot, group = _slots(begin, BLOCK, LAYOUT)
+            own_noise = noise_at(noise, group, slot)
+            total += _visit(data, c, own_noise, slot, None, group, None, APPLY, WRITES, LAYOUT, T)
             begin += BLOCK
         while begin < end:  # narrower, or its scalar accesses would set the register count
-            at = begin + tl.arange(0, TAIL)
-            tail_total += _visit(data, c, key, at, at < end, APPLY, WRITES, LAYOUT, T)
+            slot, group = _slots(begin, TAIL, LAYOUT)
+            own_noise, at, mask = noise_at(noise, group, slot), slot, slot < end
+            if is_coded(LAYOUT):
+                length = tl.where(row == 0, end, row)
+                rows = group * GROUP // _padded(length)
+                column = slot - rows * _padded(length)
+                at, mask = rows * length + column, mask & (column < length)
+            live = group * GROUP < end
+            tail_total += _visit(
+                data, c, own_noise, at, mask, group, live, APPLY, WRITES, LAYOUT, T
+            )
             begin += TAIL
         chunk += tl.num_programs(0)
     if SUMS:

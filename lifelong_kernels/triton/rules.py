@@ -210,6 +210,18 @@ def fold(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
     return (theta, g, m, v, b, anchor), _at_most(pull * share * gap * gap, LARGEST)
 
 
+@triton.jit
+def encode(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
+    theta, g, _, _, _, anchor = e
+    return (theta, g, g, g, g, anchor), 0
+
+
+@triton.jit
+def decode(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
+    theta, _, m, v, b, anchor = e
+    return (theta, m + v + b, m, v, b, anchor), 0
+
+
 class Rule(NamedTuple):
     coefficients: triton.JITFunction
     coefficient_count: int
@@ -224,4 +236,6 @@ RULES = {
     "SquaredNorm": Rule(sum_coefficients, 2, squared_norm),
     "Faults": Rule(sum_coefficients, 2, faults),
     "Fold": Rule(fold_coefficients, 3, fold),
+    "Encode": Rule(sum_coefficients, 2, encode),
+    "Decode": Rule(sum_coefficients, 2, decode),
 }

@@ -1,9 +1,10 @@
-// Just enough of the CUDA runtime to compile csrc/cuda for the host. A launch runs its threads one
-// after another, which is faithful because the kernels have no barrier, shuffle or shared memory.
+// Just enough of the CUDA runtime to compile csrc/cuda for the host. A launch runs its warps one
+// after another, which is faithful because the kernels have no barrier or shared memory.
 #pragma once
 
 #include <cstdint>
-#include <cstdlib>
+
+#include "warp.h"
 
 #define __global__
 #define __device__
@@ -11,18 +12,26 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 
-struct dim3 {
-  unsigned x;
-  explicit dim3(unsigned x = 1) : x(x) {}
-};
-inline dim3 gridDim, blockDim, blockIdx, threadIdx;
-
 // The alignment lets UBSan see a 16-byte access that would fault on a GPU.
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
-inline uint4 __ldca(const uint4* from) { return *from; }
-inline void __stwb(uint4* to, uint4 value) { *to = value; }
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+template <class T>
+T __ldca(const T* from) {
+  return *from;
+}
+template <class T>
+void __stwb(T* to, T value) {
+  *to = value;
+}
+
+inline unsigned __shfl_xor_sync(unsigned members, unsigned value, int bits) {
+  if (members != ~0u) std::abort();
+  return Warp::shuffle(value, bits);
+}
 
 using cudaStream_t = void*;
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorNoKernelImageForDevice };
@@ -50,11 +59,12 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   static_assert((sizeof(Parameters) + ...) <= 32764);
   gridDim = config->gridDim;
   blockDim = config->blockDim;
-  if (gridDim.x == 0 || gridDim.x > INT32_MAX || blockDim.x > 1024) {
+  if (gridDim.x == 0 || gridDim.x > INT32_MAX || blockDim.x > 1024 || blockDim.x % Warp::kLanes) {
     return cudaErrorInvalidConfiguration;
   }
+  const std::function<void()> thread = [&] { kernel(arguments...); };
   for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) {
-    for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) kernel(arguments...);
+    for (unsigned first = 0; first < blockDim.x; first += Warp::kLanes) Warp::run(first, thread);
   }
   return cudaSuccess;
 }

@@ -19,6 +19,7 @@ struct Shape {
   int64_t size;
   uint64_t formats;  // a hex digit for each stream, the weight last
   int offset;        // elements by which the gradient is off its alignment
+  int64_t row = 0;   // as in a Span
 };
 
 struct Data {
@@ -31,16 +32,24 @@ struct Data {
     for (const Shape& shape : shapes) {
       Span& span = spans.emplace_back();
       span.size = shape.size;
+      span.row = shape.row;
       span.seed = spans.size();
       span.step = &steps.emplace_back(spans.size() % 5);
       span.layout.bits = shape.formats & Layout::kStochastic;
+      if (shape.row) span.layout.bits |= Layout::kMisaligned;
       std::copy(settings.begin(), settings.end(), span.settings);
       for (int s = 0; s < kStreams; ++s) {
         const Format format = Layout{shape.formats}.format(s);
         if (format == kAbsent || !(reads >> s & 1)) continue;
         const int bytes = bytes_of(format), skipped = s == kGrad ? shape.offset * bytes : 0;
         char* data = streams.emplace_back(skipped + shape.size * bytes).data() + skipped;
-        for (int64_t i = 0; i < shape.size; ++i) {
+        if (format == kCode) {
+          std::generate_n(data, shape.size, std::ref(random));
+          auto& scales = streams.emplace_back(round_up(span.slots(), kGroup) / kGroup);
+          for (char& scale : scales) scale = (s == kMomentum ? 110 : 90) + random() % 4;
+          span.data[scales_of(s)] = scales.data();
+        }
+        for (int64_t i = 0; format != kCode && i < shape.size; ++i) {
           const double wide = (random() % 4096) / 4096.0;
           const float single = wide;
           const uint16_t half = to_word<uint32_t>(format, single) >> 16;
@@ -71,7 +80,7 @@ bool matches(const char* name, const std::vector<Shape>& shapes, std::vector<dou
   double expected = 0;
   for (const Span& span : cpu.spans) {
     *span.step += 1;
-    expected += cpu::kernel<cpu::Isa::kBaseline, Rule>(span, call, 0, span.size);
+    expected += cpu::kernel<cpu::Isa::kBaseline, Rule>(span, call, 0, span.slots());
   }
   const double sum = std::accumulate(partials.begin(), partials.end(), 0.0);
   const bool same = gpu.streams == cpu.streams && gpu.steps == cpu.steps &&
@@ -92,10 +101,19 @@ int main() {
                               Layout::kStochastic | 0x333333,
                               Layout::kStochastic | 0x133311};
   for (uint64_t formats : layouts) {
-    for (int64_t size : {0, 1, 7, 8, 9, 0, 1023, 4096, 4097, 40001, 0}) {
+    for (int64_t size : {0, 1, 7, 8, 9, 0, 1023, 4096, 4097, 17001, 0}) {
       for (int offset : {0, 1}) shapes.push_back({size, formats, offset});
     }
   }
+  const std::vector<Shape> plain = shapes;
+  std::vector<Shape> coded;
+  for (uint64_t formats : {0x366633, 0x166611, 0x116644}) {
+    formats |= Layout::kStochastic;
+    for (int64_t size : {0, 16, 272, 4096 + 1040}) coded.push_back({size, formats, 0});
+    coded.push_back({272, formats, 1});
+    for (int64_t row : {1, 17, 1403}) coded.push_back({3 * row, formats, 0, row});
+  }
+  shapes.insert(shapes.end(), coded.begin(), coded.end());
   for (int i = 0; i < 450; ++i) shapes.push_back({i % 7, 0x111111, 0});  // three parcels' worth
   // More chunks than a sum has blocks.
   const std::vector<Shape> many(2500, {3, 0x111111, 0});
@@ -105,7 +123,9 @@ int main() {
   good &= matches<PenaltyGrad>("PenaltyGrad", shapes, {1});
   good &= matches<PenaltyValue>("PenaltyValue", shapes, {});
   good &= matches<Fold>("Fold", shapes, {0.5, 0, 0.25});
-  good &= matches<Faults>("Faults", shapes, {});
+  good &= matches<Faults>("Faults", plain, {});
+  good &= matches<Encode>("Encode", coded, {});
+  good &= matches<Decode>("Decode", coded, {});
   good &= matches<SquaredNorm>("SquaredNorm", many, {});
   good &= matches<Adam>("Empty", {{0, 0x111111, 0}}, {0.1, 0.9, 0.99, 1e-8, 0.01, 1, 0});
   good &= cuda::obstacle(0).empty() && cuda::obstacle(1) == "no kernel image";

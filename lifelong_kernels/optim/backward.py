@@ -1,0 +1,150 @@
+"""Stepping each parameter as soon as its gradient is complete, so that no gradient is kept."""
+
+import gc
+from collections.abc import Mapping
+from copy import copy
+from threading import Lock
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import private, shards
+from ..penalty.terms import is_trained
+from ..table import Entry, Table
+
+
+def refusal(obstacle: str) -> RuntimeError:
+    return RuntimeError(f"step_in_backward does not work with {obstacle}; use the ordinary step")
+
+
+SCALER = "a loss scaler (GradScaler), which must see every gradient before the first weight moves"
+
+
+class StepInBackward:
+    """What `optimizer.step_in_backward()` returns. `remove()` ends it, as does leaving `with`."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer, self._lock = optimizer, Lock()  # autograd has a thread for each device
+        self._hooks: dict[Tensor, Any] = {}
+        self._tables: dict[
+            Tensor | None, Table
+        ] = {}  # one for each parameter, and one for `finish`
+        self._places: dict[Tensor, tuple[int, int]] = {}  # each one's group and row id
+        self._stepped: set[Tensor] = set()
+        self._terms: Mapping[Tensor, Entry] | None = None  # from the first gradient to `finish`
+        self._searched = False
+        self._survey()
+        self._search()
+        self._follow()
+        self.active = True
+
+    def remove(self) -> None:
+        """Parameters that have stepped already are still left out of the next `step()`."""
+        self.active = False
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+        self._tables.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    @property
+    def pending(self) -> bool:
+        return self.active or bool(self._stepped)
+
+    def finish(self) -> None:
+        """Steps whatever the backward pass did not reach."""
+        if hasattr(self._optimizer, "found_inf"):
+            raise refusal(SCALER)
+        self._survey()
+        if self._terms is None:
+            self._terms = self._optimizer._terms(self._optimizer.stiff)
+        rest = [param for param in self._places if param not in self._stepped]
+        self._step(rest, None, not self._stepped and private.is_priming_step(self._optimizer))
+        self._stepped, self._terms = set(), None
+        if self.active:
+            self._follow()
+
+    def _on_gradient(self, param: Tensor) -> None:
+        with self._lock:
+            if param in self._stepped:
+                param.grad = None
+                raise refusal(
+                    "a second gradient for a parameter before step(), as from gradient "
+                    "accumulation or reentrant checkpointing"
+                )
+            if self._terms is None:
+                self._begin()
+            if param in self._places:
+                self._step([param], param)
+                self._stepped.add(param)
+                param.grad = None
+
+    def _begin(self) -> None:
+        """Kronecker terms depend on several weights, so they are taken before any has moved."""
+        optimizer = self._optimizer
+        self._survey()
+        if not self._searched:  # a model is often wrapped after its optimizer is made
+            self._search()
+            self._searched = True
+        if optimizer.penalty and any(map(shards.is_sharded, self._places)):
+            # FSDP2 shows gathered copies in the model now, so the terms must not look at it.
+            self._terms, layers = optimizer.penalty.held
+            if layers:
+                self._terms = None
+                raise refusal("Kronecker terms under FSDP2")
+        else:
+            self._terms = optimizer._terms(optimizer.stiff)
+
+    def _step(self, params: list[Tensor], owner: Tensor | None, priming: bool = False) -> None:
+        optimizer, groups = self._optimizer, dict[int, Any]()
+        for param in params:
+            index = self._places[param][0]
+            if index not in groups:
+                groups[index] = {**optimizer.param_groups[index], "params": []}
+            groups[index]["params"].append(param)
+        if (table := self._tables.get(owner)) is None:
+            table = self._tables[owner] = copy(optimizer.table)
+        table.ids = [self._places[param][1] for param in params]
+        optimizer._apply(table, [*groups.values()], self._terms, priming)
+
+    def _survey(self) -> None:
+        optimizer = self._optimizer
+        if optimizer.max_grad_norm is not None:
+            raise refusal("max_grad_norm, which needs all the gradients at once")
+        ids, groups = optimizer.table.ids, enumerate(optimizer.param_groups)
+        self._places = {}
+        for row, (index, param) in enumerate(
+            (i, p) for i, group in groups for p in group["params"]
+        ):
+            self._places.setdefault(param, (index, ids[row] if row < len(ids) else row))
+
+    def _follow(self) -> None:
+        """Hooks the parameters that are new or have thawed, and lets the terms find theirs."""
+        if self._optimizer.penalty:
+            self._optimizer.penalty.follow()
+        for param in self._places:
+            if param not in self._hooks and is_trained(param):
+                self._hooks[param] = param.register_post_accumulate_grad_hook(self._on_gradient)
+
+    def _search(self) -> None:
+        """Neither DDP nor a scaler shows itself to an optimizer before the weights have moved."""
+        if self._obstacle():
+            gc.collect()  # it may have been dropped, and linger in a reference cycle
+            if obstacle := self._obstacle():
+                raise refusal(obstacle)
+
+    def _obstacle(self) -> str | None:
+        kinds = DistributedDataParallel, torch.amp.GradScaler
+        for found in [each for each in gc.get_objects() if issubclass(type(each), kinds)]:
+            if isinstance(found, torch.amp.GradScaler):
+                if found.is_enabled():
+                    return f"{SCALER}, and this process has one"
+            elif any(param in self._places for param in found.parameters()):
+                return "DistributedDataParallel (DDP), which averages gradients after the pass"
+        return None
