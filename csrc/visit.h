@@ -33,10 +33,14 @@ struct Prepared {
 
   // The elements from a slot on, up to `limit` of them and up to the end of a padded row.
   LK_INLINE Cursor in_row(int64_t slot, int limit) const {
-    if (!row) return at(slot, limit);
-    const int64_t padded = round_up(row, kGroup), rows = slot / padded;
-    const int64_t left = larger<int64_t>(row - (slot - rows * padded), 0);
-    return {data, slot, (rows + 1) * row - left, static_cast<int>(left < limit ? left : limit)};
+    Cursor cursor = at(slot, limit);
+    if (row) {
+      const int64_t padded = round_up(row, kGroup), rows = slot / padded;
+      const int64_t left = larger<int64_t>(row - (slot - rows * padded), 0);
+      cursor.at = (rows + 1) * row - left;
+      cursor.count = smaller<int64_t>(left, limit);
+    }
+    return cursor;
   }
 };
 
