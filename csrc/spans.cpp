@@ -32,6 +32,10 @@ std::vector<int64_t> row_major(Dims sizes) {
   return strides;
 }
 
+bool is_row_major(const View& view) {
+  return view.count == 0 || view.has_strides(row_major(view.sizes));
+}
+
 void check_dtype(const View& view, int stream, const View& weight) {
   if (stream == kCorrection) {
     if (view.format == kInt16 && bytes_of(weight.format) == 2) return;
@@ -119,7 +123,7 @@ void Spans::add(Span& span, int stream, const View& view, const View& lead, bool
 View Spans::add_scales(Span& span, int stream, Operand operand, const View& codes,
                        const View& lead) {
   if (!operand.tensor) refuse(codes.name, " is uint8; use a floating-point dtype");
-  if (lead.parts != 1 || !lead.has_strides(row_major(lead.sizes))) {
+  if (lead.parts != 1 || !is_row_major(lead)) {
     refuse(codes.name, " has 8-bit codes, so ", lead.name, " must be real and contiguous");
   }
   const View scales(operand.tensor, operand.name);
@@ -127,8 +131,7 @@ View Spans::add_scales(Span& span, int stream, Operand operand, const View& code
   const int64_t rows = lead.sizes.size() > 1 ? lead.sizes[0] : 1,
                 row = rows ? lead.count / rows : 0;
   const int64_t groups = rows * round_up(row, kGroup) / kGroup;
-  if (scales.format != kCode || scales.count != groups ||
-      !scales.has_strides(row_major(scales.sizes))) {
+  if (scales.format != kCode || scales.count != groups || !is_row_major(scales)) {
     refuse(codes.name, " needs ", groups, " contiguous uint8 scales, not ", scales.dtype_name(),
            " of shape ", scales.sizes);
   }
