@@ -76,3 +76,13 @@ def test_it_serves_ewc_and_leaves_the_model_as_it_was():
 def test_bad_arguments(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         lk.generated_batches(gpt2(), **{"tokens": 2, **options})
+
+
+@pytest.mark.parametrize("make", [llama, lambda: adapted(gpt2())])
+def test_each_token_is_read_once(make):
+    model, lengths = make(), []
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, x: lengths.append(x[0].shape[1])
+    )
+    lk.generated_batches(model, samples=8, tokens=4, prompts=[[5, 6, 7]])
+    assert lengths == [3, 1, 1, 1]

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from .. import shards
-from .forwards import devices
 from .predictions import logits
 from .ranks import Ranks
 from .sharded import ShardedWeights
 from .state import Contents, evaluating
 from .texts import IGNORED
 from .weights import Weights
+
+_CACHES = ("cache", "past_key_values")  # Hugging Face has had both names
 
 
 def generated_batches(
@@ -108,16 +109,13 @@ class _Writer:
 
     def __init__(self, model: Any, weights: Weights) -> None:
         self._model, self._weights = model, weights
-        self._device = (
-            next(iter(devices(model)))
-            if len(devices(model)) == 1
-            else next(model.parameters()).device
-        )
+        first = next(model.parameters())
+        self._device = first.device_mesh.device_type if shards.is_sharded(first) else first.device
         self._ends = torch.tensor(_special(model, "eos"), dtype=torch.int64, device=self._device)
         base = model.get_base_model() if hasattr(model, "peft_type") else model
         takes = inspect.signature(base.forward).parameters
         prompted = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
-        self._caches = "past_key_values" in takes and not prompted
+        self._cache = None if prompted else next(filter(takes.__contains__, _CACHES), None)
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
 
     @torch.no_grad()
@@ -149,9 +147,7 @@ class _Writer:
         return {key: tensor.cpu() for key, tensor in batch.items()}
 
     def _next(self, ids: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        options = {"past_key_values": cache, "use_cache": True} if self._caches else {}
+        options = {self._cache: cache, "use_cache": True} if self._cache else {}
         with self._weights.forward():
             output = self._model(ids, **options, **self._options)
-        return logits(output)[:, -1], getattr(
-            output, "past_key_values", None
-        ) if self._caches else None
+        return logits(output)[:, -1], getattr(output, self._cache or "", None)
