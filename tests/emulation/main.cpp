@@ -32,11 +32,9 @@ struct Data {
     for (const Shape& shape : shapes) {
       Span& span = spans.emplace_back();
       span.size = shape.size;
-      span.row = shape.row;
       span.seed = spans.size();
       span.step = &steps.emplace_back(spans.size() % 5);
       span.layout.bits = shape.formats & Layout::kStochastic;
-      if (shape.row) span.layout.bits |= Layout::kMisaligned;
       std::copy(settings.begin(), settings.end(), span.settings);
       for (int s = 0; s < kStreams; ++s) {
         const Format format = Layout{shape.formats}.format(s);
@@ -44,6 +42,7 @@ struct Data {
         const int bytes = bytes_of(format), skipped = s == kGrad ? shape.offset * bytes : 0;
         char* data = streams.emplace_back(skipped + shape.size * bytes).data() + skipped;
         if (format == kCode) {
+          span.row = shape.row;
           std::generate_n(data, shape.size, std::ref(random));
           auto& scales = streams.emplace_back(round_up(span.slots(), kGroup) / kGroup);
           for (char& scale : scales) scale = (s == kMomentum ? 110 : 90) + random() % 4;
@@ -61,7 +60,7 @@ struct Data {
         }
         span.data[s] = data;
         span.layout.add(s, format);
-        if (skipped % 16) span.layout.bits |= Layout::kMisaligned;
+        if (skipped % 16 || span.row) span.layout.bits |= Layout::kMisaligned;
       }
     }
   }
