@@ -1,6 +1,7 @@
 """Times the narrow storages beside peers whose storage differs, after checking that they agree.
 
-`ratio` is the peer's time over ours. ATEN_CPU_CAPABILITY=avx2 holds both sides to AVX2.
+`ratio` is the peer's time over ours. ATEN_CPU_CAPABILITY=avx2 holds both sides to AVX2; give
+that run a TORCHINDUCTOR_CACHE_DIR of its own.
 """
 
 from functools import partial

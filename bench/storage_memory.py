@@ -13,12 +13,13 @@ import lifelong_kernels as lk
 from . import machine, report
 
 
-def measure(compact: Any, in_backward: bool, device: torch.device) -> dict[str, float]:
+def measure(compact: Any, in_backward: bool, tied: bool, device: torch.device) -> dict[str, float]:
     ids, models = torch.randint(1000, (1, 32), device=device), list[Any]()
 
     def train() -> None:
         with device:
-            model = GPT2LMHeadModel._from_config(GPT2Config(n_layer=6), dtype=torch.bfloat16)
+            config = GPT2Config(n_layer=6, tie_word_embeddings=tied)
+            model = GPT2LMHeadModel._from_config(config, dtype=torch.bfloat16)
         models.append(model)
         penalty = lk.Penalty(model, 1.0, compact=compact)
         penalty.consolidate(0.1)
@@ -44,9 +45,10 @@ def measure(compact: Any, in_backward: bool, device: torch.device) -> dict[str, 
 def main() -> None:
     args = report.parser(__doc__, "storage_memory", rounds=1).parse_args()
     out = report.Report(args.csv, args.device)
-    for compact, in_backward in ((False, False), (True, False), ("8bit", False), ("8bit", True)):
-        found = measure(compact, in_backward, args.device)
-        out.add(compact=str(compact), in_backward=str(in_backward), **found)
+    cases = [(compact, False, True) for compact in (False, True, "8bit")]
+    for compact, in_backward, tied in (*cases, ("8bit", True, True), ("8bit", True, False)):
+        found = measure(compact, in_backward, tied, args.device)
+        out.add(compact=str(compact), in_backward=str(in_backward), tied=str(tied), **found)
 
 
 if __name__ == "__main__":

@@ -143,13 +143,14 @@ def test_rounding_noise_does_not_depend_on_the_other_rows(target):
 
 def test_a_missing_gradient_sets_no_row(monkeypatch):
     params, optimizer = stepped(3)
-    monkeypatch.setattr(optimizer, "_prepare", lambda rows: pytest.fail(f"{len(rows)} rows set"))
+    monkeypatch.setattr(optimizer, "_prepare", lambda _, rows: pytest.fail(f"{len(rows)} set"))
     for missing in params:
         grad, missing.grad = missing.grad, None
         optimizer.step()
         missing.grad = grad
     assert all((param == params[0]).all() for param in params)
-    monkeypatch.setattr(optimizer, "_prepare", (seen := []).extend)
+    seen = []
+    monkeypatch.setattr(optimizer, "_prepare", lambda _, rows: seen.extend(rows))
     params[1].data = params[1].data.clone()
     optimizer.step()
     assert len(seen) == 1 and seen[0][0] is params[1]
