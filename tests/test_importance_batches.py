@@ -228,12 +228,13 @@ def test_a_single_logit_and_an_ignored_one(multi_hot):
     expected = oracle(lk.ewc, first, singles((x, y[:, :1])), log_prob=log_bernoulli)
     assert_equal(lk.ewc(first, [(x, y[:, 0])], likelihood="bernoulli"), expected)
     y[:, 1:] = -100
-    assert_equal(lk.ewc(Net(lambda m, x: m.body(x), body=model), [(x, y)]), expected)
+    every = Net(lambda m, x: m.body(x), body=model)
+    assert_equal(lk.ewc(every, [(x, y)], likelihood="bernoulli"), expected)
 
 
 def test_one_hot_and_soft_targets_need_a_likelihood(multi_hot):
     model, x = mlp(), multi_hot[0]
-    for y in (torch.eye(3).double()[[0, 2, 1, 1]], torch.rand(4, 3).double().softmax(1)):
+    for y in (torch.eye(4, 3).double(), torch.rand(4, 3).double().softmax(1)):
         with pytest.raises(ValueError, match="likelihood="):
             lk.ewc(model, [(x, y)], labels="expected")
         actual = lk.ewc(model, [(x, y)], likelihood="softmax")

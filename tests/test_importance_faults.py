@@ -233,7 +233,7 @@ class Scribbler(nn.Module):
         self.register_buffer("large", torch.zeros(1 << 17))
         self.register_buffer("replaced", torch.zeros(2))
         self.register_buffer("returned", torch.zeros(1 << 17))
-        self.seen, self.count, self.helper = [], 0, SimpleNamespace(packed=False)
+        self.seen, self.count, self.settings = [], 0, SimpleNamespace(packed=False)
 
     def forward(self, ids):
         self.layer.weight.data.mul_(0.5)
@@ -242,7 +242,7 @@ class Scribbler(nn.Module):
         self.large.add_(1)
         self.replaced, self.count, self.new = self.replaced + 1, self.count + 1, None
         self.seen.append(len(ids))
-        self.helper.packed = True
+        self.settings.packed = True
         output = self.layer(self.table(ids).sum(1)) * self.scale * self.calls * self.count
         if output.requires_grad:
             output.register_hook(lambda grad: grad + 0 * self.returned.add_(1)[0])
@@ -260,7 +260,7 @@ def test_whatever_a_pass_writes_is_undone(method, fails):
     else:
         assert_equal(method(model, [data, data]), oracle(method, before, singles(data)))
     assert_same(model.state_dict(), before.state_dict())
-    assert (model.seen, model.count, model.helper.packed) == ([], 0, False) and not hasattr(
+    assert (model.seen, model.count, model.settings.packed) == ([], 0, False) and not hasattr(
         model, "new"
     )
     assert all(

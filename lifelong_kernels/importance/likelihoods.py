@@ -55,7 +55,7 @@ def _inferred(prediction: Prediction) -> str | None:
         return None
     hot = targets == 1
     binary = (hot | (targets == 0) | (targets == IGNORED)).all()
-    if binary and not any((hot.sum(dim) == 1).all() for dim in (1, -1)):
+    if binary and all((hot.sum(dim) > 1).any() for dim in (1, -1)):  # wherever the classes lie
         return "bernoulli"
     raise ValueError(
         f"targets of the output's shape, {tuple(targets.shape)}, could be one class or several, or "
@@ -100,18 +100,16 @@ def _softmax(labels: str, draws: dict[int, Tensor], run: Run) -> Cotangents:
     logits = run.scratch
     if labels == "expected":
         return _every_class(logits.softmax(-1, dtype=_wide(logits.dtype)), run.taken, logits.dtype)
+    if labels == "sampled":
+        given = _uniform(run, draws, logits.shape[:-1])
+    else:
+        given = _true(run) if labels == "true" else logits.argmax(-1)
     rows = logits.view(-1, logits.shape[-1])
-    given = rows
-    if labels != "predicted":
-        given = _true(run) if labels == "true" else _uniform(run, draws, logits.shape[:-1])
     height = max(_CHUNK // rows.shape[1], 1)
-    for chunk, y in zip(
-        rows.split(height), given.reshape(len(rows), -1).split(height), strict=True
-    ):
+    givens = given.reshape(len(rows), -1).split(height)
+    for chunk, y in zip(rows.split(height), givens, strict=True):
         p = chunk.softmax(-1, dtype=_wide(chunk.dtype))
-        if labels == "predicted":
-            y = chunk.argmax(-1, keepdim=True)
-        elif labels == "sampled":
+        if labels == "sampled":
             y = torch.searchsorted(p.cumsum(-1), y.to(p), right=True).clamp_(max=p.shape[1] - 1)
         if y.shape == p.shape:  # the share of each class
             chunk.copy_(y - p * y.sum(-1, keepdim=True))

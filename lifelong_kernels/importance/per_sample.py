@@ -17,9 +17,9 @@ from .batches import Batch
 from .cotangents import Cotangents, Objective
 from .forwards import Forward
 from .likelihoods import Scores
+from .measurement import Measurement, measuring
 from .predictions import masked
 from .runs import Run
-from .session import Session, measuring
 
 log = logging.getLogger("lifelong_kernels")
 
@@ -56,8 +56,8 @@ def ewc(
     if log_prob is None and likelihood is None and _is_multi_label(model):
         likelihood = "bernoulli"
     scores = Scores(likelihood, labels, generator) if log_prob is None else lambda _: _ones
-    with measuring(model, log_prob or forward, split, group) as session:
-        return _mean(session, session.rounds(batches, max_samples, "EWC"), scores, power=2)
+    with measuring(model, log_prob or forward, split, group) as measurement:
+        return _mean(measurement, measurement.rounds(batches, max_samples, "EWC"), scores, power=2)
 
 
 def mas(
@@ -70,28 +70,27 @@ def mas(
     group: Any = None,
 ) -> dict[str, Tensor]:
     """Memory Aware Synapses, `mean_n |d ||f(x_n)||**2 / d theta|`. The arguments are `ewc`'s."""
-    with measuring(model, forward, split, group) as session:
-        rounds = session.rounds(batches, max_samples, "MAS")
-        return _mean(session, rounds, lambda _: _doubled, power=1)
+    with measuring(model, forward, split, group) as measurement:
+        rounds = measurement.rounds(batches, max_samples, "MAS")
+        return _mean(measurement, rounds, lambda _: _doubled, power=1)
 
 
 def _mean(
-    session: Session,
+    measurement: Measurement,
     rounds: Iterable[Batch | None],
     objective_for: Callable[[Batch], Objective],
     power: int,
 ) -> dict[str, Tensor]:
-    weights = session.weights
-    sums = weights.sums()
+    weights = measurement.weights
+    sums, count = weights.sums(), len(weights.params)
     for batch in filter(None, rounds):
         objective = objective_for(batch)
         if rest := batched.add(sums, power, batch, objective, weights):
             if batch.size > 1:
-                log.info(
-                    "%d of %d parameters take the general path", len(rest), len(weights.params)
-                )
+                log.info("%d of %d parameters take the general path", len(rest), count)
             loop.add(sums, power, batch, objective, rest)
-    return session.named({p: total.div_(session.samples) for p, total in sums.over_ranks().items()})
+    totals = sums.over_ranks().items()
+    return measurement.named({param: total.div_(measurement.samples) for param, total in totals})
 
 
 def _is_multi_label(model: nn.Module) -> bool:

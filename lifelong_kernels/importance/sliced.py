@@ -14,9 +14,9 @@ from .. import shards
 from .batches import Batch
 from .cotangents import Cotangents
 from .forwards import Forward
+from .measurement import Measurement, measuring
 from .predictions import Prediction, masked
 from .runs import Run
-from .session import Session, measuring
 from .spool import Spool
 from .weights import Sums, zeros
 
@@ -46,14 +46,14 @@ def scp(
     if slices < 1:
         raise ValueError(f"slices must be at least 1, not {slices}")
     with (
-        measuring(model, forward, split, group) as session,
+        measuring(model, forward, split, group) as measurement,
         SpooledTemporaryFile(SPOOL_BYTES) as file,
     ):
-        rounds = session.rounds(batches, max_samples, "SCP")
+        rounds = measurement.rounds(batches, max_samples, "SCP")
         first = next(rounds)
-        outputs = max(session.ranks.each(_outputs(first.prediction) if first else 0))
-        directions = _directions(outputs, slices, generator, session)
-        importances = {param: zeros(shards.local(param)) for param in session.weights.params}
+        outputs = max(measurement.ranks.each(_outputs(first.prediction) if first else 0))
+        directions = _directions(outputs, slices, generator, measurement)
+        importances = {param: zeros(shards.local(param)) for param in measurement.weights.params}
         # Under FSDP2 all ranks scatter into one set of sums.
         sharded = any(map(shards.is_sharded, importances))
         size = sum(total.nbytes for total in importances.values())
@@ -64,8 +64,10 @@ def scp(
         for index, chosen in enumerate(groups):
             if len(groups) > 1:
                 stream = spool.again() if index else spool.keeping(stream)
-            _add_pass(importances, chosen, stream, session)
-        return session.named({p: total.div_(len(directions)) for p, total in importances.items()})
+            _add_pass(importances, chosen, stream, measurement)
+        return measurement.named(
+            {p: total.div_(len(directions)) for p, total in importances.items()}
+        )
 
 
 def _outputs(prediction: Prediction) -> int:
@@ -75,27 +77,30 @@ def _outputs(prediction: Prediction) -> int:
 
 
 def _directions(
-    outputs: int, slices: int, generator: torch.Generator | None, session: Session
+    outputs: int, slices: int, generator: torch.Generator | None, measurement: Measurement
 ) -> Tensor:
     if outputs <= slices:
         return torch.eye(outputs, dtype=torch.float64)
     source = generator.device if generator else "cpu"
     drawn = torch.randn(slices, outputs, generator=generator, device=source, dtype=torch.float32)
-    drawn *= (session.ranks.rank == 0) / drawn.norm(dim=1, keepdim=True)
-    session.ranks.reduce(drawn)  # so all take the first rank's
+    drawn *= (measurement.ranks.rank == 0) / drawn.norm(dim=1, keepdim=True)
+    measurement.ranks.reduce(drawn)  # so all take the first rank's
     return drawn
 
 
 def _add_pass(
-    importances: dict[Tensor, Tensor], directions: Tensor, stream: Iterable[Batch], session: Session
+    importances: dict[Tensor, Tensor],
+    directions: Tensor,
+    stream: Iterable[Batch],
+    measurement: Measurement,
 ) -> None:
-    sums = [session.weights.sums(signed=True) for _ in directions]
+    sums = [measurement.weights.sums(signed=True) for _ in directions]
     positions = 0
     for batch in stream:
         positions += sum(batch.positions[n] for n in batch.members)
         for make in [batch.whole] if batch.together else batch.apart():
-            _add_gradients(sums, directions, make, session.weights.params)
-    positions = sum(session.ranks.each(positions))
+            _add_gradients(sums, directions, make, measurement.weights.params)
+    positions = sum(measurement.ranks.each(positions))
     for own in sums:
         for param, total in own.over_ranks().items():
             mean = total.div_(positions)

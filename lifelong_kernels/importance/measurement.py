@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from .state import Contents, Randomness, evaluating
 from .weights import Weights
 
 
-class Session:
+class Measurement:
     """A model that is ready to be measured."""
 
     def __init__(self, runner: Runner, ranks: Ranks) -> None:
@@ -35,9 +36,7 @@ class Session:
         """One pass over the data. All ranks make the same number of rounds: a rank with no sample
         in one gets None."""
         if isinstance(batches, Tensor | Mapping):
-            raise TypeError(
-                "batches must be an iterable of batches; for a single one, pass [batch]"
-            )
+            raise TypeError("batches must be an iterable; for a single batch, pass [batch]")
         if max_samples is not None and max_samples < 1:
             raise ValueError(f"max_samples must be at least 1, not {max_samples}")
         limit = sys.maxsize if max_samples is None else max_samples
@@ -55,9 +54,7 @@ class Session:
             if batch:
                 batch.close()
         if not self.samples:
-            raise ValueError(
-                "batches has no sample that counts; is it empty, or a used-up iterator?"
-            )
+            raise ValueError("batches has no sample that counts; is it empty, or used up?")
 
     def _own(self, batches: Iterable[Any]) -> Iterator[Batch]:
         history = History()
@@ -82,21 +79,17 @@ class Session:
         named = self.weights.named.items()
         return {name: shards.sharded_like(parts[p], p).to(p.device) for name, p in named}
 
-    def _reached(self) -> list[bool]:
-        """For each parameter, whether any graph on any rank has had it."""
+    def _absent(self) -> list[str]:
+        """The parameters that no output has depended on, on any rank."""
         reached = torch.tensor([p in self._runner.reached for p in self.weights.params]).int()
         self.ranks.reduce(reached, how="MAX")
-        return reached.bool().tolist()
+        return list(compress(self.weights.named, (reached == 0).tolist()))
 
     def _check_the_absent(self) -> None:
         """Zero is right for a weight that these outputs never depend on, such as another task's
         head, and wrong for one that only training mode brings in."""
-        measured = self._reached()
-        if all(measured):
+        if not (absent := self._absent()):
             return
-        absent = [
-            name for name, found in zip(self.weights.named, measured, strict=True) if not found
-        ]
         try:
             for part in self._last_part:
                 self._run_as_in_training(part)
@@ -107,14 +100,13 @@ class Session:
                 f"the output does not depend on {absent[0]!r}, and the model failed in training "
                 "mode, where it might; freeze the weights that have no part in this task"
             ) from error
-        trains = dict(zip(self.weights.named, self._reached(), strict=True))
-        if hidden := [name for name in absent if trains[name]]:
+        if hidden := sorted(set(absent).difference(self._absent())):
             raise ValueError(
-                f"{hidden[0]!r} and {len(hidden) - 1} more affect the output in training mode only,"
-                " so their importance cannot be measured; if an adapter has merged itself, call "
-                "model.train() first, and else freeze them for this call"
+                f"{hidden[0]!r} affects the output in training mode only (weights that do: "
+                f"{len(hidden)}), so its importance cannot be measured; if an adapter has merged "
+                "itself, call model.train() first, and else freeze such weights for this call"
             )
-        if not any(measured):
+        if len(absent) == len(self.weights.params):
             raise ValueError("the output does not depend on any trainable parameter")
 
     def _run_as_in_training(self, part: Any) -> None:
@@ -137,7 +129,7 @@ def _train(model: nn.Module) -> None:
 @contextmanager
 def measuring(
     model: nn.Module, forward: forwards.Forward | None, split: bool, group: Any
-) -> Iterator[Session]:
+) -> Iterator[Measurement]:
     shards.reshard(model)
     if not any(param.requires_grad for param in model.parameters()):
         raise ValueError("the model has no trainable parameter")
@@ -150,4 +142,4 @@ def measuring(
         reader = forwards.reader_for(shards.unwrap(model), forward, split)
         runner = Runner(reader, weights, contents)
         undo.callback(runner.put_back_batch)
-        yield Session(runner, ranks)
+        yield Measurement(runner, ranks)
