@@ -6,7 +6,6 @@ the result, whose size is `result_mb`. A peer that cannot run a model is left ou
 
 import copy
 import warnings
-from collections.abc import Callable
 from fnmatch import fnmatch
 from functools import cache, partial
 from typing import Any
@@ -137,7 +136,7 @@ def distance(actual: Sums, expected: Sums) -> float:
 
 def runnable(
     model: nn.Module, data: list[Batch], method: str, skip: list[str]
-) -> dict[str, Callable[[], Sums]]:
+) -> dict[str, partial[Sums]]:
     peers = {"loop": loop, "vmap": vmap, "BackPACK": with_backpack}
     found = {"lk": partial(ours, model, data, method), STEP: partial(ordinary, model, data, method)}
     expected = ours(model, data[:1], method)
@@ -154,7 +153,7 @@ def runnable(
         if distance(actual, expected) > 1e-3:
             raise SystemExit(f"{name} disagrees with ours by {distance(actual, expected):.1e}")
         found[name] = partial(peer, model, data, method)
-    return dict(found)
+    return found
 
 
 def main() -> None:
@@ -178,13 +177,14 @@ def main() -> None:
             runs = runnable(model, data, method, args.skip)
             times = interleaved(runs, args.device, args.rounds)
             for contender, time in times.items():
+                briefly = partial(runs[contender].func, model, data[:2], method)  # peaks as high
                 out.add(
                     model=name,
                     method=method,
                     contender=contender,
                     ms=time.total / len(data),
                     ratio=time.total / times["lk"].total,
-                    peak_mb=machine.peak_megabytes(runs[contender], args.device),
+                    peak_mb=machine.peak_megabytes(briefly, args.device),
                     result_mb=sum(param.nbytes for param in trainable(model).values()) / 1e6,
                 )
 

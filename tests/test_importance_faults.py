@@ -202,6 +202,21 @@ def test_a_forward_that_writes_to_its_batch(method, gain, how, monkeypatch):
         assert_same(dict(data), {"x": x, "labels": y})
 
 
+@pytest.mark.parametrize("lowest", [-torch.inf, torch.finfo(torch.float32).min])
+def test_a_masked_class_hides_no_interaction(lowest):
+    def function(m, x):
+        return F.pad(m.body(x - x.mean(0) / 2), (0, 1), value=lowest)
+
+    model, data = Net(function, body=mlp()), batch(5)
+    assert_equal(lk.ewc(model, [data]), oracle(lk.ewc, model, singles(data)))
+
+
+def test_a_sample_that_is_nan_alone_does_not_vouch_for_its_batch():
+    model = Net(lambda m, x: m.body(x / x.std(0)), body=mlp())
+    with pytest.raises(ValueError, match="interact"):
+        lk.ewc(model, [batch(5)], forward=lambda m, b: (m(b[0]), b[1]))
+
+
 def test_rounding_is_not_taken_for_interaction():
     def log_prob(model, x):
         """Near zero, and with an error that depends on the batch's size, as kernels' errors do."""

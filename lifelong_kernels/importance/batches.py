@@ -42,7 +42,8 @@ class Batch:
         size = runner.reader.size(part)
         witnesses = history.witnesses(size or 0)
         alone = [witness.alone(runner, runner.reader.sample(part, n)) for n in witnesses]
-        self._randomness.restore()
+        if alone:
+            self._randomness.restore()
         run = runner.run(part)
         self._first: Run | None = run  # until it is taken
         self._latest: Run | None = run

@@ -124,6 +124,8 @@ def joined(a: Label, b: Label, shape: Shape) -> Label:
 
 
 def _in_turns(samples: int, run: int, rows: Tensor) -> Tensor:
+    if len(rows) == samples * run:
+        return rows.view(samples, run, *rows.shape[1:])
     return rows.unflatten(0, (-1, samples, run)).transpose(0, 1).flatten(1, 2)
 
 

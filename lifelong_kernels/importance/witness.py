@@ -6,20 +6,21 @@ behind `detach`.
 
 import warnings
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from itertools import combinations, count, islice
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from . import trees
 from .predictions import Prediction
 from .runs import Run, Runner
 
 _NUMBERS = 1 << 16  # about as many of a sample's outputs are compared
-_FEW = 64  # fewer outputs than this are judged on the scale of the whole batch
+_FEW = 64
 _HUGE = 1e15  # whose square float32 can still hold
 _GUESSES = 16  # at how an opaque batch is cut
 
@@ -29,33 +30,41 @@ class Sketch(NamedTuple):
 
     values: Tensor
     width: int
-    scale: Tensor  # what its errors are measured against
+    # A few numbers can all be near zero, and have the rounding of those that they came from. They
+    # are judged on the scale of their batch, whose output this is.
+    batch: Tensor | None
 
     @classmethod
     def of(cls, prediction: Prediction, sample: int) -> "Sketch":
-        output, counted = prediction.output.detach(), prediction.counted
-        rows = output[sample].reshape(-1, output.shape[-1] if output.dim() > 1 else 1)
-        width, chosen = rows.shape[1], torch.arange(len(rows), device=rows.device)
-        if counted is not None and len(rows) > 1:  # the rest may be padding, which it lacks alone
-            chosen = chosen[own] if (own := counted[sample].flatten()).any() else chosen[:1]
-        columns = rows[:, :: len(chosen) * width // _NUMBERS + 1]
-        values = _finite(columns[chosen])
-        # A few numbers can all be near zero, with the rounding of those that they came from.
-        typical = _finite(output).norm() / len(output) ** 0.5 if output[0].numel() < _FEW else None
-        return cls(values, width, values.norm() if typical is None else typical)
+        output, counted = prediction.output, prediction.counted
+        width = output.shape[-1] if output.dim() > 1 else 1
+        rows = output[sample].reshape(-1, width)
+        batch = output.clone() if rows.numel() < _FEW else None
+        if counted is None or len(rows) == 1:
+            return cls(rows[:, :: rows.numel() // _NUMBERS + 1].clone(), width, batch)
+        # The rows that do not count may be padding, which the sample lacks when it is alone.
+        chosen = counted[sample].flatten().nonzero()[:, 0].tolist() or [0]
+        return cls(rows[:, :: len(chosen) * width // _NUMBERS + 1][chosen], width, batch)
 
     def fits(self, other: "Sketch") -> bool:
         return self.width == other.width and self.values.shape == other.values.shape
 
     def equals(self, seen: "Sketch", epsilon: float) -> bool:
         """Up to the rounding, which depends on the batch's size."""
-        return self.fits(seen) and bool(self.values.dist(seen.values) <= epsilon**0.5 * seen.scale)
+        if not self.fits(seen):
+            return False
+        error = _norm(self.values, seen.values) / epsilon**0.5
+        if error <= _norm(seen.values):
+            return True
+        return seen.batch is not None and error <= _norm(seen.batch) / len(seen.batch) ** 0.5
 
 
-def _finite(values: Tensor) -> Tensor:
-    """So that a mask's -inf, or the lowest number in its place, hides no other."""
-    values = values.float()
-    return values.where(values.abs() < _HUGE, 0)
+def _norm(values: Tensor, origin: Tensor | None = None) -> float:
+    """A mask's -inf, or the lowest number in its place, would hide all others, and counts as 0."""
+    terms = [values.float()] if origin is None else [values.float(), origin.float()]
+    if (norm := float(vector_norm(reduce(torch.sub, terms)))) < _HUGE:
+        return norm
+    return float(vector_norm(reduce(torch.sub, [t.where(t.abs() < _HUGE, 0) for t in terms])))
 
 
 def epsilon(run: Run) -> float:
