@@ -30,7 +30,9 @@ class Lab:
         self.model: Any = get_peft_model(base, config).eval()
         named = self.model.named_modules()
         self.layers: dict[str, Any] = {n: m for n, m in named if adapters.is_tuned(m)}
-        self.params = [param for param in self.model.parameters() if param.requires_grad]
+        self.params: list[Tensor] = [
+            param for param in self.model.parameters() if param.requires_grad
+        ]
         self.blocks, self.curvature = cache(self._blocks), cache(self._curvature)
         self._old = self.blocks(old)
         self._reference = {split: self._log_probs(self._old[own]) for split, own in SPLITS.items()}

@@ -2,9 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from . import shards
+
 _PREFIX = "base_model.model."
+_REWRITING = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 class Adapter(NamedTuple):
@@ -65,9 +69,21 @@ def active(layer: Any, name: str) -> list[Adapter]:
     return found
 
 
-def rewrites_base(model: nn.Module, adapter: str) -> bool:
-    """Whether making this adapter took its start out of the base weight, as PiSSA does."""
-    configs = (getattr(module, "peft_config", None) for module in model.modules())
-    config = next((each[adapter] for each in configs if each and adapter in each), None)
-    start = str(getattr(config, "init_lora_weights", "")).lower()
-    return start.startswith(("pissa", "olora", "corda", "loftq", "lora_ga"))
+def like(layer: Any) -> Tensor:
+    """An empty tensor of the dtype and on the device that a layer's term is worked out in."""
+    param = next(layer.lora_A.parameters(), None)
+    if param is None:  # its adapters were deleted
+        return torch.empty(0, device=next(layer.parameters()).device)
+    device = param.device_mesh.device_type if shards.is_sharded(param) else param.device
+    return torch.empty(0, dtype=torch.promote_types(param.dtype, torch.float32), device=device)
+
+
+def rewriting(model: nn.Module) -> set[str]:
+    """The adapters whose making took their start out of the base weights, as PiSSA's does."""
+    configs: Any = next(
+        filter(None, (getattr(m, "peft_config", None) for m in model.modules())), {}
+    )
+    starts = {
+        name: str(getattr(own, "init_lora_weights", "")).lower() for name, own in configs.items()
+    }
+    return {name for name, start in starts.items() if start.startswith(_REWRITING)}

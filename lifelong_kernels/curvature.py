@@ -6,6 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+# What lk.kronecker calls the two tensors of a layer's C, and then of its G.
+FACTORS = ("inputs", "input_diagonal", "outputs", "output_diagonal")
+
 
 class Spectrum(NamedTuple):
     """`top.T @ top + diag(rest)`. Leading dimensions, if there are any, hold several of them."""

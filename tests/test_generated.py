@@ -86,3 +86,14 @@ def test_each_token_is_read_once(make):
     )
     lk.generated_batches(model, samples=8, tokens=4, prompts=[[5, 6, 7]])
     assert lengths == [3, 1, 1, 1]
+
+
+def test_prompts_may_be_what_a_tokenizer_returns():
+    model, options = llama(), {"samples": 2, "tokens": 2}
+    padded = {"input_ids": [[0, 5], [6, 7]], "attention_mask": [[0, 1], [1, 1]]}
+    forms = [[5], [6, 7]], padded, [{"input_ids": [5]}, {"input_ids": torch.tensor([[6, 7]])}]
+    first, *others = (
+        texts_of(lk.generated_batches(model, **options, prompts=own, generator=seeded()))
+        for own in forms
+    )
+    assert others == [first] * 2

@@ -41,6 +41,7 @@ def test_at_full_rank_it_equals_the_dense_formula(device, base, checkpointing):
     batches = iter([rows(texts(6), slice(5)), rows(texts(6), slice(5, 6))])
     curvature = lk.kronecker(model.train(), batches, forward=lk.causal_lm, rank=99)
     assert_close(formed(curvature), expected, **CLOSE)
+    assert not any("forward" in vars(module) for module in model.modules())
     assert model.training and not any(
         module._forward_hooks for n, module in model.named_modules() if "proj" in n
     )
@@ -81,6 +82,54 @@ def test_an_encoder_and_a_decoder_of_equal_length_keep_their_own_padding():
     assert_close(
         formed(lk.kronecker(model, [batch], rank=99)), dense_factors(model, alone), **CLOSE
     )
+
+
+def test_padding_that_only_the_model_sees_does_not_count():
+    model, batch = adapted(llama()), texts(4)
+    real = batch["attention_mask"] == 1
+    packed = {key: batch[key][real][None] for key in ("input_ids", "labels")}
+    packed["position_ids"] = (real.cumsum(1) - 1)[real][None]
+    expected = dense_factors(model, each_text(model, batch))
+    for own in (batch, packed):
+        curvature = lk.kronecker(
+            model, [{"text": own}], forward=lambda m, b: lk.causal_lm(m, b["text"]), rank=99
+        )
+        assert_close(formed(curvature), expected, **CLOSE)
+
+
+class Awkward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shared, self.direct, self.residual, self.hidden = (nn.Linear(3, 3) for _ in range(4))
+        self.query, self.hides = nn.Parameter(torch.randn(4, 3)), False
+
+    def forward(self, x):
+        h = self.direct.forward(x) * self.shared(self.query).sum(0)
+        if h.dtype == torch.bfloat16:
+            h += self.residual(h)
+        return self.hidden(h) if self.hides and self.training else h
+
+
+def test_layers_that_are_shared_called_directly_or_seen_in_training_only():
+    model, batch = (
+        adapted(Awkward(), target_modules=["shared", "direct"]),
+        (torch.randn(4, 3).double(), torch.arange(4) % 3),
+    )
+    whole, alone = (
+        lk.kronecker(model, [*zip(*(t.split(n) for t in batch), strict=True)]) for n in (4, 1)
+    )
+    assert_close(formed(whole), formed(alone))
+    assert_close(formed(whole)["direct"][0], batch[0].T @ batch[0] / 4)
+    model = get_peft_model(Awkward().bfloat16(), LoraConfig(target_modules=["residual", "hidden"]))
+    assert lk.kronecker(model, [(batch[0].bfloat16(), batch[1])])["residual"]["outputs"].any()
+    model.base_model.model.hides = True
+    with pytest.raises(ValueError, match="training mode only"):
+        lk.kronecker(model, [(batch[0].bfloat16(), batch[1])])
+
+
+def test_skipped_modules_are_left_out():
+    model = adapted(llama(), target_modules=["embed_tokens", "q_proj"])
+    assert len(curvature_of(model, skip=["embed_tokens"])) == 2
 
 
 def classifier(**options):

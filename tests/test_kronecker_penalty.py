@@ -99,9 +99,19 @@ def test_the_term_follows_whichever_adapters_are_active():
     model.float().add_adapter(
         "c", LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights="pissa")
     )
-    model.set_adapter("c")
     with pytest.raises(ValueError, match="rewrote the base weight"):
         penalty.value()
+    penalty.consolidate(curvature_of(model), decay=0.0)
+    assert penalty.value() == 0
+
+
+def test_a_factor_may_be_shared_between_layers():
+    model = adapted(llama())
+    first, second, *_ = layers_of(model).values()
+    second.lora_A.default.weight = first.lora_A.default.weight
+    penalty, in_loss = protected(model)
+    wander(model)
+    assert_equals_in_loss(model, penalty, in_loss)
 
 
 KINDS = {

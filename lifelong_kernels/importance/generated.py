@@ -1,7 +1,7 @@
 """Old data for a causal language model that has none: text that it writes itself."""
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -27,7 +27,7 @@ def generated_batches(
     samples: int = 256,
     tokens: int = 128,
     batch_size: int = 8,
-    prompts: Iterable[Sequence[int] | Tensor] | None = None,
+    prompts: Iterable[Any] | None = None,
     generator: torch.Generator | None = None,
     group: Any = None,
 ) -> list[dict[str, Tensor]]:
@@ -36,8 +36,9 @@ def generated_batches(
     Args:
         samples: The number of texts, over all ranks.
         tokens: The most that are written for each, after its prompt.
-        prompts: Sequences of token ids, which are taken in turn. Without them a text starts at the
-            model's BOS token, or else its EOS. Prompts and what follows an EOS get no label.
+        prompts: Sequences of token ids, or what a tokenizer returns, taken in turn. Without them
+            a text starts at the model's BOS token, or else its EOS. Prompts and what follows an EOS
+            get no label.
         generator: Equal ones give equal texts, whatever the batch size and the number of ranks.
         group: The process group whose ranks share the work. DDP and FSDP2 models imply it.
     """
@@ -69,6 +70,15 @@ def _special(model: nn.Module, name: str) -> list[int]:
     return [int(i) for ids in found if ids is not None for i in torch.as_tensor(ids).flatten()]
 
 
+def _ids(prompt: Any) -> Any:
+    """Those of what a tokenizer returns, without its padding."""
+    if not isinstance(prompt, Mapping):
+        return prompt
+    ids = torch.atleast_1d(torch.as_tensor(prompt["input_ids"]).squeeze(0))
+    mask = torch.as_tensor(prompt.get("attention_mask", torch.ones_like(ids))).view_as(ids)
+    return ids[mask != 0]
+
+
 def _starts(model: nn.Module, prompts: Any, tokens: int) -> list[Tensor]:
     config = getattr(model, "config", None)
     if getattr(config, "is_encoder_decoder", False):
@@ -77,7 +87,13 @@ def _starts(model: nn.Module, prompts: Any, tokens: int) -> list[Tensor]:
         prompts = [(_special(model, "bos") or _special(model, "eos"))[:1]]
         if not prompts[0]:
             raise ValueError("the model names no BOS or EOS token to start from; pass prompts=")
-    prompts = [prompts] if isinstance(prompts, str) else [*prompts]
+    if isinstance(prompts, Mapping) and not torch.as_tensor(prompts["input_ids"][0]).dim():
+        prompts = [prompts]
+    elif isinstance(prompts, Mapping):  # a tokenizer's batch
+        prompts = [
+            dict(zip(prompts, row, strict=True)) for row in zip(*prompts.values(), strict=True)
+        ]
+    prompts = [prompts] if isinstance(prompts, str) else [*map(_ids, prompts)]
     if any(isinstance(prompt, str) for prompt in prompts):
         raise TypeError("prompts are sequences of token ids; pass tokenizer(text).input_ids")
     starts = [torch.as_tensor(prompt, device="cpu") for prompt in prompts]

@@ -65,7 +65,7 @@ class BasePenalty(Tracker):
 
         terms, layers = old, self._layers
         if factors or (layers and (decay != 1 or online)):
-            layers = kronecker.consolidated(layers, factors, settings["decay"], online)
+            layers = kronecker.consolidated(self.model, layers, factors, settings["decay"], online)
             for layer, term in layers.items():
                 term.place = names.modules[layer]
         if new := [param for param in additions if param not in old]:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import adapters, shards
-from ..adapters import Adapter
+from ..adapters import Adapter, like
 from ..table import Entry
-from .kronecker import Layers, LayerTerm, Part, like
+from .kronecker import Layers, LayerTerm, Part
 
 # Elements that are stacked at a time: what a CPU keeps in cache, and what keeps a GPU busy.
 _STACK = {"cpu": 1 << 20}
@@ -50,17 +50,18 @@ def _stacked(tensors: list[Tensor]) -> Tensor:
 
 
 def stacks(model: nn.Module, layers: Layers) -> Iterator[Stack]:
+    if not layers:
+        return
     shards.reshard(model)
+    rewriting = adapters.rewriting(model)
     groups: dict[tuple[object, ...], list[tuple[nn.Module, LayerTerm, list[Adapter]]]] = {}
     for layer, term in layers.items():
         active = adapters.active(layer, term.place.name)
-        for name in {adapter.name for adapter in active}.difference(term.known):
-            if adapters.rewrites_base(model, name):
-                raise ValueError(
-                    f"making the adapter {name!r} rewrote the base weight of {term.place.name!r} "
-                    "under its term; release that, and consolidate the curvature again"
-                )
-            term.known.append(name)
+        if rewriting and (new := rewriting.intersection(layer.lora_A) - term.rewriting):  # type: ignore[arg-type]
+            raise ValueError(
+                f"making the adapter {new.pop()!r} rewrote the base weight of {term.place.name!r} "
+                "under its term; release that, and consolidate the curvature again"
+            )
         key = (
             *((a.up.shape, a.up.dtype, a.up.device, type(a.up), a.scale) for a in active),
             *(tensor.shape for part in term.parts for tensor in part.tensors[::2]),
@@ -133,7 +134,7 @@ def tangents(
     which is what keeps SGD stable. Otherwise that is far smaller and the anchor far off, so that
     the rounding of `weight - anchor` does not show.
     """
-    found = {}
+    found: dict[Tensor, Entry] = {}
     for stack in stacks(model, layers):
         with _exactly(stack):
             pulls, bounds = _pulls(stack)
@@ -156,7 +157,7 @@ def tangents(
                     anchors /= unit
                 importances = (bound * unit**2).expand(now.shape).contiguous()
                 for param, b, anchor in zip(params, importances, anchors, strict=True):
-                    found[param] = _joined(param, b, anchor, diagonal(param))
+                    found[param] = _joined(param, b, anchor, found.get(param) or diagonal(param))
     return found
 
 
@@ -186,7 +187,7 @@ def _pulls(stack: Stack) -> tuple[list[Tensor], list[Tensor]]:
 
 
 def _joined(param: Tensor, importance: Tensor, anchor: Tensor, own: Entry | None) -> Entry:
-    """This rank's part, folded with the factor's `own` diagonal term if it has one."""
+    """This rank's part, folded with the term that the factor has already, if any."""
     importance, anchor = shards.part_for(importance, param), shards.part_for(anchor, param)
     if own is not None:
         b, a = (shards.local(own[key]).to(anchor) for key in ("importance", "anchor"))

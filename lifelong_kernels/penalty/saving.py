@@ -44,7 +44,7 @@ def pack(
     every: list[Any] = [*(term for _, term, _ in terms), *layers.values()]
     factors = {
         term.place.name: {
-            "adapters": tuple(term.known),
+            "rewriting": tuple(sorted(term.rewriting)),
             "parts": tuple(dict(zip(KEYS, part.tensors, strict=True)) for part in term.parts),
         }
         for term in layers.values()
@@ -106,7 +106,7 @@ def _layer_term(
     parts = [Part.of(kronecker.read(part, layer, label, KEYS, own)) for part in saved["parts"]]
     if not parts or any(len(part.up) != len(part.down) for part in parts):
         raise ValueError(f"{label} is incomplete")
-    return LayerTerm(parts, saved["adapters"])
+    return LayerTerm(parts, saved["rewriting"])
 
 
 def _saved(state: Mapping[str, Any], key: str, name: str, param: Tensor) -> Tensor:
