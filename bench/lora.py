@@ -1,8 +1,10 @@
 """What each protection forgets under LoRA, at equal loss on the new task.
 
 That loss keeps a fixed share of what an unprotected run gains. Each method's setting is swept on
-validation data until two runs bracket it. Those two are repeated with more seeds, and their KL on
-test data is interpolated. It reads Debian's fortunes, fortunes-de and fortunes-es.
+validation data until two runs bracket it. For the best variant of each, those two are repeated with
+more seeds, and their KL on test data is interpolated.
+
+It reads Debian's fortunes, fortunes-de and fortunes-es.
 """
 
 import argparse
@@ -27,6 +29,7 @@ SWEEPS = {
     "dense": (1, 3),
     "replay": (0.5, 2),
 }
+DAMPED = ["kronecker damping=0.3", "dense damping=0.3"]
 LABELS = {
     "kronecker": "lk.kronecker",
     "slower": "a lower learning rate",
@@ -97,13 +100,15 @@ class Experiment:
         return exp(log(a[kl]) + along * log(b[kl] / a[kl]))
 
 
-def plot(results: Results, goals: dict[str, float], path: Path) -> None:
+def plot(
+    results: Results, goals: dict[str, float], methods: dict[str, list[str]], path: Path
+) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure((5.2 * len(goals), 4.2), layout="constrained")
     (panels,) = figure.subplots(1, len(goals), squeeze=False)
     for axes, (model, goal) in zip(panels, goals.items(), strict=True):
-        for method, label in LABELS.items():
+        for method, label in zip(methods[model], LABELS.values(), strict=True):
             runs = sorted(
                 (key[2:], score) for key, score in results.items() if key[:2] == (model, method)
             )
@@ -140,21 +145,23 @@ def main() -> None:
     if not args.csv.exists():
         args.csv.parent.mkdir(parents=True, exist_ok=True)
         args.csv.write_text(",".join(["model", "method", "setting", "seed", *Score._fields]) + "\n")
-    goals = {}
+    goals, methods = {}, {}
     for model in args.models:
         experiment = Experiment(model, args.csv)
-        for method in [*LABELS, *args.variants]:
-            kl = experiment.kl_at_goal(method, "validation", 0)
-            print(
-                f"{model}, {method}: validation KL {kl:.3f}",
-                flush=True,
-            )
-        for method in LABELS:
+        tried = {}
+        for method in [*LABELS, *DAMPED, *args.variants]:
+            tried[method] = experiment.kl_at_goal(method, "validation", 0)
+            print(f"{model}, {method}: validation KL {tried[method]:.3f}", flush=True)
+        methods[model] = [
+            min((m for m in tried if m.split()[0] == kind), key=tried.__getitem__)
+            for kind in LABELS
+        ]
+        for method in methods[model]:
             kls = [experiment.kl_at_goal(method, "test", seed) for seed in range(args.seeds)]
             error = stdev(kls) / len(kls) ** 0.5 if len(kls) > 1 else 0.0
             print(f"{model}, {method}: test KL {mean(kls):.3f} ± {error:.3f}", flush=True)
         goals[model] = mean(experiment.goal("test_loss", seed) for seed in range(args.seeds))
-    plot(read(args.csv), goals, args.csv.with_suffix(".png"))
+    plot(read(args.csv), goals, methods, args.csv.with_suffix(".png"))
 
 
 if __name__ == "__main__":

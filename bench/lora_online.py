@@ -16,7 +16,7 @@ def main() -> None:
     parser.add_argument("--strength", type=float, default=1.0)
     strength, (first, second) = parser.parse_args().strength, TASKS.values()
     lab = Lab("distilbert/distilgpt2", FORTUNES / "cookie")
-    base = lab.curvature()
+    base = lab.curvature(damping=0.3)
 
     def learn(path: Path, penalty: lk.Penalty | None) -> None:
         lab.train(path, lk.AdamW(lab.params, LR, weight_decay=0, penalty=penalty), seed=0)
@@ -32,7 +32,7 @@ def main() -> None:
     print(f"{'':24}{'KL':>9} {'German':>9} {'Spanish':>9}")
     show("after German")
     blocks = lab.blocks(first)[SPLITS["test"].stop :][: TEXTS // 2]
-    task = lk.kronecker(lab.model, blocks.split(8), forward=lk.causal_lm)
+    task = lk.kronecker(lab.model, blocks.split(8), forward=lk.causal_lm, damping=0.3)
     saved, weights = penalty.state_dict(), [param.detach().clone() for param in lab.params]
     for label, online in ("unprotected", None), ("two parts", False), ("online", True):
         with torch.no_grad():

@@ -58,10 +58,19 @@ class Lab:
         )
         return [{key: rows[n : n + 8] for key, rows in batch.items()} for n in range(0, TEXTS, 8)]
 
-    def _curvature(self, rank: int = 32, texts: int = TEXTS) -> dict[str, dict[str, Tensor]]:
+    def _curvature(
+        self, rank: int = 32, texts: int = TEXTS, damping: float = 0
+    ) -> dict[str, dict[str, Tensor]]:
         batches = self.texts
         self.reset(0)
-        return lk.kronecker(self.model, batches, forward=lk.causal_lm, rank=rank, max_samples=texts)
+        return lk.kronecker(
+            self.model,
+            batches,
+            forward=lk.causal_lm,
+            rank=int(rank),
+            max_samples=int(texts),
+            damping=damping,
+        )
 
     @cached_property
     def fisher(self) -> dict[str, Tensor]:
@@ -118,8 +127,8 @@ def add_dense_gradient(
     down.grad.addmm_(up.T, pull, alpha=2 * strength * scale**2)  # type: ignore[union-attr]
 
 
-def dense(lab: Lab, strength: float) -> Extra:
-    fisher = lab.fisher
+def dense(lab: Lab, strength: float, damping: float = 0) -> Extra:
+    fisher = {name: b + damping * b.mean() for name, b in lab.fisher.items()}
 
     def extra(step: int) -> None:
         for name, layer in lab.layers.items():
@@ -144,34 +153,22 @@ def replay(lab: Lab, weight: float, seed: int) -> Extra:
     return extra
 
 
-def damped(curvature: dict[str, dict[str, Tensor]], damping: float) -> dict[str, Any]:
-    """With `damping` times the mean eigenvalue added to each factor."""
-    result = {name: dict(factors) for name, factors in curvature.items()}
-    for factors in result.values():
-        for side in ("input", "output"):
-            rest = factors[f"{side}_diagonal"]
-            mean = rest.mean() + factors[f"{side}s"].square().sum() / len(rest)
-            factors[f"{side}_diagonal"] = rest + damping * mean
-    return result
-
-
 def protect(
     lab: Lab, method: str, setting: float, seed: int, lr: float
 ) -> tuple[lk.AdamW, Extra | None]:
     """A new adapter's optimizer, and what else its steps need. A larger `setting` holds harder."""
     kind, *changes = method.split()
     options = {key: float(value) for key, value in (change.split("=") for change in changes)}
-    extra = (
-        dense(lab, setting)
-        if kind == "dense"
-        else replay(lab, setting, seed)
-        if kind == "replay"
-        else None
-    )
-    importance: Any = 1.0 if kind == "l2" else None
+    extra: Extra | None = None
+    importance: Any = None
     if kind == "kronecker":
-        damping = options.pop("damping", 0.0)
-        importance = damped(lab.curvature(**{key: int(n) for key, n in options.items()}), damping)
+        importance = lab.curvature(**options)
+    elif kind == "l2":
+        importance = 1.0
+    elif kind == "dense":
+        extra = dense(lab, setting, **options)
+    elif kind == "replay":
+        extra = replay(lab, setting, seed)
     lab.reset(seed)
     penalty = lk.Penalty(lab.model, setting)
     if importance is not None:

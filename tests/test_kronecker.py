@@ -207,3 +207,13 @@ def test_layers_that_reentrant_checkpointing_hides_are_refused():
         lk.kronecker(
             model, [x], forward=lambda m, x: checkpoint(m, x, use_reentrant=True), labels="sampled"
         )
+
+
+def test_damping_adds_a_share_of_the_mean_eigenvalue():
+    model = adapted(gpt2())
+    plain, damped = (formed(curvature_of(model, damping=damping)) for damping in (0, 0.5))
+    for name, matrices in plain.items():
+        assert_close(
+            [*damped[name]],
+            [m + 0.5 * m.diagonal().mean() * torch.eye(len(m)).double() for m in matrices],
+        )

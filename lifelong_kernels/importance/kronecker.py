@@ -30,6 +30,7 @@ def kronecker(
     forward: Forward | None = None,
     labels: str = "true",
     rank: int = 32,
+    damping: float = 0.0,
     skip: Iterable[str] = (),
     likelihood: str | None = None,
     split: bool = False,
@@ -41,11 +42,13 @@ def kronecker(
 
     `D` is the change of the layer's weight. `C` is the mean of `x x.T` over its inputs, and `G` the
     sum of `g g.T` over the gradients at its outputs, for each sample. The result has each as its
-    top `rank` eigenvectors and a diagonal. `skip` names modules whose adapters are left out. The
-    other arguments are `ewc`'s.
+    top `rank` eigenvectors and a diagonal, to which `damping` adds that share of the mean
+    eigenvalue. `skip` names modules whose adapters are left out. The other arguments are `ewc`'s.
     """
     if not isinstance(rank, int) or rank < 1:
         raise ValueError(f"rank must be a whole number of at least 1, not {rank!r}")
+    if not 0 <= damping < torch.inf:
+        raise ValueError(f"damping must be finite and >= 0, not {damping}")
     scores = Scores(likelihood, labels, generator)
     layers = _layers(model, [skip] if isinstance(skip, str) else [*skip])
     factors = {layer: _Factors(layer, rank) for layer in layers.values()}
@@ -70,7 +73,8 @@ def kronecker(
                 add(batch, objective)
         sketches.clear()
         found = {
-            name: factors.pop(layer).finish(name, measurement) for name, layer in layers.items()
+            name: factors.pop(layer).finish(name, measurement, damping)
+            for name, layer in layers.items()
         }
         measurement.check_the_absent()
     return found
@@ -110,12 +114,14 @@ class _Factors:
             rows = inputs.reshape(-1, inputs.shape[-1])
             self.inputs.add(rows if real.all() else rows[real])
 
-    def finish(self, name: str, measurement: Measurement) -> dict[str, Tensor]:
+    def finish(self, name: str, measurement: Measurement, damping: float) -> dict[str, Tensor]:
         ranks = measurement.ranks
         inputs = self.inputs.finish(ranks, max(sum(ranks.each(self.inputs.count)), 1))
         outputs = self.outputs.finish(ranks, measurement.samples)
         if inputs is None or outputs is None:
             raise ValueError(f"the curvature of {name!r} is not finite: it met NaN or inf")
+        for spectrum in inputs, outputs:
+            spectrum.rest.add_(damping * spectrum.diagonal().mean())
         return dict(zip(FACTORS, (*inputs, *outputs), strict=True))
 
 
