@@ -161,6 +161,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
     parser.add_argument("--methods", nargs="+", default=["ewc", "mas", "scp"])
     parser.add_argument("--skip", nargs="+", default=[], help="peers")
+    parser.add_argument("--batches", type=int, help="instead of each model's own number")
     args = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)  # the peers' notes on hooks and slow fallbacks
     torch.backends.cudnn.allow_tf32 = False  # or no two contenders would agree
@@ -169,7 +170,7 @@ def main() -> None:
         torch.manual_seed(0)
         workload = WORKLOADS[name]
         model = workload.model().to(args.device).eval()
-        draws = (workload.batch() for _ in range(workload.batches))
+        draws = (workload.batch() for _ in range(args.batches or workload.batches))
         data = [(x.to(args.device), y.to(args.device)) for x, y in draws]
         for method in args.methods:
             if method == "scp" and name not in ("mlp", "cnn"):

@@ -49,7 +49,7 @@ SETTINGS = {
     "deep, LoRA": Setting(24, 128, 1000, 8, 256, lora=True),
     "large vocabulary": Setting(2, 64, 50_000, 2, 2048),
     **{f"FSDP2 on {n}": Setting(12, 384, 1000, 2, 32, ranks=n) for n in (1, 2, 4)},
-    **{f"FSDP2 on {n}, LoRA": Setting(12, 384, 1000, 2, 32, lora=True, ranks=n) for n in (1, 2, 4)},
+    **{f"FSDP2 on {n}, LoRA": Setting(12, 384, 1000, 2, 32, lora=True, ranks=n) for n in (1, 2)},
 }
 
 

@@ -217,6 +217,13 @@ def test_a_sample_that_is_nan_alone_does_not_vouch_for_its_batch():
         lk.ewc(model, [batch(5)], forward=lambda m, b: (m(b[0]), b[1]))
 
 
+def test_a_write_to_a_later_batch_alone_is_refused():
+    model = Net(lambda m, x: m.body(x.div_(255) if x.max() > 99 else x), body=mlp())
+    x, y = batch(5)
+    with pytest.raises(ValueError, match="clone its input"):
+        lk.ewc(model, [(x, y), (x + 200, y)])
+
+
 def test_rounding_is_not_taken_for_interaction():
     def log_prob(model, x):
         """Near zero, and with an error that depends on the batch's size, as kernels' errors do."""

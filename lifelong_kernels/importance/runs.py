@@ -26,6 +26,7 @@ class Runner:
         self.reached: set[Tensor] = set()  # the parameters that any output has depended on
         self._attributes, self._contents = Attributes(reader.model), contents
         self._data: Data | None = None  # of the latest pass
+        self._writes_to_batches = False
         # Watching for writes slows each op, so it ends with the first backward pass.
         self.watch = True
 
@@ -34,13 +35,14 @@ class Runner:
 
     def put_back_batch(self) -> None:
         """Once the latest pass's graph is no longer needed."""
-        if self._data:
-            self._data.restore()
-        self._data = None
+        data, self._data = self._data, None
+        if data:
+            data.restore()
+            self._writes_to_batches |= data.written
 
     def predict(self, part: Any, prepare: Callable[[nn.Module], Any] | None = None) -> Prediction:
         self.put_back_batch()
-        self._data = Data(part)
+        self._data = Data(part, copied=self.watch or self._writes_to_batches)
         self._attributes.restore()
         self._contents.restore()
         torch.clear_autocast_cache()  # a weight that was cast under no_grad would have no graph

@@ -44,16 +44,23 @@ def _holds_the_same(a: Any, b: Any) -> bool:
 class Data(Items):
     """A batch. A forward pass may pop its labels, or scale its input in place."""
 
-    def __init__(self, batch: Any) -> None:
+    def __init__(self, batch: Any, copied: bool) -> None:
         super().__init__(trees.containers(batch))
-        tensors = [tensor.detach() for tensor in trees.leaves(batch)]
-        self._tensors = [(each, private.version(each), each.clone()) for each in tensors]
+        self.written = False
+        self._tensors = [
+            (tensor, private.version(tensor), tensor.detach().clone() if copied else None)
+            for tensor in trees.leaves(batch)
+        ]
 
     def restore(self) -> None:
         super().restore()
         for tensor, version, values in self._tensors:
-            if private.version(tensor) != version:
-                tensor.copy_(values)
+            if private.version(tensor) == version:
+                continue
+            if values is None:
+                raise ValueError("the model wrote to this batch but not the first; clone its input")
+            tensor.detach().copy_(values)
+            self.written = True
 
 
 class Attributes(Items):
