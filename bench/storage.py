@@ -50,8 +50,12 @@ def run_suite(shapes: str, suite: str, args: Any, out: report.Report) -> None:
     )
     for peer, name in product(rivals(suite), own):
         out.add(
-            **{"shapes": shapes, "suite": suite, "storage": name, "ms": times[name].total},
-            **{"peer": peer, "peer_ms": times[peer].total},
+            shapes=shapes,
+            suite=suite,
+            storage=name,
+            ms=times[name].total,
+            peer=peer,
+            peer_ms=times[peer].total,
             **report.columns(ratio(times[peer], times[name])),
         )
 

@@ -202,6 +202,28 @@ def test_a_forward_that_writes_to_its_batch(method, gain, how, monkeypatch):
         assert_same(dict(data), {"x": x, "labels": y})
 
 
+@pytest.mark.parametrize("lowest", [-torch.inf, torch.finfo(torch.float32).min])
+def test_a_masked_class_hides_no_interaction(lowest):
+    def function(m, x):
+        return F.pad(m.body(x - x.mean(0) / 2), (0, 1), value=lowest)
+
+    model, data = Net(function, body=mlp()), batch(5)
+    assert_equal(lk.ewc(model, [data]), oracle(lk.ewc, model, singles(data)))
+
+
+def test_a_sample_that_is_nan_alone_does_not_vouch_for_its_batch():
+    model = Net(lambda m, x: m.body(x / x.std(0)), body=mlp())
+    with pytest.raises(ValueError, match="interact"):
+        lk.ewc(model, [batch(5)], forward=lambda m, b: (m(b[0]), b[1]))
+
+
+def test_a_write_to_a_later_batch_alone_is_refused():
+    model = Net(lambda m, x: m.body(x.div_(255) if x.max() > 99 else x), body=mlp())
+    x, y = batch(5)
+    with pytest.raises(ValueError, match="clone its input"):
+        lk.ewc(model, [(x, y), (x + 200, y)])
+
+
 def test_rounding_is_not_taken_for_interaction():
     def log_prob(model, x):
         """Near zero, and with an error that depends on the batch's size, as kernels' errors do."""
@@ -233,7 +255,7 @@ class Scribbler(nn.Module):
         self.register_buffer("large", torch.zeros(1 << 17))
         self.register_buffer("replaced", torch.zeros(2))
         self.register_buffer("returned", torch.zeros(1 << 17))
-        self.seen, self.count, self.helper = [], 0, SimpleNamespace(packed=False)
+        self.seen, self.count, self.settings = [], 0, SimpleNamespace(packed=False)
 
     def forward(self, ids):
         self.layer.weight.data.mul_(0.5)
@@ -242,7 +264,7 @@ class Scribbler(nn.Module):
         self.large.add_(1)
         self.replaced, self.count, self.new = self.replaced + 1, self.count + 1, None
         self.seen.append(len(ids))
-        self.helper.packed = True
+        self.settings.packed = True
         output = self.layer(self.table(ids).sum(1)) * self.scale * self.calls * self.count
         if output.requires_grad:
             output.register_hook(lambda grad: grad + 0 * self.returned.add_(1)[0])
@@ -260,7 +282,7 @@ def test_whatever_a_pass_writes_is_undone(method, fails):
     else:
         assert_equal(method(model, [data, data]), oracle(method, before, singles(data)))
     assert_same(model.state_dict(), before.state_dict())
-    assert (model.seen, model.count, model.helper.packed) == ([], 0, False) and not hasattr(
+    assert (model.seen, model.count, model.settings.packed) == ([], 0, False) and not hasattr(
         model, "new"
     )
     assert all(

@@ -1,6 +1,6 @@
 """The Kronecker factors of the Fisher information, for the layers that carry a LoRA adapter."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from tempfile import SpooledTemporaryFile
@@ -10,16 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from .. import adapters, shards
+from ..curvature import FACTORS
 from .batches import Batch
+from .cotangents import Objective
 from .forwards import Forward
 from .likelihoods import Scores
+from .marks import Mark, mark_calls, marks_in
+from .measurement import Measurement, measuring
 from .padding import Padding
-from .ranks import Ranks
-from .session import measuring
+from .runs import Run
 from .sketch import Sketch
 from .spool import SPOOL_BYTES, Spool
-
-_KEY = "lifelong_kernels.kronecker"  # in the metadata of the node that makes a layer's output
 
 
 def kronecker(
@@ -29,6 +30,8 @@ def kronecker(
     forward: Forward | None = None,
     labels: str = "true",
     rank: int = 32,
+    damping: float = 0.0,
+    skip: Iterable[str] = (),
     likelihood: str | None = None,
     split: bool = False,
     max_samples: int | None = None,
@@ -39,114 +42,114 @@ def kronecker(
 
     `D` is the change of the layer's weight. `C` is the mean of `x x.T` over its inputs, and `G` the
     sum of `g g.T` over the gradients at its outputs, for each sample. The result has each as its
-    top `rank` eigenvectors and a diagonal. The other arguments are `ewc`'s.
+    top `rank` eigenvectors and a diagonal, to which `damping` adds that share of the mean
+    eigenvalue. `skip` names modules whose adapters are left out. The other arguments are `ewc`'s.
     """
     if not isinstance(rank, int) or rank < 1:
         raise ValueError(f"rank must be a whole number of at least 1, not {rank!r}")
+    if not 0 <= damping < torch.inf:
+        raise ValueError(f"damping must be finite and >= 0, not {damping}")
     scores = Scores(likelihood, labels, generator)
+    layers = _layers(model, [skip] if isinstance(skip, str) else [*skip])
+    factors = {layer: _Factors(layer, rank) for layer in layers.values()}
+    sketches = [sketch for own in factors.values() for sketch in (own.inputs, own.outputs)]
     with ExitStack() as undo:
-        layers = _layers(model, rank, undo)
-        session = undo.enter_context(measuring(model, forward, split, group))
-        file = undo.enter_context(SpooledTemporaryFile(SPOOL_BYTES))
+        mark_calls(model, factors, undo)
+        measurement = undo.enter_context(measuring(model, forward, split, group))
         if shards.fsdp_modules(model):
-            session.weights.sums()  # which the backward pass of a sharded model looks at
-        sketches = [sketch for layer in layers.values() for sketch in (layer.inputs, layer.outputs)]
-        stream: Iterable[Batch] = filter(None, session.rounds(batches, max_samples, "Kronecker"))
-        if not all(sketch.exact for sketch in sketches):
-            spool = Spool(None if isinstance(batches, list | tuple) else file)
-            objectives = [_add(batch, scores(batch), model) for batch in spool.keeping(stream)]
-            for sketch in sketches:
-                sketch.start_again(session.ranks)
-            for batch, objective in zip(spool.again(), objectives, strict=True):
-                _add(batch, objective, model)
-        else:
+            measurement.weights.sums()  # which the backward pass of a sharded model looks at
+        add = partial(_add, factors, model)
+        stream = filter(None, measurement.rounds(batches, max_samples, "Kronecker"))
+        if all(sketch.exact for sketch in sketches):
             for batch in stream:
-                _add(batch, scores(batch), model)
-        found = {n: layer.finish(n, session.ranks, session.samples) for n, layer in layers.items()}
-    if not any(own["outputs"].any() or own["output_diagonal"].any() for own in found.values()):
-        raise ValueError("the output does not depend on any layer that carries an adapter")
+                add(batch, scores(batch))
+        else:
+            file = undo.enter_context(SpooledTemporaryFile(SPOOL_BYTES))
+            spool = Spool(None if isinstance(batches, list | tuple) else file)
+            objectives = [add(batch, scores(batch)) for batch in spool.keeping(stream)]
+            for sketch in sketches:
+                sketch.start_again(measurement.ranks)
+            for batch, objective in zip(spool.again(), objectives, strict=True):
+                add(batch, objective)
+        sketches.clear()
+        found = {
+            name: factors.pop(layer).finish(name, measurement, damping)
+            for name, layer in layers.items()
+        }
+        measurement.check_the_absent()
     return found
 
 
-class _Keep(torch.autograd.Function):
-    """Saves a tensor as autograd does, so activation checkpointing recomputes it."""
-
-    @staticmethod
-    def forward(ctx: Any, zero: Tensor, tensor: Tensor) -> Tensor:
-        ctx.save_for_backward(tensor)
-        return zero.clone()
-
-
-class _Layer:
-    def __init__(self, layer: Any, rank: int, like: Tensor) -> None:
-        dtype, mesh = (
-            torch.promote_types(like.dtype, torch.float32),
-            getattr(like, "device_mesh", None),
-        )
-        device = like.device if mesh is None else torch.device(mesh.device_type)
-        self.inputs = Sketch(layer.in_features, rank, dtype, device)
-        self.outputs = Sketch(layer.out_features, rank, dtype, device)
-
-    def mark(self, module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
-        """A forward hook. It gives the output a node of its own, even behind frozen weights."""
-        if not torch.is_grad_enabled():
-            return output
-        zero, inputs = output.new_zeros((), requires_grad=True), args[0] if args else kwargs["x"]
-        marked: Any = output + zero
-        marked.grad_fn.metadata[_KEY] = self, _Keep.apply(zero, inputs.detach())
-        return marked
-
-    @torch.no_grad()
-    def add(self, kept: Any, padding: Padding | None, weight: float, grads: Any) -> None:
-        if (grad := grads[0]) is None:
-            return
-        self.outputs.add(grad.reshape(-1, grad.shape[-1]), weight)
-        if padding is not None:
-            (inputs,) = kept.grad_fn.saved_tensors
-            rows, real = inputs.reshape(-1, inputs.shape[-1]), padding.real_rows(grad.any(-1))
-            self.inputs.add(rows if real.all() else rows[real])
-
-    def finish(self, name: str, ranks: Ranks, samples: int) -> dict[str, Tensor]:
-        positions = max(sum(ranks.each(self.inputs.count)), 1)
-        inputs, outputs = self.inputs.finish(ranks, positions), self.outputs.finish(ranks, samples)
-        if inputs is None or outputs is None:
-            raise ValueError(f"the curvature of {name!r} is not finite: it met NaN or inf")
-        del self.inputs, self.outputs
-        keys = "inputs", "input_diagonal", "outputs", "output_diagonal"
-        return dict(zip(keys, (*inputs, *outputs), strict=True))
-
-
-def _layers(model: nn.Module, rank: int, undo: ExitStack) -> dict[str, _Layer]:
+def _layers(model: nn.Module, skip: list[str]) -> dict[str, nn.Module]:
     shards.reshard(model)
     found = {}
     for raw, module in shards.unwrap(model).named_modules():
-        if adapters.is_tuned(module):
-            name = adapters.base_name(shards.without_wrappers(raw))
-            adapters.check_layer(module, name)
-            adapters.active(module, name)  # so that what the penalty would refuse is refused now
-            layer = found[name] = _Layer(module, rank, next(module.lora_A.parameters()))
-            undo.enter_context(module.register_forward_hook(layer.mark, with_kwargs=True))
+        name = adapters.base_name(shards.without_wrappers(raw))
+        if adapters.is_tuned(module) and not any(f".{own}." in f".{name}." for own in skip):
+            try:
+                adapters.check_layer(module, name)
+                adapters.active(module, name)  # what the penalty would refuse is refused now
+            except ValueError as error:
+                raise ValueError(f"{error}. To leave the layer out, name it in skip=") from None
+            if len(module.lora_A):
+                found[name] = module
     if not found:
         raise ValueError("the model has no LoRA layer; call get_peft_model first, or use lk.ewc")
     return found
 
 
-def _add(batch: Batch, objective: Any, model: nn.Module) -> Any:
+class _Factors:
+    def __init__(self, layer: Any, rank: int) -> None:
+        like = adapters.like(layer)
+        self.inputs = Sketch(layer.in_features, rank, like.dtype, like.device)
+        self.outputs = Sketch(layer.out_features, rank, like.dtype, like.device)
+
+    @torch.no_grad()
+    def add(self, mark: Mark, padding: Padding | None, weight: float, grads: Any) -> None:
+        if (grad := grads[0]) is None:
+            return
+        self.outputs.add(grad.reshape(-1, grad.shape[-1]), weight)
+        if padding is not None:
+            inputs, real = mark.inputs(), padding.real_rows(grad.any(-1), mark.masks)
+            rows = inputs.reshape(-1, inputs.shape[-1])
+            self.inputs.add(rows if real.all() else rows[real])
+
+    def finish(self, name: str, measurement: Measurement, damping: float) -> dict[str, Tensor]:
+        ranks = measurement.ranks
+        inputs = self.inputs.finish(ranks, max(sum(ranks.each(self.inputs.count)), 1))
+        outputs = self.outputs.finish(ranks, measurement.samples)
+        if inputs is None or outputs is None:
+            raise ValueError(f"the curvature of {name!r} is not finite: it met NaN or inf")
+        for spectrum in inputs, outputs:
+            spectrum.rest.add_(damping * spectrum.diagonal().mean())
+        return dict(zip(FACTORS, (*inputs, *outputs), strict=True))
+
+
+def _add(
+    factors: dict[nn.Module, _Factors], model: nn.Module, batch: Batch, objective: Objective
+) -> Objective:
     """Returns the objective, whose draws the second pass shares."""
-    for make in [batch.whole] if batch.together else batch.apart():
-        first = make()
+    for first, again in _runs(batch):
         padding: Padding | None = Padding(batch, first, model)
         cotangents = objective(first)
-        for run in cotangents.aimed(first, make):
-            nodes = run.graph.sources if run.graph else {}
-            if any("CheckpointFunction" in type(node).__name__ for node in nodes):
-                raise ValueError("reentrant checkpointing hides layers; pass use_reentrant=False")
-            marks = {node: node.metadata[_KEY] for node in nodes if _KEY in node.metadata}
+        for run in cotangents.aimed(first, again):
             listeners = {
-                node: partial(layer.add, kept, padding, cotangents.weight)
-                for node, (layer, kept) in marks.items()
+                node: partial(factors[mark.layer].add, mark, padding, cotangents.weight)
+                for node, mark in marks_in(run).items()
             }
             if listeners:
                 run.listen(dict(listeners), lambda _: None)
             padding = None  # the inputs count once
     return objective
+
+
+def _runs(batch: Batch) -> Iterator[tuple[Run, Callable[[], Run]]]:
+    """One for the whole batch if each row of each layer is one sample's, and else one for each."""
+    if batch.together:
+        run = batch.whole()
+        owners = (run.trace.rows(node, mark.rows) for node, mark in marks_in(run).items())
+        if batch.size == 1 or all(own is not None for own in owners):
+            yield run, batch.whole
+            return
+    for make in batch.apart():
+        yield make(), make

@@ -28,24 +28,24 @@ class Padding:
         config = getattr(shards.unwrap(model), "config", None)
         if getattr(config, "is_encoder_decoder", False) and given[1] is None:
             masks += [] if run.prediction.counted is None else [run.prediction.counted]
-        masks = [mask.to(output.device) != 0 for mask in masks if mask.dim() == 2]
-        self._masks = [mask & self._members[:, None] for mask in masks]
-        # lk.causal_lm, called in a forward of the user's, moves the padding to the right.
-        self._masks += [mask.byte().sort(descending=True).values.bool() for mask in self._masks]
+        self._masks = masks
 
-    def real_rows(self, reached: Tensor) -> Tensor:
+    def real_rows(self, reached: Tensor, received: list[Tensor]) -> Tensor:
         """`reached` has the rows' shape, and says which have a gradient. That alone decides for
-        rows that fit no mask, such as an expert's."""
+        rows that fit no mask, such as an expert's. The model was given the `received`."""
+        members = self._members[:, None]
+        given = [m for m in (*self._masks, *received) if m.dim() == 2 and len(m) == len(members)]
+        known = [(mask.to(members.device) != 0) & members for mask in given]
         flat = reached.flatten()
-        for masks in (self._masks, self._unpadded(reached)):
+        for masks in (known, self._unpadded(reached, bool(known))):
             orders = (m for mask in masks if mask.numel() == len(flat) for m in (mask, mask.T))
             rows = (mask.flatten().to(flat.device) for mask in orders)
             if fitting := [own for own in rows if not (flat & ~own).any()]:
                 return min(fitting, key=lambda own: int(own.sum()))
         return flat
 
-    def _unpadded(self, reached: Tensor) -> Iterator[Tensor]:
+    def _unpadded(self, reached: Tensor, padded: bool) -> Iterator[Tensor]:
         """As many rows for each sample, all real. A flat list of padded tokens is not that."""
         each = reached.numel() // len(self._members)
-        if each == 1 or reached.dim() > 1 or not self._masks:
+        if each == 1 or reached.dim() > 1 or not padded:
             yield self._members[:, None].expand(-1, each)

@@ -1,16 +1,17 @@
 """Kronecker terms: `trace(D.T @ G @ D @ C)`, where D is the change of a LoRA layer's weight."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .. import adapters, shards
-from ..curvature import Spectrum
+from ..adapters import like
+from ..curvature import FACTORS, Spectrum
 from .names import Place
 
-KEYS = ("inputs", "input_diagonal", "outputs", "output_diagonal", "anchor_up", "anchor_down")
+KEYS = (*FACTORS, "anchor_up", "anchor_down")
 
 
 class Part(NamedTuple):
@@ -37,21 +38,12 @@ class LayerTerm:
     place: Place  # where the layer was last seen
     constant = 0.0
 
-    def __init__(self, parts: Sequence[Part], known: Sequence[str]) -> None:
+    def __init__(self, parts: Sequence[Part], rewriting: Iterable[str]) -> None:
         self.parts = [*parts]
-        self.known = [*known]  # the adapters that the base weight is known to allow for
+        self.rewriting = {*rewriting}  # the adapters that had rewritten the base weight by then
 
 
 Layers = dict[nn.Module, LayerTerm]
-
-
-def like(layer: Any) -> Tensor:
-    """An empty tensor of the dtype and on the device that a layer's term is worked out in."""
-    param = next(layer.lora_A.parameters(), None)
-    if param is None:  # its adapters were deleted
-        return torch.empty(0, device=next(layer.parameters()).device)
-    device = param.device_mesh.device_type if shards.is_sharded(param) else param.device
-    return torch.empty(0, dtype=torch.promote_types(param.dtype, torch.float32), device=device)
 
 
 def read(
@@ -98,10 +90,11 @@ def anchor(layer: Any, name: str) -> tuple[Tensor, Tensor]:
 
 
 def consolidated(
-    old: Layers, new: Mapping[Any, tuple[str, Any]], decay: float, online: bool
+    model: nn.Module, old: Layers, new: Mapping[Any, tuple[str, Any]], decay: float, online: bool
 ) -> Layers:
     """The terms after a task that has these factors, by layer. `old` is left as it is."""
-    layers = dict(old)
+    layers, rewriting = dict(old), adapters.rewriting(model)
+    layer: Any
     for layer in {**old, **new} if decay != 1 or online else new:
         name = new[layer][0] if layer in new else old[layer].place.name
         adapters.check_layer(layer, name)
@@ -109,15 +102,17 @@ def consolidated(
         parts = [Part.of([tensor.to(like(layer)) for tensor in part.tensors]) for part in earlier]
         if decay != 1:
             parts = [p._replace(outputs=Spectrum.sum([p.outputs], [decay])) for p in parts]
-        now = anchor(layer, name)
+        up, down = anchor(layer, name)
         if layer in new:
             label = f"importance[{name!r}]"
-            parts.append(Part.of([*read(new[layer][1], layer, label, KEYS[:4]), *now]))
-        known = old[layer].known if layer in old and not online else [*layer.lora_A]
+            parts.append(Part.of([*read(new[layer][1], layer, label, FACTORS), up, down]))
+        own = (
+            old[layer].rewriting if earlier and not online else rewriting.intersection(layer.lora_A)
+        )
         if online:
             inputs, outputs = _merged(parts)
-            parts = [Part(inputs, outputs, *now)]
-        layers[layer] = LayerTerm(parts, known)
+            parts = [Part(inputs, outputs, up, down)]
+        layers[layer] = LayerTerm(parts, own)
     return layers
 
 
