@@ -14,7 +14,7 @@ except ImportError as error:
 from .. import _C
 from . import kernels
 from .rules import RULES
-from .storage import BFLOAT16, FLOAT64, format_of
+from .storage import BFLOAT16, FLOAT64, format_of, is_coded
 
 # Elements per program. They are fixed, because autotuning would repeat an in-place update.
 CHUNK, SUM_CHUNK = 2048, 16384
@@ -43,7 +43,8 @@ def constants(name: str, layout: int, sums: bool) -> tuple[dict[str, Any], dict[
         "BLOCK": WARPS * 32 * 16 // narrowest,  # for each thread, 16 bytes of a stream, or 8 codes
         "TAIL": WARPS * 32 * 2,
         "num_warps": WARPS,
-        "maxnreg": 128 if name == "Fold" else None,  # or ptxas may spill it to fit one more block
+        # Or ptxas may spill to fit one more block.
+        "maxnreg": 168 if is_coded(layout) else 128 if name == "Fold" else None,
     }
 
 
