@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from alone import assert_equal, each_method, oracle, singles
-from architectures import Net, llama
+from architectures import VOCABULARY, Net, llama, llama_model
 from oracle import assert_same
 from torch import nn
 from torch.utils.data import DataLoader
@@ -450,3 +450,52 @@ def test_only_a_tensor_that_nothing_shares_owns_its_memory():
     assert private.owns_its_memory(F.relu(x.detach())) and not private.owns_its_memory(
         result.detach()
     )
+
+
+def test_a_hole_in_the_mask_does_not_start_a_text():
+    model, ids = llama_model().double(), torch.randint(1, VOCABULARY, (1, 6))
+    mask = torch.tensor([[1, 1, 0, 1, 1, 1]])
+    holed = lk.ewc(model, [{"input_ids": ids, "attention_mask": mask}], forward=lk.causal_lm)
+    assert_equal(holed, lk.ewc(model, [ids[mask == 1][None]], forward=lk.causal_lm))
+
+
+class ReadsItsPadding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.head = nn.Embedding(5, 3), nn.Linear(3, 5)
+
+    def forward(self, ids, attention_mask):
+        return self.head(self.words(ids) / ids.shape[1])
+
+
+def test_the_most_padded_row_shows_whether_padding_matters():
+    model, ids = ReadsItsPadding().double(), torch.randint(5, (4, 8))
+    mask = (torch.arange(8) < torch.tensor([[8], [4], [5], [8]])).long()
+    whole = [{"input_ids": ids, "attention_mask": mask}]
+    rows = zip(ids, mask, strict=True)
+    alone = [{"input_ids": i[None, m == 1], "attention_mask": m[None, m == 1]} for i, m in rows]
+    assert_equal(*(lk.ewc(model, own, forward=lk.causal_lm) for own in (whole, alone)))
+
+
+@pytest.mark.parametrize("options", [{"padding": "valid"}, {"stride": (2,)}], ids=str)
+def test_one_number_for_all_of_a_convolutions_dimensions(options):
+    model, x = nn.Sequential(nn.Conv2d(2, 16, 3, **options), nn.Flatten()), torch.randn(3, 2, 7, 7)
+    torch.testing.assert_close(lk.mas(model, [x]), lk.mas(model, x.split(1)), rtol=1e-4, atol=1e-4)
+
+
+def test_batch_norm_in_front_of_a_layer_of_zeros():
+    norm = nn.BatchNorm1d(4, affine=False, track_running_stats=False)
+    model = Net(
+        lambda m, x: m.a(x.mean(-1)) + m.b(m.norm(x).flatten(1)),
+        a=nn.Linear(4, 3),
+        b=nn.Linear(20, 3),
+        norm=norm,
+    ).double()
+    nn.init.zeros_(model.b.weight)
+    x, y = batch(4, 5)
+    assert_equal(lk.ewc(model, [(x, y)]), lk.ewc(model, zip(x.split(1), y.split(1), strict=True)))
+
+
+def test_mas_ignores_numeric_targets_whatever_their_shape():
+    model, x = nn.Linear(4, 3).double(), torch.randn(5, 3, 4).double()
+    assert_equal(lk.mas(model, [(x, torch.randn(5, 3))]), lk.mas(model, [x]))

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 import torch
+from torch import nn
 
 from . import witness
 from .predictions import Prediction, masked
@@ -17,17 +18,25 @@ class History:
     """What the batches so far have shown. It can only take a batch off the fast path, or spare
     an attempt that gave no evidence."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self._batches = 0
-        self.samples_met = False
+        # No witness would see that behind a layer of zeros, such as a new adapter.
+        self.samples_met = any(map(_normalizes_over_the_batch, model.modules()))
         self.uncuttable = False
 
-    def witnesses(self, size: int) -> list[int]:
-        """At first two, as one could be just the sample that the others are scaled by."""
+    def witnesses(self, size: int, padded: int | None = None) -> list[int]:
+        """At first two, as one could be just the sample that the others are scaled by. The most
+        `padded` one shows whether padding changes the result."""
         if size < 2:
             return []
         self._batches += 1
-        return [0, size - 1] if self._batches == 1 else [-self._batches % size]
+        chosen = [0, size - 1] if self._batches == 1 else [-self._batches % size]
+        return chosen if padded is None or padded in chosen else [*chosen[:-1], padded]
+
+
+def _normalizes_over_the_batch(module: nn.Module) -> bool:
+    batch_norms = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+    return isinstance(module, batch_norms) and module.running_mean is None
 
 
 class Batch:
@@ -40,7 +49,7 @@ class Batch:
         self.part, self._runner, self._history = part, runner, history
         self._randomness = Randomness(devices)
         size = runner.reader.size(part)
-        witnesses = history.witnesses(size or 0)
+        witnesses = history.witnesses(size or 0, runner.reader.most_padded(part))
         alone = [witness.alone(runner, runner.reader.sample(part, n)) for n in witnesses]
         if alone:
             self._randomness.restore()

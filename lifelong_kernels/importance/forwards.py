@@ -43,6 +43,10 @@ class Reader:
             raise ValueError("split=True needs a row for each sample in every tensor of the batch")
         return size
 
+    def most_padded(self, part: Any) -> int | None:
+        """Of the samples that lose padding when they are taken alone."""
+        return None
+
     def sample(self, part: Any, index: int) -> Any:
         return trees.mapped(lambda tensor: tensor[index : index + 1], part)
 
@@ -122,6 +126,12 @@ class _Tokens(Reader):
 
     def size(self, part: Inputs) -> int | None:
         return _common_length(trees.leaves(part)) if self._split or _has_only_rows(part) else None
+
+    def most_padded(self, part: Inputs) -> int | None:
+        if (mask := part.get("attention_mask")) is None or mask.all():
+            return None
+        lengths = mask.sum(1)
+        return int(lengths.masked_fill(lengths < 2, mask.shape[1]).argmin())  # one that can count
 
     def sample(self, part: Inputs, index: int) -> Inputs:
         return texts.unpadded(super().sample(part, index))

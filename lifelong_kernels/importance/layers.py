@@ -111,6 +111,10 @@ def _embedding(node: Node, grad: Tensor, by_sample: BySample) -> Factor:
 def _convolution(node: Node, grad: Tensor, by_sample: BySample) -> Factor:
     fields = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
     settings = [getattr(node, f"_saved_{field}") for field in fields]
+    # One number stands for every dimension, as it does after padding="valid".
+    settings = [
+        s * (grad.dim() - 2) if isinstance(s, tuple) and len(s) == 1 else s for s in settings
+    ]
     return Convolved(by_sample(grad), by_sample(saved(node, "input")), *settings)
 
 

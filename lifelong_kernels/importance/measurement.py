@@ -57,7 +57,7 @@ class Measurement:
             raise ValueError("batches has no sample that counts; is it empty, or used up?")
 
     def _own(self, batches: Iterable[Any]) -> Iterator[Batch]:
-        history = History()
+        history = History(self._runner.reader.model)
         for data in batches:
             for part in self._runner.reader.parts(data):
                 batch = Batch(self._runner, part, history, self._devices)

@@ -36,6 +36,8 @@ class Prediction(NamedTuple):
             return cls(output, None, None, known)
         last, first = _classes_along(-1, output, targets), _classes_along(1, output, targets)
         if last is not None and first is not None and not known:
+            if targets.is_floating_point():  # they mask nothing, so only a likelihood need know
+                return cls(output, targets, None, False)
             raise ValueError(
                 f"in an output of shape {tuple(output.shape)}, the classes could lie along "
                 f"dimension 1 or along the last; {AS_POSITIONS}"

@@ -26,7 +26,9 @@ def _starts(inputs: Inputs) -> Tensor:
     real = torch.ones_like(starts)
     if (mask := per_token.get("attention_mask")) is not None and mask.dim() == 2:
         real = mask != 0
-        starts[:, 1:] |= mask[:, 1:] != mask[:, :-1]  # some packers number the texts here
+        # Some packers number the texts here. A hole in the mask starts none.
+        latest = (torch.arange(ids.shape[1], device=ids.device) * real).cummax(1).values
+        starts[:, 1:] |= mask[:, 1:] != mask.gather(1, latest[:, :-1])
     if (numbers := per_token.get("seq_idx")) is not None:
         starts[:, 1:] |= numbers[:, 1:] != numbers[:, :-1]
     if (positions := per_token.get("position_ids")) is not None and positions.dim() == 2:
