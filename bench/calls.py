@@ -25,7 +25,7 @@ from .problem import STRENGTH, Problem
 from .shapes import shapes_of
 
 Case = tuple[str, Action, list[Action]]  # a name, ours, and the peers
-SHAPES = ["1x1000", "1x100003", "1x1e7", "500x1000", "100x300007", "10000x101"]
+SHAPES = ["1x1000", "1x1e7", "500x1000", "30x300007", "3000x101"]
 OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "SGD": ("SGD", {}),
     "SGD, momentum": ("SGD", {"momentum": 0.9}),
@@ -177,7 +177,7 @@ def state_cases(problem: Problem) -> Iterator[Case]:
 
 
 def main() -> None:
-    parser = report.parser(__doc__, "calls", rounds=11)
+    parser = report.parser(__doc__, "calls", rounds=7)
     parser.add_argument("--shapes", nargs="+", default=SHAPES, help=shapes_of.__doc__)
     parser.add_argument("--calls", nargs="+", default=["*"], help="such as 'SGD*'")
     args = parser.parse_args()

@@ -28,9 +28,7 @@ class StepInBackward:
     def __init__(self, optimizer: Any) -> None:
         self._optimizer, self._lock = optimizer, Lock()  # autograd has a thread for each device
         self._hooks: dict[Tensor, Any] = {}
-        self._tables: dict[
-            Tensor | None, Table
-        ] = {}  # one for each parameter, and one for `finish`
+        self._tables: dict[Tensor | None, Table] = {}  # for each parameter, and for `finish`
         self._places: dict[Tensor, tuple[int, int]] = {}  # each one's group and row id
         self._stepped: set[Tensor] = set()
         self._terms: Mapping[Tensor, Entry] | None = None  # from the first gradient to `finish`
