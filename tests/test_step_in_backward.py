@@ -131,3 +131,30 @@ def test_kronecker_terms_are_taken_before_any_factor_moves(kind):
             lora.learn(model, optimizer, range(3))
         results.append(weights(model))
     assert_same(*results)
+
+
+@pytest.mark.parametrize("how", ["leave", "load"])
+def test_a_pass_that_raised_does_not_shorten_the_next_step(how):
+    model, optimizer = build()
+    saved = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+    handle = optimizer.step_in_backward()
+    with pytest.raises(ZeroDivisionError), handle if how == "leave" else nullcontext():
+        model(1).backward()
+        raise ZeroDivisionError
+    handle.remove()
+    model.load_state_dict(saved[0])
+    optimizer.load_state_dict(saved[1]) if how == "load" else optimizer.state.clear()
+    twin, other = build()
+    train(model, optimizer, [1]), train(twin, other, [1])
+    assert_same(weights(model), weights(twin))
+
+
+def test_a_second_optimizer_and_aliased_weights_are_refused():
+    model, optimizer = build()
+    with optimizer.step_in_backward():
+        for call in ("step", "step_in_backward"):
+            with pytest.raises(RuntimeError, match="another optimizer"):
+                getattr(lk.SGD(model.parameters()), call)()
+    model.idle.weight.data = model.twice[0].weight.data
+    with pytest.raises(RuntimeError, match="share memory"):
+        optimizer.step_in_backward()

@@ -247,3 +247,13 @@ def test_a_step_that_raised_does_not_switch_a_nested_optimizers_penalty_off():
         train(model, optimizer, 2)
         results.append(copy.deepcopy(weights(model)))
     assert_same(results[1:], results[:-1])
+
+
+@pytest.mark.parametrize("compact", [False, True, "8bit"])
+def test_a_weight_with_gaps_takes_its_importance(compact):
+    model = nn.ParameterList([torch.ones(4, 64).chunk(2, 1)[0], torch.ones(3)])
+    penalty = lk.Penalty(model, 1.0, compact=compact)
+    penalty.consolidate({"0": torch.full((4, 32), 2.0), "1": torch.ones(3).double()})
+    for param in model:
+        param.data += 1
+    assert penalty.value() == 2 * 128 + 3

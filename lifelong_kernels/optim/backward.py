@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from copy import copy
 from threading import Lock
 from typing import Any, Self
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -20,6 +21,17 @@ def refusal(obstacle: str) -> RuntimeError:
 
 
 SCALER = "a loss scaler (GradScaler), which must see every gradient before the first weight moves"
+_ACTIVE: WeakSet["StepInBackward"] = WeakSet()
+
+
+def check_rivals(optimizer: Any) -> None:
+    """An optimizer that steps in backward goes on doing so after its last name is gone."""
+    for handle in _ACTIVE or ():
+        own = (param for group in optimizer.param_groups for param in group["params"])
+        if handle._optimizer is not optimizer and any(param in handle._hooks for param in own):
+            raise RuntimeError(
+                "another optimizer steps these parameters in backward; remove() its handle first"
+            )
 
 
 class StepInBackward:
@@ -32,15 +44,26 @@ class StepInBackward:
         self._places: dict[Tensor, tuple[int, int]] = {}  # each one's group and row id
         self._stepped: set[Tensor] = set()
         self._terms: Mapping[Tensor, Entry] | None = None  # from the first gradient to `finish`
+        self._revision: int | None = None  # the penalty's, when the terms were taken
         self._searched = False
+        check_rivals(optimizer)
         self._survey()
+        starts = [
+            part.data_ptr()
+            for p in self._places
+            if is_trained(p) and (part := shards.local(p)).numel()
+        ]
+        if len({*starts}) < len(starts):
+            raise refusal("parameters that share memory; tie them as one Parameter")
         self._search()
         self._follow()
         self.active = True
+        _ACTIVE.add(self)
 
     def remove(self) -> None:
         """Parameters that have stepped already are still left out of the next `step()`."""
         self.active = False
+        _ACTIVE.discard(self)
         while self._hooks:
             self._hooks.popitem()[1].remove()
         self._tables.clear()
@@ -48,8 +71,14 @@ class StepInBackward:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
         self.remove()
+        if error:
+            self.forget()
+
+    def forget(self) -> None:
+        """Gives up a step that has begun. What has moved stays moved."""
+        self._stepped, self._terms = set(), None
 
     @property
     def pending(self) -> bool:
@@ -60,11 +89,11 @@ class StepInBackward:
         if hasattr(self._optimizer, "found_inf"):
             raise refusal(SCALER)
         self._survey()
-        if self._terms is None:
+        if self._lacks_terms():
             self._terms = self._optimizer._terms(self._optimizer.stiff)
         rest = [param for param in self._places if param not in self._stepped]
         self._step(rest, None, not self._stepped and private.is_priming_step(self._optimizer))
-        self._stepped, self._terms = set(), None
+        self.forget()
         if self.active:
             self._follow()
 
@@ -74,14 +103,18 @@ class StepInBackward:
                 param.grad = None
                 raise refusal(
                     "a second gradient for a parameter before step(), as from gradient "
-                    "accumulation or reentrant checkpointing"
+                    "accumulation, reentrant checkpointing or a backward pass that raised"
                 )
-            if self._terms is None:
+            if self._lacks_terms():
                 self._begin()
             if param in self._places:
                 self._step([param], param)
                 self._stepped.add(param)
                 param.grad = None
+
+    def _lacks_terms(self) -> bool:
+        penalty = self._optimizer.penalty
+        return self._terms is None or self._revision != (penalty and penalty.revision)
 
     def _begin(self) -> None:
         """Kronecker terms depend on several weights, so they are taken before any has moved."""
@@ -98,6 +131,7 @@ class StepInBackward:
                 raise refusal("Kronecker terms under FSDP2")
         else:
             self._terms = optimizer._terms(optimizer.stiff)
+        self._revision = optimizer.penalty and optimizer.penalty.revision
 
     def _step(self, params: list[Tensor], owner: Tensor | None, priming: bool = False) -> None:
         optimizer, groups = self._optimizer, dict[int, Any]()

@@ -12,7 +12,7 @@ from ..penalty.saving import FORMAT
 from ..penalty.terms import STREAMS, check_number
 from ..table import Entry, Table
 from . import checkpoint
-from .backward import StepInBackward
+from .backward import StepInBackward, check_rivals
 from .link import FORMAT_KEY, Packed, Protected
 from .penalty import Penalty
 from .state import CORRECTION, STEP, STREAM_OF, Needs, slots_for
@@ -104,6 +104,7 @@ class FusedOptimizer(Protected):
         if self._in_backward and self._in_backward.pending:
             self._in_backward.finish()
         else:
+            check_rivals(self)
             priming = private.is_priming_step(self)
             self._apply(self.table, self.param_groups, self._terms(self.stiff), priming)
         return loss
@@ -115,7 +116,9 @@ class FusedOptimizer(Protected):
         manager. Whatever reads `.grad` after the backward pass, as clipping does, finds nothing.
         """
         if self._in_backward and self._in_backward.pending:
-            raise RuntimeError("this optimizer steps in backward already; remove() that first")
+            raise RuntimeError(
+                "this optimizer steps in backward already; remove() that, and step()"
+            )
         self._in_backward = StepInBackward(self)
         return self._in_backward
 
@@ -170,6 +173,8 @@ class FusedOptimizer(Protected):
             self.register_load_state_dict_post_hook(load.commit, prepend=True),
         ):
             super().load_state_dict(state_dict)
+        if self._in_backward:
+            self._in_backward.forget()
 
     def __getstate__(self) -> dict[str, Any]:
         options = ("penalty", "max_grad_norm", "compact", "backend", "table")

@@ -68,7 +68,15 @@ class Fold:
         prepare: Callable[..., None],
     ) -> None:
         odd = {p: b for p, b in additions.items() if b is not None and _needs_converting(b, p)}
-        direct = {p: b for p, b in additions.items() if p not in odd} if odd else additions
+        direct = {p: b for p, b in additions.items() if p not in odd} if odd else dict(additions)
+        # Beside a weight with gaps, the table would copy the scratch tensor before it is filled.
+        for param in [
+            p for p in odd if (own := shards.local(p)).stride() != buffers.dense_strides(own)
+        ]:
+            addition = odd.pop(param).to(
+                shards.local(param).device, buffers.state_dtype(param, compact=False)
+            )
+            direct[param] = addition * (1 + 1j) if param.is_complex() else addition
         groups = [{"params": [*direct]}, {"params": others}]
         work = rows.gather(
             groups, (terms,), prepare, None, [*direct.values(), *[None] * len(others)]
