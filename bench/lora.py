@@ -1,15 +1,14 @@
 """What each protection forgets under LoRA, at equal loss on the new task.
 
-That loss keeps a fixed share of what an unprotected run gains. Each method's setting is swept on
-validation data until two runs bracket it. For the best variant of each, those two are repeated with
-more seeds, and their KL on test data is interpolated.
+Each method's setting is swept on validation data, until two runs bracket a loss that keeps a fixed
+share of what an unprotected run gains. For the best variant of each, those two are repeated with
+more seeds. Their KL on test data is interpolated at a loss that every method's pair brackets.
 
 It reads Debian's fortunes, fortunes-de and fortunes-es.
 """
 
 import argparse
 import csv
-from math import exp, log
 from pathlib import Path
 from statistics import mean, stdev
 from typing import NamedTuple
@@ -76,14 +75,13 @@ class Experiment:
                 print(*key, *(f"{score:.4f}" for score in scores), sep=",", file=file)
         return read(self._path)[key]
 
-    def goal(self, field: str, seed: int) -> float:
-        runs = self.score("before", 0, 0), self.score("slower", 1, seed)
-        before, free = (getattr(run, field) for run in runs)
-        return before + SHARE * (free - before)
+    def goal(self) -> float:
+        before, free = self.score("before", 0, 0), self.score("slower", 1, 0)
+        return before.validation_loss + SHARE * (free.validation_loss - before.validation_loss)
 
     def bracket(self, method: str) -> tuple[float, float]:
         start, factor = SWEEPS[method.split()[0]]
-        goal, step = self.goal("validation_loss", 0), 0
+        goal, step = self.goal(), 0
 
         def holds_too_hard(step: int) -> bool:
             return self.score(method, start * factor**step, 0).validation_loss > goal
@@ -93,11 +91,23 @@ class Experiment:
             step += way
         return start * factor**step, start * factor ** (step + way)
 
-    def kl_at_goal(self, method: str, split: str, seed: int) -> float:
-        a, b = (self.score(method, setting, seed)._asdict() for setting in self.bracket(method))
-        loss, kl = f"{split}_loss", f"{split}_kl"
-        along = (self.goal(loss, seed) - a[loss]) / (b[loss] - a[loss])
-        return exp(log(a[kl]) + along * log(b[kl] / a[kl]))
+    def pair(self, method: str, seeds: int) -> list[list[Score]]:
+        """The runs at each of its two deciding settings."""
+        return [[self.score(method, own, n) for n in range(seeds)] for own in self.bracket(method)]
+
+
+def losses(pair: list[list[Score]], split: str) -> list[float]:
+    return [mean(getattr(run, f"{split}_loss") for run in runs) for runs in pair]
+
+
+def kls_at(loss: float, pair: list[list[Score]], split: str) -> list[float]:
+    """Each seed's KL, at the setting between the two whose mean loss is `loss`."""
+    (first, second), key = losses(pair, split), f"{split}_kl"
+    along = (loss - first) / (second - first)
+    return [
+        getattr(a, key) ** (1 - along) * getattr(b, key) ** along
+        for a, b in zip(*pair, strict=True)
+    ]
 
 
 def plot(
@@ -150,17 +160,21 @@ def main() -> None:
         experiment = Experiment(model, args.csv)
         tried = {}
         for method in [*LABELS, *DAMPED, *args.variants]:
-            tried[method] = experiment.kl_at_goal(method, "validation", 0)
+            (tried[method],) = kls_at(experiment.goal(), experiment.pair(method, 1), "validation")
             print(f"{model}, {method}: validation KL {tried[method]:.3f}", flush=True)
         methods[model] = [
             min((m for m in tried if m.split()[0] == kind), key=tried.__getitem__)
             for kind in LABELS
         ]
-        for method in methods[model]:
-            kls = [experiment.kl_at_goal(method, "test", seed) for seed in range(args.seeds)]
+        pairs = {method: experiment.pair(method, args.seeds) for method in methods[model]}
+        lows, highs = zip(*(sorted(losses(pair, "test")) for pair in pairs.values()), strict=True)
+        goals[model] = (max(lows) + min(highs)) / 2
+        note = "" if max(lows) <= min(highs) else ", to which some are extrapolated"
+        print(f"{model}: at a test loss of {goals[model]:.3f}{note}")
+        for method, pair in pairs.items():
+            kls = kls_at(goals[model], pair, "test")
             error = stdev(kls) / len(kls) ** 0.5 if len(kls) > 1 else 0.0
             print(f"{model}, {method}: test KL {mean(kls):.3f} ± {error:.3f}", flush=True)
-        goals[model] = mean(experiment.goal("test_loss", seed) for seed in range(args.seeds))
     plot(read(args.csv), goals, methods, args.csv.with_suffix(".png"))
 
 

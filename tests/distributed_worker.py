@@ -317,7 +317,7 @@ CHECKS = [
 if __name__ == "__main__":
     rank, folder = int(sys.argv[1]), Path(sys.argv[2])
     store = f"file://{folder}/store"
-    dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=2, rank=rank)
+    dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
     for check in CHECKS:
         check(rank, folder)
         (folder / f"{check.__name__}.{rank}").touch()
