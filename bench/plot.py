@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 Row = dict[str, str]
 BARS = {  # a label, and a pattern for the contenders whose best it shows
     "lk.SGD": "lk",
-    "lk.SGD, compact bfloat16 (half the bytes)": "lk compact",
     "torch.compile": "compile*",
     "best eager code": "eager*",
     "penalty in the loss, 1 task": "in the loss, 1 task",
@@ -39,9 +38,9 @@ def main() -> None:
         shapes = list(dict.fromkeys(row["shapes"] for row in rows))
         for index, (label, pattern) in enumerate(BARS.items()):
             best = best_ratios(rows, pattern)
-            places = [shapes.index(name) + (index - 2) * 0.17 for name in best]
+            places = [shapes.index(name) + (index - 1.5) * 0.2 for name in best]
             axes.bar_label(
-                axes.bar(places, list(best.values()), 0.16, label=label), fmt="%.1f", fontsize=7
+                axes.bar(places, list(best.values()), 0.19, label=label), fmt="%.1f", fontsize=7
             )
         axes.set_xticks(range(len(shapes)), shapes)
         axes.set(yscale="log", ylabel="time of a step, relative to lk.SGD")
