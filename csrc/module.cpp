@@ -67,7 +67,8 @@ PYBIND11_MODULE(_C, m) {
   // Triton reads the same structs, as rows of 8-byte words.
   m.attr("words") = std::map<std::string, size_t>{
       {"Call", sizeof(Call) / 8},
-      {"Call.strength", offsetof(Call, strength) / 8},
+      {"Call.fixed_strength", offsetof(Call, fixed_strength) / 8},
+      {"Call.live_strength", offsetof(Call, live_strength) / 8},
       {"Call.grad_scale", offsetof(Call, grad_scale) / 8},
       {"Call.found_inf", offsetof(Call, found_inf) / 8},
       {"Span", sizeof(Span) / 8},

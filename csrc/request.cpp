@@ -50,7 +50,7 @@ std::optional<Tensor> Request::run(std::string_view name, std::string_view backe
   check_groups(*this, groups, lead, width);
 
   Spans spans(Place::of((*lead.tensors)[0]), rule.writes);
-  Call call{checked_size("strength", strength, kMaxStrength), {}, {}};
+  Call call{checked_size("strength", strength, kMaxStrength)};
   if (grad_scale) call.grad_scale = spans.live({grad_scale->get(), {"grad_scale"}});
   if (found_inf) call.found_inf = spans.live({found_inf->get(), {"found_inf"}});
 

@@ -87,7 +87,7 @@ struct Momentum {
     lr = rate;
     mu = s.momentum;
     undamped = share;
-    two_lambda = 2 * call.strength;
+    two_lambda = 2 * call.strength();
     nesterov = s.nesterov;
     lr_c = rate * (nesterov ? 1 + s.momentum * share : share);
     lr_d = rate * (nesterov ? s.momentum * s.momentum : s.momentum);
@@ -135,7 +135,7 @@ struct Adam {
     rest2 = 1 - s.beta2;
     debias2 = 1 / sqrt(1 - power(s.beta2, t));
     eps = s.eps;
-    two_lambda = 2 * call.strength;
+    two_lambda = 2 * call.strength();
   }
 
   template <class V>
@@ -167,7 +167,7 @@ struct PenaltyGrad {
   T two_lambda, scale, limit;
 
   LK_INLINE PenaltyGrad(const Settings& s, const Span& span, const Call& call)
-      : two_lambda(2 * call.strength),
+      : two_lambda(2 * call.strength()),
         scale((s.maximize ? -1 : 1) * call.grad_scale.value_or(1)),
         limit(span.layout.format(kGrad) == kFloat16 ? 0x1p15f : kLargest) {}
 
@@ -186,7 +186,8 @@ struct PenaltyValue {
 
   T lambda;
 
-  LK_INLINE PenaltyValue(const Settings&, const Span&, const Call& call) : lambda(call.strength) {}
+  LK_INLINE PenaltyValue(const Settings&, const Span&, const Call& call)
+      : lambda(call.strength()) {}
 
   template <class V>
   LK_INLINE V operator()(Element<V>& e) const {

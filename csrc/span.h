@@ -106,10 +106,12 @@ struct Span {
 
 // What all spans of one call share.
 struct Call {
-  double strength;
-  LiveScalar grad_scale;  // the factor by which the stored gradients are too large
-  LiveScalar found_inf;
+  double fixed_strength;
+  LiveScalar grad_scale = {};  // the factor by which the stored gradients are too large
+  LiveScalar found_inf = {};
+  LiveScalar live_strength = {};  // overrides the fixed one
 
+  LK_INLINE double strength() const { return live_strength.value_or(fixed_strength); }
   LK_INLINE bool skipped() const { return found_inf.value_or(0.0) != 0.0; }
 };
 

@@ -50,7 +50,7 @@ class Work:
         self,
         rule: str,
         settings: list[dict[str, Any]],
-        strength: float,
+        strength: float | Tensor,
         backend: str,
         grad_scale: Any = None,
         found_inf: Any = None,

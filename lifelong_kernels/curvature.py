@@ -33,6 +33,10 @@ class Spectrum(NamedTuple):
         diagonal = torch.stack([part.diagonal() * weight for part, weight in pairs]).sum(0)
         return cls.cut(root, diagonal, max(len(part.top) for part in parts))
 
+    def flat(self, value: Tensor | float) -> "Spectrum":
+        """`value` times the identity, of this one's width."""
+        return Spectrum(torch.zeros_like(self.top[..., :1, :]), torch.ones_like(self.rest) * value)
+
     def diagonal(self) -> Tensor:
         return self.top.square().sum(-2).add_(self.rest)
 

@@ -31,6 +31,11 @@ def members(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return dict(children.items()), dict(params.items())  # TorchScript has views
 
 
+def buffers(module: nn.Module) -> Any:
+    """Its own, by name. `named_buffers` is public, but far slower."""
+    return module._buffers
+
+
 def uncompiled(function: Function) -> Function:
     """`torch.compiler.disable`, which costs no import and no time outside a compiled function."""
     disabled = getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)

@@ -79,12 +79,17 @@ class Home(NamedTuple):
 
     def reduce(self, value: Tensor, how: str = "SUM") -> Tensor:
         """Combines each rank's `value`, in place."""
-        if not self.groups:
-            return value
-        sent = (value if value.device.type == self.wire else value.to(self.wire)).contiguous()
-        for group in self.groups:
-            dist.all_reduce(sent, getattr(dist.ReduceOp, how), group)
-        return value.copy_(sent)
+        return all_reduce(value, how, self.groups, self.wire)
+
+
+def all_reduce(value: Tensor, how: str, groups: Iterable[Any], wire: Any) -> Tensor:
+    """In place, by way of the device `wire`: NCCL takes only contiguous tensors on the GPU."""
+    for group in groups:
+        sent = (value if value.device.type == wire else value.to(wire)).contiguous()
+        dist.all_reduce(sent, getattr(dist.ReduceOp, how), group)
+        if sent is not value:
+            value.copy_(sent)
+    return value
 
 
 def by_home(tensors: Iterable[Tensor]) -> dict[Home, list[int]]:

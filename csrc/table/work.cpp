@@ -65,14 +65,15 @@ class DeferredInterrupt {
 
 }  // namespace
 
-py::list Work::run(std::string_view name, const py::list& settings, double strength,
+py::list Work::run(std::string_view name, const py::list& settings, py::handle strength,
                    std::string_view backend, py::handle grad_scale, py::handle found_inf,
                    bool stochastic, bool each) {
   const RuleInfo& rule = rule_named(name);
   if (rule.writes && &rule != own) refuse("this work was not gathered for ", name);
 
   // Every part is checked before the first is written.
-  std::vector<Call> calls(parts.size(), {checked_size("strength", strength, kMaxStrength), {}, {}});
+  const double fixed = is_tensor(strength) ? 0 : strength.cast<double>();
+  std::vector<Call> calls(parts.size(), {checked_size("strength", fixed, kMaxStrength)});
   std::optional<DeferredInterrupt> deferred;
   for (size_t p = 0; p < parts.size(); ++p) {
     Part& part = parts[p];
@@ -82,6 +83,7 @@ py::list Work::run(std::string_view name, const py::list& settings, double stren
       if (!is_tensor(number)) return LiveScalar{};  // with no gradients, GradScaler passes a 0
       return part.spans.live({borrowed.emplace_back(borrow_one(number))[0], {name}});
     };
+    calls[p].live_strength = live(strength, "strength");
     calls[p].grad_scale = live(grad_scale, "grad_scale");
     calls[p].found_inf = live(found_inf, "found_inf");
     std::optional<GroupSettings> group;

@@ -25,7 +25,7 @@ struct Work {
   };
 
   // See lifelong_kernels/_C.pyi.
-  py::list run(std::string_view rule, const py::list& settings, double strength,
+  py::list run(std::string_view rule, const py::list& settings, py::handle strength,
                std::string_view backend, py::handle grad_scale, py::handle found_inf,
                bool stochastic, bool each);
 

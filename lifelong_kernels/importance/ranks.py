@@ -83,13 +83,18 @@ class Ranks:
         self.reduce(numbers)
         return numbers.tolist()
 
+    def gather(self, own: list[Any]) -> list[Any]:
+        """Every rank's items, in the order of the ranks. They travel pickled."""
+        self.meet()
+        for group in reversed(self._groups):
+            lists: list[Any] = [None] * dist.get_world_size(group)
+            dist.all_gather_object(lists, own, group)
+            own = [item for items in lists for item in items]
+        return own
+
     def _reduce(self, tensor: Tensor, how: str) -> Tensor:
         for group in self._groups:
-            # NCCL takes only contiguous tensors on the GPU.
-            sent = tensor.to(self._carrier(group, tensor.device)).contiguous()
-            dist.all_reduce(sent, getattr(dist.ReduceOp, how), group)
-            if sent is not tensor:
-                tensor.copy_(sent)
+            shards.all_reduce(tensor, how, [group], self._carrier(group, tensor.device))
         return tensor
 
     def _carrier(self, group: Any, device: torch.device) -> torch.device:

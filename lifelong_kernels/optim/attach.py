@@ -12,7 +12,8 @@ from .. import private, shards
 from ..penalty import BasePenalty
 from ..penalty.terms import STREAMS, importance_of
 from ..table import Entry, Table
-from .link import FORMAT_KEY, Packed, Protected
+from .link import Packed, Protected
+from .riding import FORMAT_KEY, embed, extract
 
 Terms = Mapping[Tensor, Entry]
 _STIFFEST = 1e20  # the square of a larger pull can overflow an optimizer's state
@@ -47,20 +48,20 @@ def _attached(kind: type[Optimizer]) -> type:
 
 
 class _Attached(Protected):
-    def _riders(self, packed: Packed) -> dict[Any, Tensor]:
+    def riders(self, packed: Packed) -> dict[Any, Tensor]:
         """Its kind would take an entry that holds just a term for a complete one."""
-        riders, state = super()._riders(packed), packed["state"]
+        riders, state = super().riders(packed), packed["state"]
         if not state:
             return riders if self._begun else {}
         return {key: param for key, param in riders.items() if state.get(key)}
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Packed:
         packed = super().state_dict(*args, **kwargs)
-        self._embed(packed, [])
+        embed(self, packed, self.riders(packed), [])
         return packed
 
     def load_state_dict(self, state_dict: Packed, *args: Any, **kwargs: Any) -> None:
-        rest, _, commit = self._extract(state_dict)
+        rest, _, commit = extract(self, state_dict)
         for group in rest["param_groups"]:
             group.pop(FORMAT_KEY, None)
         super().load_state_dict(rest, *args, **kwargs)
@@ -141,7 +142,7 @@ class _Hooks:
         work = self._table.gather(groups, (terms,), penalty.prepare)
         self._gradless += work.gradless
         settings = [{"maximize": bool(group.get("maximize"))} for group in groups]
-        work.run("PenaltyGrad", settings, penalty.strength, penalty.backend, scale)
+        work.run("PenaltyGrad", settings, penalty.live_strength, penalty.backend, scale)
 
     @private.uncompiled
     def before_step(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:

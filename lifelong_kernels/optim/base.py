@@ -13,8 +13,9 @@ from ..penalty.terms import STREAMS, check_number
 from ..table import Entry, Table
 from . import checkpoint
 from .backward import StepInBackward, check_rivals
-from .link import FORMAT_KEY, Packed, Protected
+from .link import Packed, Protected
 from .penalty import Penalty
+from .riding import FORMAT_KEY
 from .state import CORRECTION, STEP, STREAM_OF, Needs, slots_for
 
 Group = dict[str, Any]
@@ -139,7 +140,7 @@ class FusedOptimizer(Protected):
             scale = excess if scale is None else excess * scale.to(excess.device).reshape(())
         settings, strength = (
             [*map(self.settings, groups)],
-            self.penalty.strength if self.penalty else 0,
+            self.penalty.live_strength if self.penalty else 0,
         )
         work.run(self.rule, settings, strength, self.backend, scale, found_inf, bool(self.compact))
 

@@ -9,18 +9,15 @@ from torch import Tensor
 from .. import buffers, codes, shards
 from ..penalty.saving import FORMAT, check_format
 from ..table import Entry
-from .link import FORMAT_KEY, Packed, numbered
+from .link import Packed, numbered
+from .riding import FORMAT_KEY, embed, extract
 from .state import CORRECTION, STEP, Needs, slots_for
 
 
 def complete(optimizer: Any, packed: Packed) -> None:
     """Brings a new state dict up to date with the parameters, and adds the penalty."""
-    state, riders, shaped, wanted = (
-        packed["state"],
-        optimizer._riders(packed),
-        _shaped(optimizer),
-        {},
-    )
+    state, riders = packed["state"], optimizer.riders(packed)
+    shaped, wanted = _shaped(optimizer), {}
     for group, saved in zip(optimizer.param_groups, packed["param_groups"], strict=True):
         for key, param in zip(saved["params"], group["params"], strict=True):
             if entry := state.get(key, {}):
@@ -35,7 +32,7 @@ def complete(optimizer: Any, packed: Packed) -> None:
                 state.pop(key, None)
     for key, tensors in zip(wanted, buffers.conform([*wanted.values()]), strict=True):
         state[key] = {**state.get(key, {}), **tensors}
-    optimizer._embed(packed, optimizer.table.ids)
+    embed(optimizer, packed, riders, optimizer.table.ids)
 
 
 def _shaped(optimizer: Any) -> tuple[str, ...]:
@@ -48,7 +45,7 @@ class Load:
 
     def stage(self, optimizer: Any, packed: Packed) -> Packed:
         params = dict(numbered(optimizer, packed))
-        rest, self._ids, self._commit_penalty = optimizer._extract(packed)
+        rest, self._ids, self._commit_penalty = extract(optimizer, packed)
         ours, groups, wanted = {*_shaped(optimizer), STEP}, [], {}
         state, self._extras = rest["state"], {}
         # accelerate passes a new optimizer its own state, and may then replace its parameters.

@@ -1,28 +1,18 @@
-"""What every optimizer with a penalty shares: finding its terms, and carrying it in checkpoints.
+"""What every optimizer with a penalty shares: finding its terms, and those that it saves."""
 
-docs/checkpoints.md has the format, and the habits of other loaders that shape it.
-"""
-
-import json
-from collections.abc import Callable, Mapping
-from functools import partial
-from itertools import chain, islice
+from collections.abc import Mapping
 from typing import Any
 
-import torch.distributed as dist
-from torch import Tensor, uint8
+from torch import Tensor
 from torch.optim import Optimizer
 
-from .. import buffers, codes, shards
+from .. import shards
 from ..penalty import BasePenalty
-from ..penalty.kronecker import KEYS
 from ..penalty.names import Names
-from ..penalty.saving import FORMAT, check_format
-from ..penalty.terms import STREAMS, is_trained, slots_for
+from ..penalty.terms import is_trained
 from ..table import Entry
 
 Packed = dict[str, Any]
-FORMAT_KEY, WITH_PENALTY = "lifelong_format", f"{FORMAT} with a penalty"
 
 
 def numbered(optimizer: Optimizer, packed: Mapping[str, Any]) -> list[tuple[Any, Tensor]]:
@@ -39,20 +29,13 @@ def numbered(optimizer: Optimizer, packed: Mapping[str, Any]) -> list[tuple[Any,
     return [pair for lists in zip(saved, own, strict=True) for pair in zip(*lists, strict=True)]
 
 
-class _PickledOnHost(Tensor):
-    """A tuple is pickled whole, and every rank would unpickle CUDA tensors onto the same card."""
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.as_subclass(Tensor).cpu().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.as_subclass(Tensor).clone()
-
-
 class Protected(Optimizer):
     """An optimizer that can apply a penalty."""
 
     penalty: BasePenalty | None = None
+    saves_penalty = (
+        True  # unless whoever saves the optimizer keeps the penalty in a file of its own
+    )
     _begun = False  # whether it has stepped
     _revision: int | None = None  # the penalty's, when it was last found to concern this optimizer
 
@@ -71,168 +54,18 @@ class Protected(Optimizer):
             self._revision = self.penalty.revision
         return terms
 
-    def _riders(self, packed: Packed) -> dict[Any, Tensor]:
+    @property
+    def saved_penalty(self) -> BasePenalty | None:
+        return self.penalty if self.saves_penalty else None
+
+    def riders(self, packed: Packed) -> dict[Any, Tensor]:
         """The parameters whose saved entries hold an importance and an anchor, if only zeros.
 
         A new optimizer's terms go in the header, so that accelerate's round trip allocates nothing.
         """
-        if self.penalty is None:
+        if (penalty := self.saved_penalty) is None:
             return {}
-        sharded = any(map(shards.is_sharded, self.penalty.follow()))
-        if self.penalty.terms and not (self._begun or self.state or sharded):
+        sharded = any(map(shards.is_sharded, penalty.follow()))
+        if penalty.terms and not (self._begun or self.state or sharded):
             return {}
         return {key: param for key, param in numbered(self, packed) if is_trained(param)}
-
-    def _names(self, penalty: BasePenalty) -> list[str | None]:
-        places = Names(penalty.model).places
-        params = (param for group in self.param_groups for param in group["params"])
-        return [place.name if (place := places.get(param)) else None for param in params]
-
-    def _embed(self, packed: Packed, ids: list[int]) -> None:
-        """Puts the penalty into a state dict that this optimizer has just made."""
-        if (penalty := self.penalty) is None:
-            return
-        header, names, riders = penalty.state_dict(), self._names(penalty), self._riders(packed)
-        tensors = {key: header.pop(key) for key in STREAMS}
-        wanted = {}
-        for (key, param), name in zip(numbered(self, packed), names, strict=True):
-            if name is not None and key in riders and key not in wanted:
-                held = {stream: own.pop(name) for stream, own in tensors.items() if name in own}
-                wanted[key] = slots_for(param, held, penalty.compact)
-        for key, entry in zip(wanted, buffers.conform([*wanted.values()]), strict=True):
-            packed["state"][key] = {**packed["state"].get(key, {}), **entry}
-        manifest = {key: header.pop(key) for key in ("format", "constants")}
-        whose, layers = [*tensors["anchor"]], header.pop("kronecker", {})
-        stored = (own[name] for name in whose for own in tensors.values())
-        others = [shards.whole(t) for value in stored for t in codes.tensors_of(value)]
-        others += [t for own in layers.values() for part in own["parts"] for t in part.values()]
-        header["others"] = tuple(
-            t.as_subclass(_PickledOnHost) if t.is_cuda and riders else t for t in others
-        )
-        counts = {name: {**own, "parts": len(own["parts"])} for name, own in layers.items()}
-        manifest |= {"names": names, "ids": ids, "whose": whose, "kronecker": counts}
-        header["constants"] = json.dumps(manifest)
-        first = packed["param_groups"][0]
-        if manifest["constants"]:
-            header["format"] = ()  # a key that an empty penalty lacks, so that loading one fails
-            if FORMAT_KEY in first:
-                first[FORMAT_KEY] = WITH_PENALTY
-        first.pop("penalty", None)
-        first["penalty"] = header  # last; see _is_stale
-
-    def _extract(self, packed: Packed) -> tuple[Packed, list[int], Callable[[], None]]:
-        """Undoes `_embed`. Returns the rest, the rows' ids, and what puts the penalty in place."""
-        keys, penalty = [key for key, _ in numbered(self, packed)], self.penalty
-        first, state = packed["param_groups"][0], dict(packed["state"])
-        groups = [{**group} for group in packed["param_groups"]]
-        sharded = any(shards.is_sharded(p) for group in self.param_groups for p in group["params"])
-        groups[0].pop("penalty", None)
-        if first.get(FORMAT_KEY) == WITH_PENALTY:
-            groups[0][FORMAT_KEY] = FORMAT
-        header, names, ids = _read_header(first, sharded), list[Any](), list[int]()
-        if header and penalty:
-            names, ids = _match_by_name(state, groups, self._names(penalty), header)
-        held: dict[str, dict[Any, Any]] = {stream: {} for stream in STREAMS}
-        for name, *tensors in header.get("others", ()):
-            for own, tensor in zip(held.values(), tensors, strict=False):
-                own[name] = tensor
-        for index, key in enumerate(keys):
-            if header and isinstance(entry := state.get(key), Mapping):
-                for stream in STREAMS.keys() & entry.keys() if names else ():
-                    held[stream][names[index]] = entry[stream]
-                state[key] = {field: v for field, v in entry.items() if field not in STREAMS}
-        if penalty:
-            groups[0]["penalty"] = None
-        state = {key: entry for key, entry in state.items() if not _is_blank(entry)}
-        rest = {**packed, "state": state, "param_groups": groups}
-        return rest, ids, _staged(penalty, first, {**header, **held} if header else {})
-
-
-def _is_blank(entry: Any) -> bool:
-    return isinstance(entry, Mapping) and not entry
-
-
-def _read_header(group: Packed, sharded: bool) -> Packed:
-    """The saved penalty's description in any format, or nothing if there is none."""
-    if (header := group.get("penalty")) is None:
-        return {}
-    if not isinstance(header, Mapping) or "constants" not in header:
-        raise ValueError("the saved penalty is incomplete: it has no 'constants'")
-    if isinstance(version := header.get("format"), int):
-        check_format(version, "penalty")
-    if not isinstance(header["constants"], str):
-        return {"format": 1, **header}
-    header = {**header, **json.loads(header["constants"])}
-    check_format(header["format"], "penalty")
-    others = [header.get("others", [])]
-    if sharded and not isinstance(others[0], tuple) and (header["whose"] or header["kronecker"]):
-        # It was a full state dict, and broadcast_from_rank0 leaves out what the loading side lacks.
-        others = [[tensor.as_subclass(_PickledOnHost) for tensor in others[0]]]
-        dist.broadcast_object_list(others)
-    tensors = (t.as_subclass(Tensor) if type(t) is _PickledOnHost else t for t in others[0])
-    values = (
-        dict(zip(codes.PARTS, chain([t], tensors), strict=False)) if t.dtype == uint8 else t
-        for t in tensors
-    )
-    header["others"] = [(name, *islice(values, len(STREAMS))) for name in header["whose"]]
-    for own in header["kronecker"].values():
-        own["parts"] = [dict(zip(KEYS, tensors, strict=False)) for _ in range(own["parts"])]
-    return header
-
-
-def _match_by_name(
-    state: Packed, groups: list[Packed], own: list[str | None], header: Packed
-) -> tuple[list[str | None], list[int]]:
-    """Moves entries and settings to where their parameters are now. Returns the name and the row
-    id that each position's entry then has."""
-    keys = [key for group in groups for key in group["params"]]
-    saved = header.get("names", own)  # format 1 has only positions
-    ids = [*header.get("ids", ()), *range(len(header.get("ids", ())), len(saved))]
-    place = {name: index for index, name in enumerate(saved) if name is not None}
-    order = [place.get(name, index) for index, name in enumerate(own)]
-    by_name = sorted(order) == [*range(len(saved))]
-    ids = [ids[index] for index in order] if by_name else []
-    if keys and isinstance(keys[0], str):  # torch.distributed.checkpoint has matched them
-        return own, ids
-    if len(saved) != len(own):
-        raise ValueError("the checkpoint's parameters were edited, so its penalty cannot be placed")
-    if not by_name:
-        return saved, ids
-    source = dict(zip(keys, (keys[index] for index in order), strict=True))
-    state |= {key: state.pop(old) for key, old in source.items() if old in state}
-    settings = {key: group for group in groups for key in group["params"]}
-    for index, group in enumerate(groups):
-        old, *others = [settings[source[key]] for key in group["params"]] or [group]
-        if any(other is not old for other in others):
-            raise ValueError(f"the parameters of group {index} were saved in different groups")
-        groups[index] = {**old, "params": group["params"]}
-    return [saved[index] for index in order], ids
-
-
-def _is_stale(group: Packed) -> bool:
-    """Whether the penalty rode along in an optimizer that did not apply it.
-
-    torch keeps keys that it does not know, and saves each group with "params" last.
-    """
-    keys = [*group]
-    return keys.index("penalty") < keys.index("params")
-
-
-def _staged(penalty: BasePenalty | None, group: Packed, saved: Packed) -> Callable[[], None]:
-    """Checks and copies the saved penalty. Nothing changes until the result is called."""
-    full = bool(saved["constants"]) if saved else group.get(FORMAT_KEY) == WITH_PENALTY
-    if full and not (penalty and saved):
-        raise ValueError(
-            "the checkpoint carries a penalty, which would be lost; "
-            "make the optimizer with penalty=lk.Penalty(model, 0.0) to receive it"
-        )
-    if not (penalty and saved):
-        return lambda: None
-    if saved["format"] > 1 and _is_stale(group) and (penalty.terms or not full):
-        return lambda: None
-    if penalty.terms and not full:
-        raise ValueError(
-            "the checkpoint's penalty is empty and would erase this one. To reset the optimizer, "
-            "make a new one; to roll the penalty back, first call penalty.release(*penalty.terms)"
-        )
-    return partial(penalty.restore, penalty.unpack(saved))

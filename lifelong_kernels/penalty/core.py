@@ -1,5 +1,6 @@
 """Any number of tasks, folded into one importance and one anchor for each weight."""
 
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from .. import buffers, codes, ops, private, shards, table
 from ..registry import _C
 from ..table import Entry, Table
-from . import folding, kronecker, lowrank, saving
+from . import file, folding, kronecker, lowrank, saving, statistics
 from .names import Names
 from .summary import Summary, summarize
 from .terms import STREAMS, Term, Terms, check_number, is_trained, placed, refitted, slots_for
@@ -30,10 +31,13 @@ class BasePenalty(Tracker):
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
         super().__init__(model)
+        self._on_device: Tensor | None = None  # the strength, for a CUDA graph to read
         self.strength = strength
         self.compact = codes.check_compact(compact)
         self.backend = ops.check_backend(backend)
         self.tasks = 0  # how many have been consolidated
+        self.budget_steps: int | None = None  # for how many a Budget has set the strength since
+        self.restored = False  # whether the terms, and that count, are as they were loaded
         self._values = Table("PenaltyValue", STREAMS, STREAMS)
         self._grads, self._folds = Table("PenaltyGrad", STREAMS), Table("Fold", STREAMS)
 
@@ -44,10 +48,17 @@ class BasePenalty(Tracker):
     @strength.setter
     def strength(self, value: float) -> None:
         self._strength = check_number("strength", value, _C.max_strength)
+        if self._on_device is not None:
+            self._on_device.fill_(self._strength)
 
     @torch.no_grad()
     def consolidate(
-        self, importance: Mapping[str, Any] | float, *, decay: float = 1.0, online: bool = False
+        self,
+        importance: Mapping[str, Any] | float,
+        *,
+        decay: float = 1.0,
+        online: bool = False,
+        floor: float = 0.0,
     ) -> None:
         """Adds a task that is anchored at the current weights. It takes effect whole or not at all.
 
@@ -56,21 +67,25 @@ class BasePenalty(Tracker):
                 It may have `lk.kronecker`'s factors for each layer too, or instead.
             decay: Scales the earlier tasks.
             online: Moves the earlier tasks' anchor to the current weights too.
+            floor: Adds this share of the mean importance to every weight's, so that none is free.
         """
+        floor = check_number("floor", floor, 1e38)
         settings = {"decay": check_number("decay", decay, 1e38), "online": online, "uniform": 0.0}
         old, names = self.follow(), Names(self.model, self._named)
         additions: Mapping[Tensor, Tensor | None]
         if isinstance(importance, Mapping):
             additions, factors = folding.read(importance, names)
         else:
-            settings["uniform"] = check_number("importance", importance, 1e38)
+            settings["uniform"] = check_number("importance", importance, 1e38) * (1 + floor)
             additions, factors = dict.fromkeys(filter(is_trained, names.places)), {}
         if not (additions or factors):
             raise ValueError("importance covers no parameter")
 
         terms, layers = old, self._layers
         if factors or (layers and (decay != 1 or online)):
-            layers = kronecker.consolidated(self.model, layers, factors, settings["decay"], online)
+            layers = kronecker.consolidated(
+                self.model, layers, factors, settings["decay"], online, floor
+            )
             for layer, term in layers.items():
                 term.place = names.modules[layer]
         if new := [param for param in additions if param not in old]:
@@ -82,6 +97,11 @@ class BasePenalty(Tracker):
             self._folds.ids = [(self.tasks << 20) + i & 0xFFFFFFFF for i in range(len(terms))]
         fold = folding.Fold(self._folds, terms, additions, others, self.prepare)
         fold.check(terms, self.backend)
+        if floor and isinstance(importance, Mapping):
+            settings["uniform"] = floor * folding.mean(additions)
+        check_number("the floor's importance", settings["uniform"], 1e38)
+        records = self._records if self.holds_statistics else {}
+        records = statistics.recorded(self.model, names) | records
 
         tasks, kept = self.tasks + 1, 0.0 if online else settings["decay"]
         constants = {id(param): term.constant for param, term in terms.items()}
@@ -91,6 +111,8 @@ class BasePenalty(Tracker):
             if new or layers is not self._layers:
                 self._hold(terms, layers)
             self.tasks, self.revision = tasks, self.revision + 1
+            self.budget_steps, self.restored = None, False
+            self._keep(records, self.holds_statistics)
             for params, sums in leftovers:
                 for position, leftover in table.each(sums).items():
                     param = params[position]
@@ -106,13 +128,20 @@ class BasePenalty(Tracker):
     @private.uncompiled
     def value(self) -> Tensor:
         """The penalty at the current weights: 0-dim, float64, no graph. All ranks must call it."""
+        value = self.distance(self._strength)
+        return value.add_(self._strength * self._constant) if self._constant else value
+
+    def distance(self, strength: float = 1.0) -> Tensor:
+        """The value at this strength, less the constant that no move of the weights can change."""
         terms = self.follow()
         if self._layers:
-            layers = lowrank.value(self.model, self._layers).mul_(self._strength)
-            return shards.total([self._diagonal_value(terms), layers]) if terms else layers
-        return self._diagonal_value(terms)
+            layers = lowrank.value(self.model, self._layers).mul_(strength)
+            return (
+                shards.total([self._diagonal_value(terms, strength), layers]) if terms else layers
+            )
+        return self._diagonal_value(terms, strength)
 
-    def _diagonal_value(self, terms: Terms) -> Tensor:
+    def _diagonal_value(self, terms: Terms, strength: float) -> Tensor:
         if not terms:
             device = next((p.device for p in self.model.parameters()), None)
             return torch.zeros((), dtype=torch.float64, device=device)
@@ -122,8 +151,7 @@ class BasePenalty(Tracker):
             copies.update(refitted(terms, dict(rows), self.compact))
 
         work = self._values.gather(self._groups, (terms, copies), prepare)
-        value = table.total(work.run("PenaltyValue", self._groups, self._strength, self.backend))
-        return value.add_(self._strength * self._constant) if self._constant else value
+        return table.total(work.run("PenaltyValue", self._groups, strength, self.backend))
 
     @private.uncompiled
     def add_to_grads(self) -> None:
@@ -131,20 +159,43 @@ class BasePenalty(Tracker):
         terms = self.pulls()
         groups = self._groups if terms is self._terms else [{"params": [*terms]}]
         work = self._grads.gather(groups, (terms,), self.prepare)
-        work.run("PenaltyGrad", self._groups, self._strength, self.backend)
+        work.run("PenaltyGrad", self._groups, self.live_strength, self.backend)
 
     def summary(self) -> Summary:
         """For each tensor: its share of the importance, the share unprotected, and its drift."""
-        return summarize(self._read(), lowrank.sums(self.model, self._layers))
+        terms, layers = self._read(), lowrank.sums(self.model, self._layers)
+        return summarize(terms, layers, statistics.drifts(self._records), self.holds_statistics)
 
     def state_dict(self) -> dict[str, Any]:
-        return saving.pack(self._read(), self._layers, self.strength, self.tasks)
+        terms = self._read()
+        notes = saving.Notes(self._records, self.holds_statistics, self.budget_steps)
+        return saving.pack(terms, self._layers, self.strength, self.tasks, notes)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replaces the penalty, strength included. If it raises, nothing has changed."""
         self.restore(self.unpack(state))
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one safetensors file. All ranks of a sharded model must call it."""
+        if not self.terms:
+            raise ValueError("the penalty is empty; consolidate before you save it")
+        file.write(self.state_dict(), path)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Replaces the penalty by what `save` wrote. If it raises, nothing has changed."""
+        self.restore(self.unpack(file.read(path), grown=False))
+
     # What follows is for the code that applies the penalty.
+
+    @property
+    def live_strength(self) -> float | Tensor:
+        """For a kernel. A captured one must read it from the device, or replays would not."""
+        live = self._on_device
+        return (
+            live
+            if live is not None and torch.cuda.is_current_stream_capturing()
+            else self._strength
+        )
 
     def pulls(self, stiff: bool = False) -> Mapping[Tensor, Entry]:
         """Diagonal terms with the whole penalty's gradient at the current weights, for one step."""
@@ -161,16 +212,25 @@ class BasePenalty(Tracker):
 
     def prepare(self, rows: Iterable[tuple[Tensor, int]]) -> None:
         """Converts the terms of a table's rows to suit parameters that have moved or grown."""
-        for param, tensors in refitted(self._terms, dict(rows), self.compact).items():
+        params = dict(rows)
+        for param, tensors in refitted(self._terms, params, self.compact).items():
             self._terms[param].update(tensors)
+        if self._on_device is None and (cards := [p.device for p in params if p.is_cuda]):
+            with torch.inference_mode(False):
+                scalar = buffers.new_bytes(8, cards[0]).view(torch.float64)[0]
+            self._on_device = scalar.fill_(self._strength)
 
-    def unpack(self, state: Mapping[str, Any]) -> saving.Unpacked:
-        """Checks and copies saved state, for `restore`."""
-        return saving.unpack(state, Names(self.model), self._terms, self._layers, self.compact)
+    def unpack(self, state: Mapping[str, Any], grown: bool = True) -> saving.Unpacked:
+        """Checks and copies saved state, for `restore`. Parameters may have `grown` since."""
+        return saving.unpack(state, Names(self.model), *self.held, self.compact, grown)
 
     def restore(self, state: saving.Unpacked) -> None:
+        held = state.notes.held or self.holds_statistics
         self._hold(state.terms, state.layers)
         self.strength, self.tasks = state.strength, state.tasks
+        self.budget_steps, self.restored = state.notes.budget_steps, True
+        self._keep(state.notes.records, False)
+        self.hold_statistics(held)
 
     def _read(self) -> list[tuple[Tensor, Term, Mapping[str, Tensor]]]:
         """Each parameter with its term, and that term's tensors in a form that suits it."""

@@ -39,6 +39,16 @@ def read(
     return found, factors
 
 
+def mean(additions: Mapping[Tensor, Any]) -> float:
+    """Over all their elements, on all ranks."""
+    params, total = [*additions], 0.0
+    for home, positions in shards.by_home(params).items():
+        parts = (additions[params[position]] for position in positions)
+        sums = [b.sum(dtype=torch.promote_types(b.dtype, torch.float32)) for b in parts]
+        total += home.reduce(torch.stack([s.to(home.device) for s in sums]).double().sum()).item()
+    return total / (sum(param.numel() for param in params) or 1)
+
+
 def first_fault(work: _C.Work, backend: str) -> tuple[int, bool] | None:
     """The first row that the rule Faults objects to on any rank, and whether for its weight."""
     if table.total(work.run("Faults", [], 0.0, backend)).item() == 0:

@@ -21,6 +21,7 @@ class Part(NamedTuple):
     outputs: Spectrum  # G
     up: Tensor
     down: Tensor
+    floor: float = 0.0  # the part also holds `floor * |D|^2`
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -28,8 +29,11 @@ class Part(NamedTuple):
         return *self.inputs, *self.outputs, self.up, self.down
 
     @classmethod
-    def of(cls, tensors: Sequence[Tensor]) -> "Part":
-        return cls(Spectrum(*tensors[:2]), Spectrum(*tensors[2:4]), *tensors[4:])
+    def of(cls, tensors: Sequence[Tensor], floor: float = 0.0) -> "Part":
+        return cls(Spectrum(*tensors[:2]), Spectrum(*tensors[2:4]), tensors[4], tensors[5], floor)
+
+    def to(self, target: Any) -> "Part":
+        return Part.of([tensor.to(target) for tensor in self.tensors], self.floor)
 
 
 class LayerTerm:
@@ -90,7 +94,12 @@ def anchor(layer: Any, name: str) -> tuple[Tensor, Tensor]:
 
 
 def consolidated(
-    model: nn.Module, old: Layers, new: Mapping[Any, tuple[str, Any]], decay: float, online: bool
+    model: nn.Module,
+    old: Layers,
+    new: Mapping[Any, tuple[str, Any]],
+    decay: float,
+    online: bool,
+    floor: float,
 ) -> Layers:
     """The terms after a task that has these factors, by layer. `old` is left as it is."""
     layers, rewriting = dict(old), adapters.rewriting(model)
@@ -99,19 +108,27 @@ def consolidated(
         name = new[layer][0] if layer in new else old[layer].place.name
         adapters.check_layer(layer, name)
         earlier = old[layer].parts if layer in old and (decay or layer not in new) else []
-        parts = [Part.of([tensor.to(like(layer)) for tensor in part.tensors]) for part in earlier]
+        parts = [part.to(like(layer)) for part in earlier]
         if decay != 1:
-            parts = [p._replace(outputs=Spectrum.sum([p.outputs], [decay])) for p in parts]
+            parts = [
+                p._replace(outputs=Spectrum.sum([p.outputs], [decay]), floor=decay * p.floor)
+                for p in parts
+            ]
         up, down = anchor(layer, name)
         if layer in new:
             label = f"importance[{name!r}]"
-            parts.append(Part.of([*read(new[layer][1], layer, label, FACTORS), up, down]))
+            part = Part.of([*read(new[layer][1], layer, label, FACTORS), up, down])
+            g, c = (
+                float(own.diagonal().double().mean()) if floor else 0.0
+                for own in (part.outputs, part.inputs)
+            )
+            parts.append(part._replace(floor=floor * g * c))
         own = (
             old[layer].rewriting if earlier and not online else rewriting.intersection(layer.lora_A)
         )
         if online:
             inputs, outputs = _merged(parts)
-            parts = [Part(inputs, outputs, up, down)]
+            parts = [Part(inputs, outputs, up, down, sum(part.floor for part in parts))]
         layers[layer] = LayerTerm(parts, own)
     return layers
 

@@ -34,16 +34,23 @@ class Stack(NamedTuple):
         for alike in zip(*(term.parts for term in self.terms), strict=True):
             columns = zip(*(part.tensors for part in alike), strict=True)
             part = Part.of([_stacked([*column]).to(self.up) for column in columns])
-            if not part.up.shape[1]:
-                yield part, self.up, self.down
-                continue
-            # D = (up - up0).T @ down + up0.T @ (down - down0), in which nothing cancels.
-            rank = max(self.up.shape[1], part.up.shape[1])
-            up, down, up0, down0 = (
-                nn.functional.pad(rows, (0, 0, 0, rank - rows.shape[1]))
-                for rows in (self.up, self.down, part.up, part.down)
-            )
-            yield part, torch.cat([up - up0, up0], 1), torch.cat([down, down - down0], 1)
+            sides = self._sides(part)
+            yield part, *sides
+            if any(floors := [own.floor for own in alike]):  # a part whose G and C are flat
+                inputs = part.inputs.flat(1.0)
+                outputs = part.outputs.flat(self.up.new_tensor(floors)[:, None])
+                yield part._replace(inputs=inputs, outputs=outputs), *sides
+
+    def _sides(self, part: Part) -> tuple[Tensor, Tensor]:
+        if not part.up.shape[1]:
+            return self.up, self.down
+        # D = (up - up0).T @ down + up0.T @ (down - down0), in which nothing cancels.
+        rank = max(self.up.shape[1], part.up.shape[1])
+        up, down, up0, down0 = (
+            nn.functional.pad(rows, (0, 0, 0, rank - rows.shape[1]))
+            for rows in (self.up, self.down, part.up, part.down)
+        )
+        return torch.cat([up - up0, up0], 1), torch.cat([down, down - down0], 1)
 
 
 def _stacked(tensors: list[Tensor]) -> Tensor:
@@ -140,7 +147,7 @@ def tangents(
         with _exactly(stack):
             pulls, bounds = _pulls(stack)
         for term in stack.terms if stack.terms[0].parts[0].up.device != stack.up.device else ():
-            term.parts = [Part.of([t.to(stack.up.device) for t in p.tensors]) for p in term.parts]
+            term.parts = [part.to(stack.up.device) for part in term.parts]
         first = 0
         for own in stack.adapters:
             rows, scale = slice(first, first + len(own[0].down)), own[0].scale

@@ -1,7 +1,8 @@
 """A penalty as saved state. See docs/checkpoints.md."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
+from operator import eq
 from typing import Any, NamedTuple
 
 import torch
@@ -10,13 +11,22 @@ from torch import Tensor
 from .. import adapters, buffers, codes, shards
 from ..registry import _C
 from ..table import Table
-from . import kronecker
+from . import kronecker, statistics
 from .folding import first_fault
 from .kronecker import KEYS, Layers, LayerTerm, Part
 from .names import Names
 from .terms import STREAMS, Term, Terms, check_number, placed, slots_for
 
-FORMAT = 2
+FORMAT = 3
+_NOTES = "."  # their name among the constants, which no parameter or layer can have
+
+
+class Notes(NamedTuple):
+    """What a penalty knows beside its terms."""
+
+    records: statistics.Records
+    held: bool
+    budget_steps: int | None
 
 
 class Unpacked(NamedTuple):
@@ -24,6 +34,7 @@ class Unpacked(NamedTuple):
     layers: Layers
     strength: float
     tasks: int
+    notes: Notes
 
 
 def check_format(version: Any, what: str) -> None:
@@ -41,28 +52,40 @@ def pack(
     layers: Layers,
     strength: float,
     tasks: int,
+    notes: Notes,
 ) -> dict[str, Any]:
     every: list[Any] = [*(term for _, term, _ in terms), *layers.values()]
     factors = {
         term.place.name: {
             "rewriting": tuple(sorted(term.rewriting)),
-            "parts": tuple(dict(zip(KEYS, part.tensors, strict=True)) for part in term.parts),
+            "parts": tuple(
+                dict(zip(KEYS, part.tensors, strict=True), floor=part.floor) for part in term.parts
+            ),
         }
         for term in layers.values()
     }
+    constants: list[Any] = [(term.place.name, term.constant) for term in every]
+    if constants and notes != ({}, False, None):
+        own = {"held": notes.held, "budget_steps": notes.budget_steps}
+        constants.append((_NOTES, {"statistics": statistics.pack(notes.records), **own}))
     return {
         "format": FORMAT,
         "strength": strength,
         "tasks": tasks,
         # torch.distributed.checkpoint loads only the keys that it is shown, but a tuple whole.
-        "constants": tuple((term.place.name, term.constant) for term in every),
+        "constants": tuple(constants),
         **{key: {term.place.name: own[key] for _, term, own in terms} for key in STREAMS},
         **({"kronecker": factors} if factors else {}),
     }
 
 
 def unpack(
-    state: Mapping[str, Any], names: Names, live: Terms, live_layers: Layers, compact: codes.Compact
+    state: Mapping[str, Any],
+    names: Names,
+    live: Terms,
+    live_layers: Layers,
+    compact: codes.Compact,
+    grown: bool,
 ) -> Unpacked:
     """Checks `state`, and copies those of its tensors that are not the `live` ones."""
     check_format(state.get("format") if isinstance(state, Mapping) else None, "penalty")
@@ -70,7 +93,12 @@ def unpack(
         raise ValueError(f"the saved penalty is incomplete: it has no {missing[0]!r}")
     strength = check_number("the saved strength", state["strength"], _C.max_strength)
     tasks = int(check_number("the saved count of tasks", state["tasks"]))
-    constants = {name: check_number("a saved constant", c) for name, c in state["constants"]}
+    constants = dict(state["constants"])
+    notes, fits = Notes({}, False, None), buffers.fits_in if grown else eq
+    if (own := constants.pop(_NOTES, None)) is not None:
+        records = statistics.unpack(own["statistics"], names, fits)
+        notes = Notes(records, own["held"], own["budget_steps"])
+    constants = {name: check_number("a saved constant", c) for name, c in constants.items()}
     layers = {}
     for name, saved in state.get("kronecker", {}).items():
         if constants.pop(name, None) is not None:
@@ -82,7 +110,7 @@ def unpack(
         raise ValueError("the saved penalty has several terms for one tied parameter")
 
     wanted = [
-        slots_for(param, {key: _saved(state, key, name, param) for key in STREAMS}, compact)
+        slots_for(param, {key: _saved(state, key, name, param, fits) for key in STREAMS}, compact)
         for name, param in zip(constants, params, strict=True)
     ]
     terms = [*map(Term, buffers.conform(wanted, [live.get(param, {}) for param in params]))]
@@ -93,7 +121,8 @@ def unpack(
         )
     for term, constant in zip(terms, constants.values(), strict=True):
         term.constant = constant
-    return Unpacked(placed(dict(zip(params, terms, strict=True)), names), layers, strength, tasks)
+    found = placed(dict(zip(params, terms, strict=True)), names)
+    return Unpacked(found, layers, strength, tasks, notes)
 
 
 def _first_fault(terms: list[Term], saved: list[codes.Stored]) -> tuple[int, bool] | None:
@@ -119,13 +148,21 @@ def _layer_term(
     adapters.check_layer(layer, name)
     own = [tensor for part in (live.parts if live else ()) for tensor in part.tensors]
     label = f"the saved curvature of {name!r}"
-    parts = [Part.of(kronecker.read(part, layer, label, KEYS, own)) for part in saved["parts"]]
+    parts = [
+        Part.of(
+            kronecker.read(part, layer, label, KEYS, own),
+            check_number("a saved floor", part.get("floor", 0)),
+        )
+        for part in saved["parts"]
+    ]
     if not parts or any(len(part.up) != len(part.down) for part in parts):
         raise ValueError(f"{label} is incomplete")
     return LayerTerm(parts, saved["rewriting"])
 
 
-def _saved(state: Mapping[str, Any], key: str, name: str, param: Tensor) -> codes.Stored:
+def _saved(
+    state: Mapping[str, Any], key: str, name: str, param: Tensor, fits: Callable[..., bool]
+) -> codes.Stored:
     tensor = state[key].get(name)
     coded, shape = key == "importance" and codes.is_coded(tensor), codes.shape_of(tensor)
     if not (coded or isinstance(tensor, Tensor)):
@@ -136,7 +173,7 @@ def _saved(state: Mapping[str, Any], key: str, name: str, param: Tensor) -> code
         )
     elif shape is None:
         problem = "has scales that do not belong to its codes"
-    elif not buffers.fits_in(shape, param.shape):  # the parameter may have grown
+    elif not fits(shape, param.shape):
         problem = f"has shape {tuple(shape)} but the parameter has {tuple(param.shape)}"
     elif key == "importance" and not coded and tensor.dtype not in _KEEPS_RANGE:
         problem = f"was cast to {tensor.dtype}, which erases small values; load the original"

@@ -17,7 +17,7 @@ class Row(NamedTuple):
 
 
 class Summary(dict[str, Row]):
-    """A row for each parameter name. It prints as a table."""
+    """A row for each parameter and running statistic, by name. It prints as a table."""
 
     def __str__(self) -> str:
         width = max(map(len, ["parameter", *self]))
@@ -28,7 +28,10 @@ class Summary(dict[str, Row]):
 
 @torch.no_grad()
 def summarize(
-    terms: Sequence[tuple[Tensor, Term, Mapping[str, Tensor]]], layers: Iterable[Any]
+    terms: Sequence[tuple[Tensor, Term, Mapping[str, Tensor]]],
+    layers: Iterable[Any],
+    statistics: Iterable[tuple[str, float]],
+    held: bool,
 ) -> Summary:
     sums: list[Any] = [*layers]
     for param, term, tensors in terms:
@@ -41,7 +44,8 @@ def summarize(
         local = torch.stack([part.sum(dtype=torch.float64) for part in parts])
         sums.append((term.place.name, param.numel(), *shards.Home.of(param).reduce(local).tolist()))
     whole = sum(row[2] for row in sums) or 1.0
-    return Summary(
-        (name, Row(b / whole, 1 - n / (size or 1), (gap / (n or 1)) ** 0.5))
+    rows = {
+        name: Row(b / whole, 1 - n / (size or 1), (gap / (n or 1)) ** 0.5)
         for name, size, b, n, gap in sums
-    )
+    }
+    return Summary(rows | {name: Row(0.0, float(not held), drift) for name, drift in statistics})

@@ -8,7 +8,7 @@ from torch import nn
 
 from .. import buffers, codes, private
 from ..registry import _C
-from . import identity
+from . import identity, statistics
 from .kronecker import Layers
 from .names import Names
 from .terms import Term, Terms, lost, placed
@@ -20,6 +20,8 @@ class Tracker:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.revision = 0  # changes whenever the terms do
+        self.holds_statistics = False
+        self._records: statistics.Records = {}
         self._hold({}, {})
 
     @property
@@ -53,6 +55,22 @@ class Tracker:
             {layer: term for layer, term in self._layers.items() if id(term) not in released},
             [term for term in self._lost if id(term) not in released],
         )
+
+    def hold_statistics(self, hold: bool = True) -> None:
+        """From now on, layers with running statistics normalise with the consolidated ones, in
+        training mode too. `False` lets them follow the data again."""
+        self._look()
+        records = self._records
+        if hold and not records and (self._terms or self._layers):  # formats 1 and 2 have none
+            records = statistics.recorded(self.model, Names(self.model))
+        self._keep(records, bool(hold))
+
+    def _keep(self, records: statistics.Records, hold: bool) -> None:
+        if self.holds_statistics:
+            statistics.let_go(self._records, self.model.training)
+        self._records, self.holds_statistics = records, hold
+        if hold:
+            statistics.hold(records)
 
     def follow(self) -> Terms:
         """The terms, under today's parameters. It raises if one has lost its parameter."""
@@ -88,6 +106,7 @@ class Tracker:
             else:
                 gone.append(own)
         self._hold(placed(terms, names) | dict(missing), self._layers, gone)
+        self._keep(statistics.followed(self._records, names), self.holds_statistics)
 
     def _hold(self, terms: Terms, layers: Layers, missing: Iterable[Any] = ()) -> None:
         """Makes these the terms, and watches the way to each of them through the model."""

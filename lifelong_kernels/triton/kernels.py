@@ -10,9 +10,9 @@ import triton.language as tl
 from .. import _C
 from .storage import GROUP, STREAMS, VALUES, is_coded, load, noise_at, noise_of, store
 
-CALL, STRENGTH, GRAD_SCALE, FOUND_INF = (
+CALL, STRENGTH, LIVE_STRENGTH, GRAD_SCALE, FOUND_INF = (
     tl.constexpr(_C.words[f"Call{field}"])
-    for field in ("", ".strength", ".grad_scale", ".found_inf")
+    for field in ("", ".fixed_strength", ".live_strength", ".grad_scale", ".found_inf")
 )
 SPAN, SIZE, ROW, FIRST_CHUNK, STEP, LR, SEED, SETTINGS = (
     tl.constexpr(_C.words[f"Span{field}"])
@@ -92,7 +92,8 @@ def prepare(
     for i in tl.static_range(2):
         tl.store((own + 1).to(tl.pointer_type(tl.uint32)) + i, noise[i])
 
-    arguments = (steps, _double(table + STRENGTH), _live_scalar(table + GRAD_SCALE, zero + 1))
+    strength = _live_scalar(table + LIVE_STRENGTH, _double(table + STRENGTH))
+    arguments = (steps, strength, _live_scalar(table + GRAD_SCALE, zero + 1))
     for i in tl.static_range(TAKEN):  # ORDER has a hex digit for each setting that the rule takes
         value = _double(span + SETTINGS + (ORDER >> 4 * i & 15))
         if ORDER >> 4 * i & 15 == 0:

@@ -69,7 +69,7 @@ struct Data {
 template <template <class> class Rule>
 bool matches(const char* name, const std::vector<Shape>& shapes, std::vector<double> settings) {
   Data gpu(shapes, Rule<float>::kReads, settings), cpu(shapes, Rule<float>::kReads, settings);
-  const Call call{4.0, {}, {}};
+  const Call call{4.0};
   std::vector<char> scratch;
   std::vector<double> partials;
   const auto room = [&](int64_t bytes) { return scratch.resize(bytes), scratch.data(); };
