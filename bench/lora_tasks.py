@@ -13,9 +13,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import lifelong_kernels as lk
 from lifelong_kernels import adapters
 
+from . import texts
+
 LENGTH, BATCH, STEPS, RANK, TEXTS = 64, 4, 40, 8, 128
 SPLITS = {"validation": slice(0, 12), "test": slice(12, 36)}  # blocks; the others are learnt from
-FORTUNES = Path("/usr/share/games/fortunes")
 Extra = Callable[[int], None]  # adds to the gradients of a step
 
 
@@ -38,11 +39,7 @@ class Lab:
         self._reference = {split: self._log_probs(self._old[own]) for split, own in SPLITS.items()}
 
     def _blocks(self, path: Path) -> Tensor:
-        text = " ".join(path.read_text(encoding="utf-8-sig").replace("\n%\n", "\n").split())
-        ids = torch.tensor(self.tokenizer(text[:400_000], verbose=False).input_ids)
-        blocks = ids[: len(ids) // LENGTH * LENGTH].view(-1, LENGTH)
-        order = torch.randperm(len(blocks), generator=torch.Generator().manual_seed(0))
-        return blocks[order].to(self.model.device)
+        return texts.blocks(path, self.tokenizer, LENGTH).to(self.model.device)
 
     def reset(self, seed: int) -> None:
         torch.manual_seed(seed)

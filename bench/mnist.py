@@ -81,6 +81,17 @@ def fetch() -> Path:
     return DEFAULT_FOLDER
 
 
+def pool(workers: int) -> ProcessPoolExecutor:
+    """With a thread for each."""
+    return ProcessPoolExecutor(workers, get_context("spawn"), torch.set_num_threads, (1,))
+
+
+@torch.no_grad()
+def accuracy(model: torch.nn.Module, tasks: Sequence[Batch]) -> float:
+    """In percent, over all of them."""
+    return 100 * mean((model(x).argmax(1) == y).float().mean().item() for x, y in tasks)
+
+
 def complete(
     runs: Sequence[Run], train: Callable[[Run, Path], Scores], args: argparse.Namespace
 ) -> Results:
@@ -92,11 +103,11 @@ def complete(
     known = {
         Run(m, float(s), float(lr), int(n)): (float(v), float(t)) for m, s, lr, n, v, t in rows
     }
-    with ProcessPoolExecutor(
-        args.workers, get_context("spawn"), torch.set_num_threads, (1,)
-    ) as pool:
+    with pool(args.workers) as workers:
         jobs = {
-            pool.submit(train, run, args.data or fetch()): run for run in runs if run not in known
+            workers.submit(train, run, args.data or fetch()): run
+            for run in runs
+            if run not in known
         }
         for job in as_completed(jobs):
             known[jobs[job]] = scores = job.result()

@@ -69,8 +69,7 @@ def train(run: Run, folder: Path) -> mnist.Scores:
             penalty.consolidate(importance, online="online" in options)
 
     def score(split: Batch) -> float:
-        parts = (part(split, task) for task in range(TASKS))
-        return 100 / TASKS * sum((model(x).argmax(1) == y).float().mean().item() for x, y in parts)
+        return mnist.accuracy(model, [part(split, task) for task in range(TASKS)])
 
     return score(splits.validation), score(splits.test)
 

@@ -1,6 +1,7 @@
 """Fused optimizer steps with an EWC, MAS or SCP penalty, for PyTorch."""
 
 from . import ops
+from .budget import Budget
 from .flat import FlatParameters, flatten
 from .importance import causal_lm, ewc, generated_batches, kronecker, mas, scp
 from .optim import SGD, Adam, AdamW, Penalty
@@ -9,6 +10,7 @@ __all__ = [
     "SGD",
     "Adam",
     "AdamW",
+    "Budget",
     "FlatParameters",
     "Penalty",
     "causal_lm",

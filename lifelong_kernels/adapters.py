@@ -1,5 +1,6 @@
 """PEFT's LoRA layers, read without importing PEFT: which there are, and their change of weight."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +34,18 @@ def _kinds(module: nn.Module) -> set[str]:
 def is_tuned(module: nn.Module) -> bool:
     """Whether PEFT has put it in a layer's place, for an adapter of any kind."""
     return "BaseTunerLayer" in _kinds(module)
+
+
+def base_model(model: Any) -> Any:
+    """The one inside a PeftModel."""
+    return model.get_base_model() if hasattr(model, "peft_type") else model
+
+
+def tuned_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """By their names in the base model."""
+    for name, module in shards.unwrap(model).named_modules():
+        if is_tuned(module):
+            yield base_name(shards.without_wrappers(name)), module
 
 
 def check_layer(layer: Any, name: str) -> None:

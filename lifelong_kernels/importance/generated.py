@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,11 +9,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from .. import shards
+from .. import adapters, shards
+from .measurement import opened
 from .predictions import logits
 from .ranks import Ranks
-from .sharded import ShardedWeights
-from .state import Contents, evaluating
 from .texts import IGNORED
 from .weights import Weights
 
@@ -47,15 +45,13 @@ def generated_batches(
             raise ValueError(f"{name} must be a whole number of at least 1, not {number!r}")
     shards.reshard(model)
     ranks, bare = Ranks(model, group), shards.unwrap(model)
-    with ranks.together(), evaluating(model), ExitStack() as undo:
+    with opened(model, ranks) as (weights, _):
         starts = _starts(bare, prompts, tokens)
         uniform = _draws(samples, tokens, generator)
         own = sorted(
             range(ranks.rank, samples, ranks.size), key=lambda n: len(starts[n % len(starts)])
         )
-        kind = ShardedWeights if shards.fsdp_modules(model) else Weights
-        writer = _Writer(bare, kind(model, ranks, undo))
-        undo.callback(Contents(model).restore)
+        writer = _Writer(bare, weights)
         chunks = [own[first : first + batch_size] for first in range(0, len(own), batch_size)]
         quiet = True if ranks.rank else None  # None: unless there is a terminal
         return [
@@ -79,6 +75,16 @@ def _ids(prompt: Any) -> Any:
     return ids[mask != 0]
 
 
+def each_prompt(prompts: Any) -> list[Any]:
+    if isinstance(prompts, Mapping) and not torch.as_tensor(prompts["input_ids"][0]).dim():
+        prompts = [prompts]
+    elif isinstance(prompts, Mapping):  # a tokenizer's batch
+        prompts = [
+            dict(zip(prompts, row, strict=True)) for row in zip(*prompts.values(), strict=True)
+        ]
+    return [prompts] if isinstance(prompts, str) else [*map(_ids, prompts)]
+
+
 def _starts(model: nn.Module, prompts: Any, tokens: int) -> list[Tensor]:
     config = getattr(model, "config", None)
     if getattr(config, "is_encoder_decoder", False):
@@ -87,13 +93,7 @@ def _starts(model: nn.Module, prompts: Any, tokens: int) -> list[Tensor]:
         prompts = [(_special(model, "bos") or _special(model, "eos"))[:1]]
         if not prompts[0]:
             raise ValueError("the model names no BOS or EOS token to start from; pass prompts=")
-    if isinstance(prompts, Mapping) and not torch.as_tensor(prompts["input_ids"][0]).dim():
-        prompts = [prompts]
-    elif isinstance(prompts, Mapping):  # a tokenizer's batch
-        prompts = [
-            dict(zip(prompts, row, strict=True)) for row in zip(*prompts.values(), strict=True)
-        ]
-    prompts = [prompts] if isinstance(prompts, str) else [*map(_ids, prompts)]
+    prompts = each_prompt(prompts)
     if any(isinstance(prompt, str) for prompt in prompts):
         raise TypeError("prompts are sequences of token ids; pass tokenizer(text).input_ids")
     starts = [torch.as_tensor(prompt, device="cpu") for prompt in prompts]
@@ -128,8 +128,7 @@ class _Writer:
         first = next(model.parameters())
         self._device = first.device_mesh.device_type if shards.is_sharded(first) else first.device
         self._ends = torch.tensor(_special(model, "eos"), dtype=torch.int64, device=self._device)
-        base = model.get_base_model() if hasattr(model, "peft_type") else model
-        takes = inspect.signature(base.forward).parameters
+        takes = inspect.signature(adapters.base_model(model).forward).parameters
         prompted = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
         self._cache = None if prompted else next(filter(takes.__contains__, _CACHES), None)
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}

@@ -14,7 +14,7 @@ from ..curvature import FACTORS
 from .batches import Batch
 from .cotangents import Objective
 from .forwards import Forward
-from .likelihoods import Scores
+from .likelihoods import Scores, declared
 from .marks import Mark, mark_calls, marks_in
 from .measurement import Measurement, measuring
 from .padding import Padding
@@ -49,7 +49,7 @@ def kronecker(
         raise ValueError(f"rank must be a whole number of at least 1, not {rank!r}")
     if not 0 <= damping < torch.inf:
         raise ValueError(f"damping must be finite and >= 0, not {damping}")
-    scores = Scores(likelihood, labels, generator)
+    scores = Scores(declared(model, likelihood), labels, generator)
     layers = _layers(model, [skip] if isinstance(skip, str) else [*skip])
     factors = {layer: _Factors(layer, rank) for layer in layers.values()}
     sketches = [sketch for own in factors.values() for sketch in (own.inputs, own.outputs)]
@@ -83,9 +83,8 @@ def kronecker(
 def _layers(model: nn.Module, skip: list[str]) -> dict[str, nn.Module]:
     shards.reshard(model)
     found = {}
-    for raw, module in shards.unwrap(model).named_modules():
-        name = adapters.base_name(shards.without_wrappers(raw))
-        if adapters.is_tuned(module) and not any(f".{own}." in f".{name}." for own in skip):
+    for name, module in adapters.tuned_layers(model):
+        if not any(f".{own}." in f".{name}." for own in skip):
             try:
                 adapters.check_layer(module, name)
                 adapters.active(module, name)  # what the penalty would refuse is refused now

@@ -5,8 +5,9 @@ from functools import partial
 from math import prod
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from .. import shards
 from .batches import Batch
 from .cotangents import Cotangents, Objective
 from .predictions import AS_POSITIONS, Prediction, masked
@@ -25,16 +26,12 @@ class Scores:
     def __init__(self, likelihood: str | None, labels: str, generator: torch.Generator | None):
         if labels not in LABELS:
             raise ValueError(f"labels must be one of {LABELS}, not {labels!r}")
-        if likelihood not in LIKELIHOODS:
-            raise ValueError(f"likelihood must be one of {LIKELIHOODS}, not {likelihood!r}")
         self._likelihood, self._labels, self._generator = likelihood, labels, generator
 
     def __call__(self, batch: Batch) -> Objective:
         prediction = batch.prediction
-        self._likelihood = self._likelihood or _inferred(prediction)
+        self._likelihood = chosen(self._likelihood, prediction)
         bernoulli = self._likelihood == "bernoulli"
-        if not bernoulli:
-            _check_classes(prediction)
         draws: dict[int, Tensor] = {}
         if self._labels == "sampled":
             # One number for each prediction that counts, so batching does not change the draws.
@@ -46,6 +43,21 @@ class Scores:
             uniform = torch.rand(sum(sizes), generator=self._generator, device=source)
             draws = dict(zip(batch.members, uniform.split(sizes), strict=True))
         return partial(_bernoulli if bernoulli else _softmax, self._labels, draws)
+
+
+def declared(model: nn.Module, likelihood: str | None) -> str | None:
+    """The user's, or else the one that the model's configuration names."""
+    if likelihood not in LIKELIHOODS:
+        raise ValueError(f"likelihood must be one of {LIKELIHOODS}, not {likelihood!r}")
+    problem = getattr(getattr(shards.unwrap(model), "config", None), "problem_type", None)
+    return likelihood or ("bernoulli" if problem == "multi_label_classification" else None)
+
+
+def chosen(likelihood: str | None, prediction: Prediction) -> str | None:
+    """That one, or else the one that the targets show. It raises if the output does not suit it."""
+    if (likelihood := likelihood or _inferred(prediction)) != "bernoulli":
+        _check_classes(prediction)
+    return likelihood
 
 
 def _inferred(prediction: Prediction) -> str | None:
@@ -86,9 +98,9 @@ def _given(run: Run) -> Tensor:
 
 def _uniform(run: Run, draws: dict[int, Tensor], shape: torch.Size) -> Tensor:
     """Each member's draws, at its positions that count."""
-    chosen = masked(run.scratch.new_ones(shape, dtype=torch.bool), run.taken)
-    numbers = torch.cat([draws[n] for n in run.members]).to(chosen.device)
-    return numbers.new_zeros(shape).masked_scatter_(chosen, numbers)
+    places = masked(run.scratch.new_ones(shape, dtype=torch.bool), run.taken)
+    numbers = torch.cat([draws[n] for n in run.members]).to(places.device)
+    return numbers.new_zeros(shape).masked_scatter_(places, numbers)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

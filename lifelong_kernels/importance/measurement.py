@@ -127,6 +127,17 @@ def _train(model: nn.Module) -> None:
 
 
 @contextmanager
+def opened(model: nn.Module, ranks: Ranks) -> Iterator[tuple[Weights, Contents]]:
+    """The model may be run in here, any number of times on each rank, and is then as it was."""
+    with ranks.together(), evaluating(model), ExitStack() as undo:
+        kind = ShardedWeights if shards.fsdp_modules(model) else Weights
+        weights = kind(model, ranks, undo)
+        contents = Contents(model)
+        undo.callback(contents.restore)
+        yield weights, contents
+
+
+@contextmanager
 def measuring(
     model: nn.Module, forward: forwards.Forward | None, split: bool, group: Any
 ) -> Iterator[Measurement]:
@@ -134,11 +145,7 @@ def measuring(
     if not any(param.requires_grad for param in model.parameters()):
         raise ValueError("the model has no trainable parameter")
     ranks = Ranks(model, group)
-    with ranks.together(), evaluating(model), ExitStack() as undo:
-        kind = ShardedWeights if shards.fsdp_modules(model) else Weights
-        weights = kind(model, ranks, undo)
-        contents = Contents(model)
-        undo.callback(contents.restore)
+    with opened(model, ranks) as (weights, contents), ExitStack() as undo:
         reader = forwards.reader_for(shards.unwrap(model), forward, split)
         runner = Runner(reader, weights, contents)
         undo.callback(runner.put_back_batch)

@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import shards
 from . import batched, loop
 from .batches import Batch
 from .cotangents import Cotangents, Objective
 from .forwards import Forward
-from .likelihoods import Scores
+from .likelihoods import Scores, declared
 from .measurement import Measurement, measuring
 from .predictions import masked
 from .runs import Run
@@ -53,8 +52,7 @@ def ewc(
     """
     if log_prob is not None and (forward or likelihood or labels != "true"):
         raise ValueError("log_prob replaces forward, labels and likelihood; pass it alone")
-    if log_prob is None and likelihood is None and _is_multi_label(model):
-        likelihood = "bernoulli"
+    likelihood = declared(model, likelihood)
     scores = Scores(likelihood, labels, generator) if log_prob is None else lambda _: _ones
     with measuring(model, log_prob or forward, split, group) as measurement:
         return _mean(measurement, measurement.rounds(batches, max_samples, "EWC"), scores, power=2)
@@ -91,11 +89,6 @@ def _mean(
             loop.add(sums, power, batch, objective, rest)
     totals = sums.over_ranks().items()
     return measurement.named({param: total.div_(measurement.samples) for param, total in totals})
-
-
-def _is_multi_label(model: nn.Module) -> bool:
-    config = getattr(shards.unwrap(model), "config", None)
-    return getattr(config, "problem_type", None) == "multi_label_classification"
 
 
 def _doubled(run: Run) -> Cotangents:

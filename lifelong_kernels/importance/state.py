@@ -147,6 +147,12 @@ class Randomness:
         for device, state in self._others.items():
             torch.get_device_module(device).set_rng_state(state, device)
 
+    def seed(self, number: int) -> None:
+        torch.default_generator.manual_seed(number)
+        for device in self._others:
+            state = torch.Generator(device).manual_seed(number).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+
     @contextmanager
     def replayed(self) -> Iterator[None]:
         """The same numbers are drawn again, and afterwards it is as if none had been."""

@@ -41,6 +41,13 @@ def leaves(tree: Any, is_leaf: Callable[[Any], bool] = _is_tensor) -> list[Any]:
     return found
 
 
+def plain(tree: Any) -> Any:
+    """With lists and dictionaries for containers, which `torch.load` trusts."""
+    if isinstance(tree, list | tuple):
+        return [*map(plain, tree)]
+    return {key: plain(child) for key, child in _children(tree).items()} or tree
+
+
 def containers(tree: Any, depth: int = _DEEPEST) -> Iterator[Any]:
     """The lists and dictionaries in it, with those that hold an object's attributes."""
     if isinstance(tree, list | tuple):

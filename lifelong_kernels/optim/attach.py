@@ -17,6 +17,7 @@ from .riding import FORMAT_KEY, embed, extract
 
 Terms = Mapping[Tensor, Entry]
 _STIFFEST = 1e20  # the square of a larger pull can overflow an optimizer's state
+_MARGIN = 0.5  # of its limit, up to which a Budget may drive an optimizer; nearer, it rings
 
 
 def adapt(optimizer: Any) -> Protected:
@@ -88,20 +89,17 @@ def _is_sgd(optimizer: Optimizer) -> bool:
     return isinstance(getattr(optimizer, "optim", optimizer), torch.optim.SGD)  # or ZeRO's
 
 
-def _instability(optimizer: Optimizer, group: dict[str, Any], stiffness: float) -> str | None:
-    if stiffness > _STIFFEST:
-        return f"2 * strength * importance reaches {stiffness:.3g}, and its limit is {_STIFFEST:g}"
-    if not (stiffness and _is_sgd(optimizer)):
-        return None
+def _stiffest(optimizer: Optimizer, group: dict[str, Any]) -> float:
+    """The largest `2 * strength * importance` that the group's step is stable under."""
+    if not _is_sgd(optimizer):
+        return _STIFFEST
     if getattr(group["lr"], "is_cuda", False) and torch.cuda.is_current_stream_capturing():
-        return None  # it cannot be read now; the warm-up steps have checked it
+        return _STIFFEST  # it cannot be read now; the warm-up steps have checked it
     settings = group if "nesterov" in group else {**optimizer.optim.defaults, **group}  # type: ignore[attr-defined]  # ZeRO
     mu = settings["momentum"]
-    product = float(group["lr"]) * (stiffness + float(settings["weight_decay"]))
     limit = 2 * (1 + mu) / (1 + 2 * mu) if settings["nesterov"] else 2 * (1 + mu)
-    if product * (1 - settings["dampening"] if mu else 1) < limit:
-        return None
-    return f"lr * 2 * strength * importance reaches {product:.3g}, and its limit is {limit:.3g}"
+    rate = float(group["lr"]) * (1 - settings["dampening"] if mu else 1)
+    return min(limit / rate - float(settings["weight_decay"]), _STIFFEST) if rate else _STIFFEST
 
 
 class _Hooks:
@@ -113,19 +111,24 @@ class _Hooks:
         self._gradless: list[Tensor] = []  # parameters that have a gradient for this step only
 
     def _check_stability(self, optimizer: Optimizer, penalty: BasePenalty, terms: Terms) -> None:
-        groups, factor = optimizer.param_groups, 2 * penalty.strength
+        groups = optimizer.param_groups
         key = penalty.revision, [len(group["params"]) for group in groups]
         # A Kronecker term's stiffness changes with the weights.
         if key != self._peaks[0] or (terms is not penalty.follow() and _is_sgd(optimizer)):
             self._peaks = key, [_peak(terms, group["params"]) for group in groups]
         for group, peak in zip(groups, self._peaks[1], strict=True):
-            if _instability(optimizer, group, factor * peak):  # unless the stiff ones are frozen
+            limit = _stiffest(optimizer, group) * (1 if penalty.budget_steps is None else _MARGIN)
+            if 2 * penalty.strength * peak >= limit:  # unless the stiff ones are frozen
                 peak = _peak(terms, [param for param in group["params"] if param.requires_grad])
-                if cause := _instability(optimizer, group, factor * peak):
-                    raise RuntimeError(
-                        f"{type(optimizer).__name__} would diverge: {cause}. "
-                        "Use lk.SGD or lk.AdamW, which are stable at any strength"
-                    )
+            if not (stiffness := 2 * penalty.strength * peak) or stiffness < limit:
+                continue
+            if penalty.budget_steps is None:
+                raise RuntimeError(
+                    f"{type(optimizer).__name__} would diverge: 2 * strength * importance reaches "
+                    f"{stiffness:.3g}, and its limit is {limit:.3g}. "
+                    "Use lk.SGD or lk.AdamW, which are stable at any strength"
+                )
+            penalty.strength *= max(limit, 0) / stiffness * 0.999
 
     def _add(self, optimizer: Any, penalty: BasePenalty) -> None:
         groups, terms = optimizer.param_groups, optimizer._terms(_is_sgd(optimizer))

@@ -29,6 +29,13 @@ def numbered(optimizer: Optimizer, packed: Mapping[str, Any]) -> list[tuple[Any,
     return [pair for lists in zip(saved, own, strict=True) for pair in zip(*lists, strict=True)]
 
 
+def innermost(optimizer: Any) -> Any:
+    """The one inside accelerate's and Lightning's wrappers."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = inner
+    return optimizer
+
+
 class Protected(Optimizer):
     """An optimizer that can apply a penalty."""
 

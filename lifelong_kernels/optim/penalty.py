@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from ..penalty import BasePenalty
 from . import attach
-from .link import Protected
+from .link import Protected, innermost
 
 
 class Penalty(BasePenalty):
@@ -26,8 +26,7 @@ class Penalty(BasePenalty):
 
     def attach(self, optimizer: Optimizer) -> None:
         """Makes any torch optimizer apply the penalty at each step, and save it with its state."""
-        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-            optimizer = inner  # accelerate's and Lightning's wrappers
+        optimizer = innermost(optimizer)
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
         if getattr(optimizer, "penalty", None) is not None:

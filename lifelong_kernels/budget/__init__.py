@@ -1,0 +1,5 @@
+"""Measures forgetting, and sets a penalty's strength."""
+
+from .core import Budget
+
+__all__ = ["Budget"]

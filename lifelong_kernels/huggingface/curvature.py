@@ -1,0 +1,51 @@
+"""The curvature that suits each part of a model."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import adapters, shards
+from ..importance import ewc, kronecker
+from ..optim import Penalty
+from ..penalty.terms import is_trained
+
+FLOOR, DAMPING = 0.05, 0.3
+
+
+def consolidate(penalty: Penalty, batches: list[Any], **options: Any) -> None:
+    """Kronecker factors for plain LoRA layers, and a diagonal Fisher for all else that trains.
+
+    Labels are drawn from the model, as that Fisher is the curvature of the KL.
+    """
+    model = penalty.model
+    shards.reshard(model)
+    layers = dict(adapters.tuned_layers(model))
+    skip = [name for name, layer in layers.items() if not _is_plain_lora(layer, name)]
+    factors = {p for name in layers.keys() - skip for p in _trained_factors(layers[name])}
+    found: dict[str, Any] = {}
+    if factors:
+        found |= kronecker(model, batches, labels="sampled", damping=DAMPING, skip=skip, **options)
+    diagonal = not factors or any(is_trained(p) and p not in factors for p in model.parameters())
+    if diagonal:
+        with ExitStack() as undo:
+            for param in factors:
+                undo.callback(param.requires_grad_, True)
+                param.requires_grad_(False)
+            found |= ewc(model, batches, labels="sampled", **options)
+    # Damping is a floor already, so where it suffices a step is spared the work of a second.
+    penalty.consolidate(found, floor=FLOOR if diagonal else 0.0)
+
+
+def _is_plain_lora(layer: nn.Module, name: str) -> bool:
+    try:
+        adapters.check_layer(layer, name)
+        adapters.active(layer, name)
+    except ValueError:
+        return False
+    return True
+
+
+def _trained_factors(layer: Any) -> Iterator[Tensor]:
+    yield from filter(is_trained, [*layer.lora_A.parameters(), *layer.lora_B.parameters()])
