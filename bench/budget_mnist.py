@@ -1,4 +1,4 @@
-"""Five permuted MNIST tasks: one budget for EWC, MAS and SCP, beside a sweep of each one's strength.
+"""Five permuted MNIST tasks: one budget for EWC, MAS and SCP, beside a sweep of strengths.
 
 The budget measures validation digits, on which the best strength is chosen too.
 """
@@ -62,8 +62,12 @@ def train(folder: Path, run: tuple[str, float | None, float, int]) -> dict[str, 
         return mnist.accuracy(model, [part(split, task) for task in range(TASKS)])
 
     return {
-        **{"method": method, "budget": kl or "", "strength": strength, "seed": seed},
-        **{"validation": score(splits.validation), "test": score(splits.test)},
+        "method": method,
+        "budget": kl or "",
+        "strength": strength,
+        "seed": seed,
+        "validation": score(splits.validation),
+        "test": score(splits.test),
         "test_kl_after_each_task": " ".join(ends),
     }
 

@@ -13,7 +13,8 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import NamedTuple
 
-from .lora_tasks import FORTUNES, SPLITS, Lab, protect
+from .lora_tasks import SPLITS, Lab, protect
+from .texts import FORTUNES
 
 TASKS = {
     "distilbert/distilgpt2": FORTUNES / "de/zitate",

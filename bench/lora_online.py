@@ -8,7 +8,8 @@ import torch
 import lifelong_kernels as lk
 
 from .lora import LR, TASKS
-from .lora_tasks import FORTUNES, SPLITS, TEXTS, Lab
+from .lora_tasks import SPLITS, TEXTS, Lab
+from .texts import FORTUNES
 
 
 def main() -> None:

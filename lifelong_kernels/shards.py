@@ -58,7 +58,9 @@ def part_for(value: Any, like: Any) -> Tensor:
         return whole(value)
     from torch.distributed.tensor import distribute_tensor
 
-    split = distribute_tensor(whole(value), like.device_mesh, like.placements, src_data_rank=None)
+    split = distribute_tensor(
+        whole(value).detach(), like.device_mesh, like.placements, src_data_rank=None
+    )
     return local(split).to(local(like).device)
 
 

@@ -11,10 +11,6 @@ from ..penalty.names import Names
 from ..penalty.terms import is_trained
 
 _FREE = 1e-3  # of the mean importance. Any useful floor lies above it.
-NO_FLOOR = (
-    "the importance has no floor, so more strength only squeezes the learning into weights "
-    "that it calls free; consolidate with floor=0.05"
-)
 LEARNING_RATE = "the learning rate is too high for any strength to hold the weights; lower it"
 
 
@@ -33,7 +29,10 @@ def in_the_penalty(penalty: BasePenalty, off_anchor: bool) -> Iterator[str]:
             "consolidate or freeze them"
         )
     if has_free_weights(penalty) or any(map(_has_free_directions, penalty.held[1].values())):
-        yield NO_FLOOR
+        yield (
+            "the importance has no floor, so more strength only squeezes the learning into weights "
+            "that it calls free; consolidate with floor=0.05"
+        )
     if off_anchor:
         yield (
             "the penalty pulls toward an anchor that is not the budget's reference; consolidate "

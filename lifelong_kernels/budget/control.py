@@ -6,7 +6,7 @@ ratio changes slowly. So measurements keep track of the ratio, and a PI loop hol
 the scale of the importance is.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from math import exp, inf, log
 from statistics import fmean, geometric_mean
@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 START = 0.1  # nats: the value of a penalty that holds an ordinary loss back
 _VALUES = log(1e-6), log(1e4)
 _PROPORTIONAL, _INTEGRAL = 2.5, 0.08  # the latter for each step
-_EAGER = 12  # steps. After them the strength goes half way at a time, or fast weights would ring.
+_EAGER, _SHARE = 12, 0.6  # after these steps the strength goes that share of its way at a time
+_FAR = 0.1  # the log of KL / budget, beyond which an error is more than noise
 _STEEPEST = 1.5  # power of the step that the ratio may follow
 _SQUEEZE = 10  # times its lowest, that the ratio may rise where there is no floor
 _TOLERATED = 1.25  # times the budget
@@ -25,6 +26,13 @@ SQUEEZED = "squeezed"  # it drives the learning into weights that have no import
 BLIND = "blind"  # the distance falls, and the KL does not
 STIFF = "stiff"  # neither falls
 CAPPED = "capped"  # the optimizer takes no more
+
+
+class Reading(NamedTuple):
+    step: int
+    kl: float | None  # if it was measured
+    distance: float
+    strength: float  # as the optimizer has left it
 
 
 class Sample(NamedTuple):
@@ -53,30 +61,33 @@ class Control:
 
     window: int  # measurements that are averaged
     floorless: bool  # whether it must fear SQUEEZED
-    samples: list[Sample] = field(default_factory=list)  # of the last two windows
+    samples: list[Sample] = field(default_factory=list)
     value: float = log(START)  # the integrator: the log of the penalty's value on target
     last: tuple[int, float, float] = (0, 0.0, 0.0)  # the last reading: step, distance, strength
+    side: float = 0.0  # the last error that was far from zero
+    pace: float = 1.0  # scales the gains, and falls whenever that error changes its sign
     lowest: float = inf  # ratio
     best: Sample | None = None  # while the KL is too high: the last mean that was an advance
     stalled: str = ""
-    hopeless: bool = False  # whether the stall has a known cause, so that no new try is due
+    hopeless: bool = (
+        False  # whether the stall has a cause in the penalty, so that no new try is due
+    )
 
     def estimate(self, step: int, distance: float) -> float:
         """The KL now. A mean lags, so the ratio's trend is carried on as a power of the step."""
-        earlier, recent = self._windows()
-        if not (ratio := (now := _mean(recent)).ratio):
+        if not (ratio := (now := self._recent()).ratio):
             return now.kl
-        if len(earlier) == self.window and (then := _mean(earlier)).ratio:
+        earlier = self.samples[: self.window]
+        if len(self.samples) == self._kept and (then := _mean(earlier)).ratio:
             slope = log(ratio / then.ratio) / log(now.step / then.step)
             ratio *= (step / now.step) ** _clip(slope, -_STEEPEST, _STEEPEST)
         return ratio * distance
 
-    def update(
-        self, step: int, distance: float, kl: float | None, applied: float, budget: float | None
-    ) -> float:
-        """The next strength, after a reading of the distance and perhaps a measurement."""
+    def update(self, reading: Reading, budget: float | None, flawed: Callable[[], bool]) -> float:
+        """The next strength. `flawed` tells whether the penalty leaves something free."""
+        step, kl, distance, applied = reading
         if kl is not None:
-            self.samples = [*self.samples, Sample(step, kl, distance, 0)][-2 * self.window :]
+            self.samples = [*self.samples, Sample(step, kl, distance, 0)][-self._kept :]
         if budget is None:
             return applied
         capped = applied < self.last[2]
@@ -86,13 +97,18 @@ class Control:
         self.last = step, distance, strength
         if kl is not None:
             self.samples[-1] = self.samples[-1]._replace(strength=strength)
-            self._judge(_mean(self._windows()[1]), budget, capped)
+            self._judge(budget, capped, flawed)
         return strength
 
-    def _windows(self) -> tuple[list[Sample], list[Sample]]:
-        """The earlier and the recent samples. At first, the ratio outruns a whole window."""
-        recent = [s for s in self.samples[-self.window :] if s.step > self.samples[-1].step / 2.2]
-        return self.samples[-2 * len(recent) : -len(recent)], recent
+    @property
+    def _kept(self) -> int:
+        """Two windows that overlap by half."""
+        return self.window + self.window // 2
+
+    def _recent(self) -> Sample:
+        """Their mean. At first, the ratio changes too fast for a whole window."""
+        oldest = self.samples[-1].step / 2.2
+        return _mean([own for own in self.samples[-self.window :] if own.step > oldest])
 
     def _strength(self, step: int, distance: float, applied: float, budget: float) -> float:
         before, previous, _ = self.last
@@ -106,40 +122,53 @@ class Control:
         if self.best and self.stalled == SQUEEZED:
             # It holds the other weights only so tightly that they make a quarter of the KL.
             error = min(error, log(4 * self.lowest * distance / self.best.kl))
+        if abs(error) > _FAR:
+            # Momentum makes the weights a spring, which a strength that swings with them drives.
+            swung, self.side = error * self.side < 0, error
+            self.pace = _clip(self.pace * (0.5 if swung else 1.1), 0.05, 1)
         arriving = error < -1 and distance**2 * before >= previous**2 * step
         if not arriving:  # the way up from zero would only wind the integrator down
-            change = _INTEGRAL * min(step - before, _EAGER) * _clip(error, -1, 1)
+            change = self.pace * _INTEGRAL * min(step - before, _EAGER) * _clip(error, -1, 1)
             self.value = _clip(self.value + change, *_VALUES)
-        wanted = exp(self.value + _PROPORTIONAL * min(error, 1)) / distance
-        return (wanted * applied) ** 0.5 if step > _EAGER and applied else wanted
+        wanted = exp(self.value + _PROPORTIONAL * min(error, 2)) / distance
+        if step <= _EAGER or not applied:
+            return wanted
+        return applied * (wanted / applied) ** (self.pace * _SHARE)
 
-    def _judge(self, now: Sample, budget: float, capped: bool) -> None:
+    def _judge(self, budget: float, capped: bool, flawed: Callable[[], bool]) -> None:
         """Tells a budget that cannot be met from one that is not met yet."""
-        best, self.lowest = self.best, min(self.lowest, now.ratio or inf)
+        now, latest, best = self._recent(), self.samples[-1], self.best
+        self.lowest = min(self.lowest, now.ratio or inf)
+        far = min(now.kl, latest.kl) > 2 * budget
         if now.kl <= budget * (1 if self.stalled else _TOLERATED):
-            self.best, self.stalled, self.hopeless = None, "", False
-        elif self.stalled == SQUEEZED or (
-            self.floorless and now.kl > 2 * budget and now.ratio > _SQUEEZE * self.lowest
-        ):
-            if self.stalled != SQUEEZED:  # the harm lasts, so it lets go at once
-                self.value = min(self.value, log(START))
-                now = self.samples[-1]
-            self.best, self.stalled = now, SQUEEZED
+            self.best, self.stalled = None, ""
+        elif self.stalled == SQUEEZED:
+            self.best = now
+        elif self.floorless and far and now.ratio > _SQUEEZE * self.lowest:
+            # The harm lasts, so it lets go at once.
+            self.best, self.stalled, self.value = latest, SQUEEZED, min(self.value, log(START))
         elif best is None:
             self.best = now
         elif self.stalled:
             worse = now.kl > 1.2 * best.kl and now.step > 1.2 * best.step  # more might help by now
-            if (worse and not self.hopeless) or (self.stalled == CAPPED and not capped):
+            if not capped if self.stalled == CAPPED else worse and not self.hopeless:
                 self.best, self.stalled = now, ""
         elif capped:
             self.best, self.stalled = now, CAPPED
         elif now.kl < 0.85 * best.kl or now.distance > 1.1 * best.distance:
             self.best = now  # while the weights still drift, an earlier KL could not have been kept
-        elif now.distance <= best.distance / (3 if now.kl > 2 * budget else 30):
-            chosen = best if now.kl > 1.3 * best.kl else now
-            self.best, self.stalled = now._replace(strength=chosen.strength), BLIND
-        elif now.strength > 100 * best.strength:
-            self.best, self.stalled = now._replace(strength=best.strength), STIFF
+        elif latest.kl < 0.7 * best.kl:
+            return  # an advance that the mean has yet to show
+        elif now.distance <= best.distance / 100 or (
+            far and now.distance <= best.distance / 3 and flawed()
+        ):
+            self._stall(BLIND, now, best if now.kl > 1.3 * best.kl else now, flawed())
+        elif now.strength > 100 * best.strength and now.distance > best.distance / 3:
+            self._stall(STIFF, now, best, flawed())
+
+    def _stall(self, kind: str, now: Sample, chosen: Sample, hopeless: bool) -> None:
+        self.best, self.stalled = now._replace(strength=chosen.strength), kind
+        self.hopeless = hopeless
 
     def state_dict(self) -> dict[str, Any]:
         best = self.best and tuple(self.best)

@@ -12,7 +12,7 @@ from ..penalty.saving import FORMAT, check_format
 from ..penalty.terms import check_number
 from ..registry import _C
 from . import causes
-from .control import CAPPED, START, STIFF, Control
+from .control import CAPPED, START, STIFF, Control, Reading
 from .reference import Reference
 
 _TURNS = 8  # at most, into which the batches are dealt
@@ -61,6 +61,7 @@ class Budget:
         self._reference = Reference(penalty.model, batches, forward, likelihood, group)
         self.steps = self.turns = 0
         self.history: list[Row] = []
+        self._said: set[str] = set()
         distance = self._start()
         if restart:
             penalty.restored = False
@@ -102,7 +103,9 @@ class Budget:
         kl = self._reference.kl(*self._take_turn()) if measures else None
         if not isfinite(distance + (kl or 0)):
             raise FloatingPointError("the model's predictions or weights are NaN or inf")
-        wanted = self._control.update(age, distance, kl, penalty.strength, self.kl)
+        wanted = self._control.update(
+            Reading(age, kl, distance, penalty.strength), self.kl, lambda: bool(self._flaws())
+        )
         penalty.strength = min(wanted, _C.max_strength / 2)
         if kl is not None:
             whole = kl if self._turn_count() == 1 else self._control.estimate(age, distance)
@@ -188,15 +191,20 @@ class Budget:
                 stacklevel=4,
             )
 
+    def _flaws(self) -> list[str]:
+        return [*causes.in_the_penalty(self.penalty, self._off_anchor)]
+
     def _explain(self) -> None:
         if not (stalled := self._control.stalled):
             self.reason = None
         elif self.reason is None:
-            found = [*causes.in_the_penalty(self.penalty, self._off_anchor)]
-            self._control.hopeless = any(cause != causes.NO_FLOOR for cause in found)
+            found = self._flaws()
             if stalled in (STIFF, CAPPED) or not found:
                 found.append(causes.LEARNING_RATE)
             self.reason = ". Also, ".join(found)
+            if self.reason in self._said:
+                return
+            self._said.add(self.reason)
             warnings.warn(
                 f"the budget of {self.kl:g} cannot be met: the KL is {self.history[-1].kl:.3g}, "
                 "and more strength does not lower it, so the strength rises no further. "

@@ -77,8 +77,8 @@ class Reference:
         The mean over all the turns is the whole KL, however unequal the shares are.
         """
         chosen = range(turn, len(self.batches), turns)
-        sums = torch.zeros(len(self.batches), dtype=torch.float64, device="cpu")
         with self._predicting() as (ranks, predictions):
+            sums = torch.zeros(len(self.batches), dtype=torch.float64, device="cpu")
             for index in chosen[ranks.rank :: ranks.size]:
                 now = predictions(self.batches[index])
                 for entry, (prediction, _) in zip(self.entries[index], now, strict=True):
