@@ -83,9 +83,8 @@ def budget_cases(model: nn.Module, draw: Callable[[], Tensor]) -> Iterator[Case]
 
     budget, reference = make(), predictions()
     kept = sum(own["expected"].nbytes for (own,) in budget.state_dict()["reference"]["entries"])
-    print(
-        f"The reference takes {kept / 1e6:.1f} MB, and {sum(t.nbytes for t in reference) / 1e6:.1f} in full"
-    )
+    whole = sum(tensor.nbytes for tensor in reference)
+    print(f"The reference takes {kept / 1e6:.1f} MB, and the peer's {whole / 1e6:.1f}")
     yield "Budget()", make, predictions
     yield "measure", budget.measure, measure
 

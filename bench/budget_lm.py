@@ -73,10 +73,11 @@ class Lab:
         self.report.add(**settings, **scores, last_strength=penalty.strength, peak_kl=peak)
         return scores
 
-    def fixed_loss(self, kl: float, seed: int, exponent: int) -> float:
-        """At that KL, between two strengths that are half a decade apart."""
+    def fixed_loss(self, kl: float, seed: int) -> float:
+        """At that KL, between two strengths that are a factor of 3 apart."""
+        exponent = 0
         while True:
-            weak, strong = (self.run(None, 10 ** (n / 2), seed) for n in (exponent, exponent + 1))
+            weak, strong = (self.run(None, 5.0 * 3**n, seed) for n in (exponent, exponent + 1))
             if strong["kl"] <= kl <= weak["kl"]:
                 share = log(kl / weak["kl"]) / log(strong["kl"] / weak["kl"])
                 return weak["german_loss"] + share * (strong["german_loss"] - weak["german_loss"])
@@ -91,7 +92,7 @@ def main() -> None:
     lab = Lab(args.fortunes, Report(args.csv, torch.device("cpu")))
     for seed, start in enumerate(STARTS):
         scores = lab.run(BUDGET, start, seed)
-        fixed = lab.fixed_loss(scores["kl"], seed, exponent=0)
+        fixed = lab.fixed_loss(scores["kl"], seed)
         print(f"Seed {seed}: German loss {scores['german_loss']:.3f}, and {fixed:.3f} when fixed")
     lab.run(None, 0.0, 0)
     for budget in OTHER_BUDGETS:

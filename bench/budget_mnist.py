@@ -17,13 +17,15 @@ from . import mnist
 from .models import Batch, mlp
 from .report import Report
 
-TASKS, BATCH, LR, ESTIMATED, HELD_OUT = 5, 128, 5e-4, 5000, 2048
-BUDGETS = (0.1, 0.03, 0.3)
+TASKS, BATCH, LR, ESTIMATED, HELD_OUT = 5, 128, 1e-3, 5000, 2048
+BUDGETS = (0.01, 0.03, 0.1)
 STARTS = (1.0, 1e-6, 1e6)  # the strength that each seed's penalty comes with
-SWEEPS = {"ewc": range(-1, 5), "mas": range(-7, -1), "scp": range(-3, 3)}  # in half decades
+SWEEPS = {"ewc": range(1, 6), "mas": range(-5, 0), "scp": range(-1, 4)}  # in half decades
 
 
-def train(folder: Path, run: tuple[str, float | None, float, int]) -> dict[str, Any]:
+def train(
+    folder: Path, constant: bool, run: tuple[str, float | None, float, int]
+) -> dict[str, Any]:
     method, kl, strength, seed = run
     torch.manual_seed(seed)
     splits, model = mnist.load(folder), mlp(784, 256, 256, 10)
@@ -42,6 +44,7 @@ def train(folder: Path, run: tuple[str, float | None, float, int]) -> dict[str, 
     for task in range(TASKS):
         x, y = part(splits.train, task)
         optimizer = lk.Adam(model.parameters(), LR, penalty=penalty)
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, float(constant), len(x) // BATCH)
         budget = (
             kl and task and lk.Budget(penalty, earlier(splits.validation, task, HELD_OUT), kl=kl)
         )
@@ -50,6 +53,7 @@ def train(folder: Path, run: tuple[str, float | None, float, int]) -> dict[str, 
             optimizer.zero_grad()
             F.cross_entropy(model(x[chosen]), y[chosen]).backward()
             optimizer.step()
+            schedule.step()
             if budget:
                 budget.step()
         if meter:
@@ -73,7 +77,9 @@ def train(folder: Path, run: tuple[str, float | None, float, int]) -> dict[str, 
 
 
 def main() -> None:
-    args = mnist.parser(__doc__, "budget_mnist").parse_args()
+    parser = mnist.parser(__doc__, "budget_mnist")
+    parser.add_argument("--constant", action="store_true", help="do not let the learning rate fall")
+    args = parser.parse_args()
     runs: list[Any] = [
         run
         for method, sweep in SWEEPS.items()
@@ -83,7 +89,7 @@ def main() -> None:
     ]
     report, rows = Report(args.csv, torch.device("cpu")), []
     with mnist.pool(args.workers) as pool:
-        for row in pool.map(partial(train, args.data or mnist.fetch()), runs):
+        for row in pool.map(partial(train, args.data or mnist.fetch(), args.constant), runs):
             report.add(**row)
             rows.append(row)
 

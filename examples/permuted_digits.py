@@ -1,8 +1,9 @@
-"""Learns five permutations of scikit-learn's digits in turn, with and without protection."""
+"""Learns five permutations of scikit-learn's digits in turn, with one budget for all methods."""
 
 import argparse
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,26 +14,31 @@ from torch import Tensor, nn
 import lifelong_kernels as lk
 from lifelong_kernels.timing import interleaved
 
-TASKS, EPOCHS, BATCH, TRAINING_DIGITS = 5, 25, 32, 1300
-NESTEROV: dict[str, Any] = {"lr": 0.05, "momentum": 0.9, "nesterov": True}
-# The strengths were chosen on 300 digits held out of the training data.
-METHODS = {
-    "no protection": (None, 0.0),
-    "EWC": (lk.ewc, 1e3),
-    "MAS": (lk.mas, 0.01),
-    "SCP": (lk.scp, 10.0),
+TASKS, EPOCHS, BATCH = 5, 25, 32
+BUDGET = 0.2  # nats for each digit. It and the rate were chosen on 200 of the training digits.
+NESTEROV: dict[str, Any] = {"lr": 0.03, "momentum": 0.9, "nesterov": True}
+METHODS: dict[str, Any] = {
+    "no protection": None,
+    "EWC": partial(lk.ewc, labels="expected"),
+    "MAS": lk.mas,
+    "SCP": lk.scp,
 }
 Data = tuple[Tensor, Tensor]
 
 
-def permuted_tasks() -> list[tuple[Data, Data]]:
-    """Training and test data for each task."""
+class Task(NamedTuple):
+    train: Data
+    held_out: Data  # what the budget measures
+    test: Data
+
+
+def permuted_tasks() -> list[Task]:
     torch.manual_seed(0)
     pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
     x, y = (pixels.float() - 5) / 6, labels.long()
-    train, test = torch.randperm(len(y)).tensor_split([TRAINING_DIGITS])
+    splits = torch.randperm(len(y)).tensor_split([1100, 1300])
     orders = [torch.randperm(64) for _ in range(TASKS)]
-    return [((x[train][:, order], y[train]), (x[test][:, order], y[test])) for order in orders]
+    return [Task(*((x[own][:, order], y[own]) for own in splits)) for order in orders]
 
 
 def network() -> nn.Module:
@@ -42,22 +48,27 @@ def network() -> nn.Module:
     )
 
 
-def learn(tasks: list[tuple[Data, Data]], method: str) -> Tensor:
+def learn(tasks: list[Task], estimate: Any) -> Tensor:
     """Test accuracy in percent, as [tasks learned so far, task]."""
-    estimate, strength = METHODS[method]
     model = network()
-    penalty = lk.Penalty(model, strength)
-    optimizer = lk.SGD(model.parameters(), **NESTEROV, penalty=penalty)
-    history = []
-    for (x, y), _ in tasks:
+    penalty = lk.Penalty(model, strength=1.0)
+    history, budget = [], None
+    for count, ((x, y), _, _) in enumerate(tasks, 1):
+        optimizer = lk.SGD(model.parameters(), **NESTEROV, penalty=penalty)
+        # The noise of the steps counts as forgetting too, so the rate falls.
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, EPOCHS)
         for _ in range(EPOCHS):
             for chosen in torch.randperm(len(x)).split(BATCH):
                 optimizer.zero_grad()
                 F.cross_entropy(model(x[chosen]), y[chosen]).backward()  # no penalty in the loss
                 optimizer.step()
+                if budget:
+                    budget.step()  # which sets the strength
+            schedule.step()
         if estimate:
-            penalty.consolidate(estimate(model, [(x, y)]))
-        history.append([(model(x).argmax(1) == y).float().mean().item() for _, (x, y) in tasks])
+            penalty.consolidate(estimate(model, [(x, y)]), online=True, floor=0.05)
+            budget = lk.Budget(penalty, [task.held_out for task in tasks[:count]], kl=BUDGET)
+        history.append([(model(x).argmax(1) == y).float().mean().item() for *_, (x, y) in tasks])
     return 100 * torch.tensor(history)
 
 
@@ -111,8 +122,8 @@ def main() -> None:
     path = parser.parse_args().plot
     tasks, results = permuted_tasks(), {}
     print(f"Accuracy after {TASKS} tasks:  first task   all tasks")
-    for method in METHODS:
-        results[method] = learn(tasks, method)
+    for method, estimate in METHODS.items():
+        results[method] = learn(tasks, estimate)
         last = results[method][-1]
         print(f"  {method:23}{last[0]:9.1f}% {last.mean():10.1f}%")
     show_step_times()

@@ -4,6 +4,8 @@ With no GPU it rehearses over gloo. Every rank sees the same data, so all must e
 """
 
 import os
+from pathlib import Path
+from tempfile import gettempdir
 
 import torch
 import torch.distributed as dist
@@ -18,14 +20,23 @@ import lifelong_kernels as lk
 def run(model, make, device):
     penalty = lk.Penalty(model, 2.0)
     optimizer = make(model, penalty)
+    penalty.consolidate(0.1)
+    budget = lk.Budget(penalty, [data(9)], kl=0.01, every=1)
     for seed in range(6):
         x, y = (tensor.to(device) for tensor in data(seed))
         nn.functional.cross_entropy(model(x), y).backward()
-        optimizer.step(), optimizer.zero_grad()
+        optimizer.step(), optimizer.zero_grad(), budget.step()
         if seed % 2:
-            penalty.consolidate(lk.ewc(model, [(x, y)]))
+            penalty.consolidate(lk.ewc(model, [(x, y)]), floor=0.05)
             optimizer.load_state_dict(optimizer.state_dict())
-    return [penalty.value(), dict(penalty.summary()), gathered(model.parameters())]
+    path = Path(gettempdir(), f"penalty.{os.environ['MASTER_PORT']}")
+    penalty.save(path), penalty.load(path), dist.barrier()
+    return [
+        penalty.value(),
+        budget.measure(),
+        dict(penalty.summary()),
+        gathered(model.parameters()),
+    ]
 
 
 if __name__ == "__main__":
@@ -38,6 +49,7 @@ if __name__ == "__main__":
         expected = run(build(), make, "cpu")
         for policy in (OffloadPolicy(), CPUOffloadPolicy(pin_memory=device == "cuda")):
             model = fully_shard(build(), mesh=mesh, offload_policy=policy)
-            torch.testing.assert_close(run(model, make, device), expected, check_device=False)
+            found = run(model, make, device)
+            torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-8, check_device=False)
     dist.destroy_process_group()
     print("FSDP2 equals one process")

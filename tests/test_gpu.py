@@ -41,7 +41,7 @@ def test_work_goes_to_the_current_stream(backend):
 
 @pytest.mark.parametrize("compact", [False, True, "8bit"])
 @pytest.mark.parametrize("kind", [lk.SGD, lk.AdamW])
-def test_graph_replays_equal_eager_steps_with_a_live_lr(backend, kind, compact):
+def test_graph_replays_equal_eager_steps_with_a_live_lr_and_strength(backend, kind, compact):
     model, optimizer, lr = optimized(kind, backend, compact=compact)
     twin, eager, twin_lr = optimized(kind, backend, compact=compact)
     graph = torch.cuda.CUDAGraph()
@@ -49,6 +49,7 @@ def test_graph_replays_equal_eager_steps_with_a_live_lr(backend, kind, compact):
         optimizer.step()
     for rate in (0.1, 0.01, 0.3):
         lr.fill_(rate), twin_lr.fill_(rate)
+        optimizer.penalty.strength = eager.penalty.strength = 1 / rate
         eager.step()  # which must not disturb what the graph holds
         graph.replay()
     assert_same(weights(model), weights(twin))

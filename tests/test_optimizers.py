@@ -402,3 +402,22 @@ def test_offloaded_state_is_freed():
     old = weakref.ref(optimizer.state[model[0].bias]["exp_avg"])
     optimizer.state[model[0].bias]["exp_avg"] = old().clone()
     assert old() is None
+
+
+@pytest.mark.parametrize("kind", [lk.SGD, lk.AdamW, torch.optim.AdamW])
+def test_a_captured_step_reads_the_strength_from_memory(target, kind, monkeypatch):
+    """The number that a graph would keep is made wrong, so only the live one can serve."""
+    runs = [protected(torch.float32, target.device, backend=target.backend)[:2] for _ in range(2)]
+    (model, penalty), (twin, other) = runs
+    twin.load_state_dict(model.state_dict()), other.load_state_dict(penalty.state_dict())
+    options = {} if kind is torch.optim.AdamW else {"backend": target.backend}
+    optimizers = [kind(net.parameters(), 0.1, **options) for net, _ in runs]
+    for optimizer, (net, own) in zip(optimizers, runs, strict=True):
+        own.attach(optimizer), train(net, optimizer, 1)
+    other._on_device = torch.zeros((), dtype=torch.float64, device=target.device)
+    penalty.strength = other.strength = 3.0
+    train(model, optimizers[0], 1)
+    other._strength = 0.0
+    monkeypatch.setattr(type(other), "_is_captured", staticmethod(lambda: True))
+    train(twin, optimizers[1], 1)
+    assert_same(weights(twin), weights(model))

@@ -23,6 +23,12 @@ def test_members_are_the_live_dicts():
     assert children == {"child": model.child} and params["weight"] is model.weight
 
 
+def test_buffers_are_a_modules_own():
+    layer = nn.BatchNorm1d(2)
+    assert private.buffers(layer)["running_var"] is layer.running_var
+    assert not private.buffers(nn.Sequential(layer))
+
+
 def test_an_uncompiled_function_runs_eagerly():
     seen = []
     eager = private.uncompiled(lambda: seen.append(torch.compiler.is_compiling()))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 START = 0.1  # nats: the value of a penalty that holds an ordinary loss back
 _VALUES = log(1e-6), log(1e4)
+_SLIGHT = log(0.02)  # the least of them while the weights are still on their way out
 _PROPORTIONAL, _INTEGRAL = 2.5, 0.08  # the latter for each step
 _EAGER, _SHARE = 12, 0.6  # after these steps the strength goes that share of its way at a time
 _FAR = 0.1  # the log of KL / budget, beyond which an error is more than noise
@@ -63,7 +64,7 @@ class Control:
     floorless: bool  # whether it must fear SQUEEZED
     samples: list[Sample] = field(default_factory=list)
     value: float = log(START)  # the integrator: the log of the penalty's value on target
-    last: tuple[int, float, float] = (0, 0.0, 0.0)  # the last reading: step, distance, strength
+    last: tuple[int, float] = (0, 0.0)  # the last reading's step, and the strength that it set
     side: float = 0.0  # the last error that was far from zero
     pace: float = 1.0  # scales the gains, and falls whenever that error changes its sign
     lowest: float = inf  # ratio
@@ -90,11 +91,11 @@ class Control:
             self.samples = [*self.samples, Sample(step, kl, distance, 0)][-self._kept :]
         if budget is None:
             return applied
-        capped = applied < self.last[2]
+        capped = applied < self.last[1]
         if capped and applied * distance:
             self.value = min(self.value, log(applied * distance))
         strength = self._strength(step, distance, applied, budget)
-        self.last = step, distance, strength
+        self.last = step, strength
         if kl is not None:
             self.samples[-1] = self.samples[-1]._replace(strength=strength)
             self._judge(budget, capped, flawed)
@@ -110,8 +111,15 @@ class Control:
         oldest = self.samples[-1].step / 2.2
         return _mean([own for own in self.samples[-self.window :] if own.step > oldest])
 
+    def _growth(self) -> float:
+        """The power of the step that the distance has followed of late."""
+        first, last = self.samples[-self.window :][0], self.samples[-1]
+        if first is last or not (first.distance and last.distance):
+            return inf
+        return log(last.distance / first.distance) / log(last.step / first.step)
+
     def _strength(self, step: int, distance: float, applied: float, budget: float) -> float:
-        before, previous, _ = self.last
+        before, _ = self.last
         if self.best and self.stalled in (BLIND, STIFF):
             if self.best.strength * distance:  # so that leaving the stall is no jolt
                 self.value = _clip(log(self.best.strength * distance), *_VALUES)
@@ -126,10 +134,12 @@ class Control:
             # Momentum makes the weights a spring, which a strength that swings with them drives.
             swung, self.side = error * self.side < 0, error
             self.pace = _clip(self.pace * (0.5 if swung else 1.1), 0.05, 1)
-        arriving = error < -1 and distance**2 * before >= previous**2 * step
-        if not arriving:  # the way up from zero would only wind the integrator down
+        # While the weights are on their way out, an error below zero says little of the strength
+        # that they will need, and would only wind the integrator down.
+        if error > -1 or self._growth() < 0.5:
+            least = min(self.value, _SLIGHT) if self._growth() > 0.2 else _VALUES[0]
             change = self.pace * _INTEGRAL * min(step - before, _EAGER) * _clip(error, -1, 1)
-            self.value = _clip(self.value + change, *_VALUES)
+            self.value = _clip(self.value + change, least, _VALUES[1])
         wanted = exp(self.value + _PROPORTIONAL * min(error, 2)) / distance
         if step <= _EAGER or not applied:
             return wanted

@@ -20,6 +20,8 @@ from .tracker import Tracker
 class BasePenalty(Tracker):
     """`lk.Penalty`, but for what concerns optimizers."""
 
+    _is_captured = staticmethod(torch.cuda.is_current_stream_capturing)
+
     def __init__(
         self,
         model: nn.Module,
@@ -191,11 +193,7 @@ class BasePenalty(Tracker):
     def live_strength(self) -> float | Tensor:
         """For a kernel. A captured one must read it from the device, or replays would not."""
         live = self._on_device
-        return (
-            live
-            if live is not None and torch.cuda.is_current_stream_capturing()
-            else self._strength
-        )
+        return live if live is not None and self._is_captured() else self._strength
 
     def pulls(self, stiff: bool = False) -> Mapping[Tensor, Entry]:
         """Diagonal terms with the whole penalty's gradient at the current weights, for one step."""
