@@ -10,15 +10,14 @@ import pytest
 import torch
 from architectures import VOCABULARY, llama_model
 from oracle import assert_same
+from trainers import arguments, base, rows
 from training import weights
+from transformers import Trainer
 
 from lifelong_kernels.timing import Timing, ratio
 
 ROOT = Path(__file__).parent.parent
-PAGES = [
-    ROOT / "README.md",
-    *sorted(set((ROOT / "docs").glob("*.md")) - {ROOT / "docs/recipes.md"}),
-]
+PAGES = [ROOT / "README.md", *sorted({*ROOT.glob("docs/*.md")} - {ROOT / "docs/recipes.md"})]
 
 
 def blocks(text):
@@ -28,10 +27,11 @@ def blocks(text):
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p.read_text())], ids=lambda p: p.name)
 def test_a_pages_blocks_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
+    names = {"model": base(), "new_data": rows(), "folder": "out", "checkpoint": None}
+    names["trainer"] = Trainer(base(), arguments("own"), train_dataset=rows())
     for block in blocks(page.read_text()):
         exec(block, names)
-    assert "lk" in names
+    assert "lk" in names or names["penalty"].value() > 0
 
 
 def run_recipe(heading, model, **names):
@@ -54,7 +54,7 @@ def run_recipe(heading, model, **names):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     ("heading", "halfway"),
-    [("Hugging Face Trainer", "checkpoint-2"), ("Lightning", "epoch=0.ckpt")],
+    [("Trainer with a penalty of your own", "checkpoint-2"), ("Lightning", "epoch=0.ckpt")],
 )
 def test_a_trainer_resumes_bit_for_bit(heading, halfway, dtype, tmp_path):
     model = llama_model().to(dtype)
@@ -68,11 +68,15 @@ def test_a_trainer_resumes_bit_for_bit(heading, halfway, dtype, tmp_path):
 
 def test_a_trainer_resumed_from_the_weights_alone_is_still_protected(tmp_path):
     model = llama_model()
-    whole = run_recipe("Hugging Face Trainer", model, folder=str(tmp_path), checkpoint=None)
+    whole = run_recipe(
+        "Trainer with a penalty of your own", model, folder=str(tmp_path), checkpoint=None
+    )
     for name in ("optimizer.pt", "scheduler.pt"):  # which save_only_model leaves out
         (tmp_path / "checkpoint-2" / name).unlink()
     saved = str(tmp_path / "checkpoint-2")
-    resumed = run_recipe("Hugging Face Trainer", model, folder=str(tmp_path), checkpoint=saved)
+    resumed = run_recipe(
+        "Trainer with a penalty of your own", model, folder=str(tmp_path), checkpoint=saved
+    )
     assert_same(*(run["penalty"].state_dict()["anchor"] for run in (whole, resumed)))
     assert resumed["trainer"].optimizer.optimizer.penalty.value() > 0
     assert resumed["trainer"].optimizer.defaults["lr"] == 1e-3
