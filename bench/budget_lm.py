@@ -77,7 +77,7 @@ class Lab:
         """At that KL, between two strengths that are a factor of 3 apart."""
         exponent = 0
         while True:
-            weak, strong = (self.run(None, 5.0 * 3**n, seed) for n in (exponent, exponent + 1))
+            weak, strong = (self.run(None, 15.0 * 3**n, seed) for n in (exponent, exponent + 1))
             if strong["kl"] <= kl <= weak["kl"]:
                 share = log(kl / weak["kl"]) / log(strong["kl"] / weak["kl"])
                 return weak["german_loss"] + share * (strong["german_loss"] - weak["german_loss"])
@@ -88,15 +88,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fortunes", type=Path, default=texts.FORTUNES)
     parser.add_argument("--csv", type=Path, default="results/budget_lm.csv")
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(len(STARTS)))
     args = parser.parse_args()
     lab = Lab(args.fortunes, Report(args.csv, torch.device("cpu")))
-    for seed, start in enumerate(STARTS):
-        scores = lab.run(BUDGET, start, seed)
+    for seed in args.seeds:
+        scores = lab.run(BUDGET, STARTS[seed], seed)
         fixed = lab.fixed_loss(scores["kl"], seed)
         print(f"Seed {seed}: German loss {scores['german_loss']:.3f}, and {fixed:.3f} when fixed")
-    lab.run(None, 0.0, 0)
-    for budget in OTHER_BUDGETS:
-        lab.run(budget, 1.0, 0)
+        if not seed:
+            for budget in (*OTHER_BUDGETS, None):
+                lab.run(budget, float(bool(budget)), seed)
 
 
 if __name__ == "__main__":

@@ -27,13 +27,16 @@ def base_name(name: str) -> str:
     return before + after if found and (not before or before.endswith(".")) else name
 
 
-def _kinds(module: nn.Module) -> set[str]:
-    return {kind.__name__ for kind in type(module).__mro__ if kind.__module__.startswith("peft.")}
+def kinds(item: Any, package: str = "peft") -> set[str]:
+    """The names of its classes that come from that package."""
+    return {
+        kind.__name__ for kind in type(item).__mro__ if kind.__module__.startswith(f"{package}.")
+    }
 
 
 def is_tuned(module: nn.Module) -> bool:
     """Whether PEFT has put it in a layer's place, for an adapter of any kind."""
-    return "BaseTunerLayer" in _kinds(module)
+    return "BaseTunerLayer" in kinds(module)
 
 
 def base_model(model: Any) -> Any:
@@ -55,7 +58,7 @@ def check_layer(layer: Any, name: str) -> None:
         )
     base = layer.get_base_layer()
     linear = isinstance(base, nn.Linear) or type(base).__name__ == "Conv1D"
-    if not (linear and "LoraLayer" in _kinds(layer)) or "ParamWrapper" in _kinds(layer):
+    if not (linear and "LoraLayer" in kinds(layer)) or "ParamWrapper" in kinds(layer):
         raise ValueError(
             f"{name!r} is a {type(layer).__module__}.{type(layer).__name__} on a "
             f"{type(base).__name__}, and a Kronecker term describes only LoRA on a linear layer"

@@ -5,6 +5,7 @@ import warnings
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -86,6 +87,26 @@ def test_the_final_kl_is_near_the_budget(name, estimator, strength):
     assert 0.75 < true_kl(before, model(x)).mean() / 0.05 < 1.25
 
 
+@pytest.mark.parametrize("lr", [2.25e-4, 3e-4, 4.5e-4])
+def test_slow_weights_do_not_coast_past_the_budget(lr):
+    model, penalty = protected()
+    budget = lk.Budget(penalty, HELD_OUT, kl=0.05)
+    learn(model, lk.AdamW(model.parameters(), lr, penalty=penalty), range(200), budget)
+    assert 0.75 < budget.measure() / 0.05 < 1.25
+
+
+@pytest.mark.parametrize(
+    "sizes", [[1000, *[3] * 7], [512, 256, 128, 64, 32, 16, 8, 4], [500, 0, 500]]
+)
+def test_batches_may_differ_in_size(sizes):
+    model, penalty = protected()
+    budget = lk.Budget(penalty, data(0, sum(sizes), 1)[0].split(sizes), kl=0.05)
+    learn(
+        model, lk.AdamW(model.parameters(), 2e-3, penalty=penalty), range(500), budget, decay=True
+    )
+    assert 0.75 < budget.measure() / 0.05 < 1.25
+
+
 def test_a_budget_that_nothing_reaches_does_not_hold_learning_back():
     (model, penalty), (free, _) = protected(strength=1e6), protected()
     budget = lk.Budget(penalty, HELD_OUT, kl=1e3)
@@ -140,6 +161,7 @@ UNMEETABLE = {
     "no floor": (unfloored, OPTIMIZERS["lk.AdamW"]),
     "nothing protects '3.weight'": (released, OPTIMIZERS["lk.AdamW"]),
     "running statistics": (lambda: protected(norm=nn.BatchNorm1d), OPTIMIZERS["lk.SGD"]),
+    "no optimizer applies": (protected, lambda params, _: lk.AdamW(params, 2e-3)),
     "learning rate": (protected, attach(torch.optim.SGD, lr=0.3)),
 }
 
@@ -299,10 +321,11 @@ def test_a_drifted_model_never_becomes_the_reference_in_silence():
 @dataclass
 class Sample:
     x: torch.Tensor
+    ids: np.ndarray
 
 
 def test_batches_of_any_class_pass_through_a_file():
-    model, batches = nn.Linear(2, 3), [Sample(torch.randn(4, 2))]
+    model, batches = nn.Linear(2, 3), [Sample(torch.randn(4, 2), np.arange(4))]
     saved = through_a_file(meter(model, batches, forward=lambda m, b: m(b.x)).state_dict())
     nudge(model, 0.1)
     budget = meter(model, batches, forward=lambda m, b: m(b.x))

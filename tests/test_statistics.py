@@ -48,6 +48,15 @@ def test_the_summary_shows_the_drift_and_holding_undoes_it():
     assert model[1].training and not is_held(model, before)
 
 
+def test_update_bn_cannot_wipe_them_and_another_penalty_can_let_go():
+    model, penalty, before = drifted()
+    penalty.hold_statistics()
+    torch.optim.swa_utils.update_bn([X + 5], model)
+    assert is_held(model, before)
+    lk.Penalty(model, 1.0).hold_statistics(False)
+    assert not is_held(model, before)
+
+
 def test_holding_may_come_first_and_outlasts_tasks_and_estimators():
     model = network()
     penalty, before = lk.Penalty(model, 1.0), model.eval()(X)

@@ -185,6 +185,13 @@ REFUSED = {
     "not both": lambda f: protected(f, protection={"old_data": rows(), "prompts": [[1]]}),
     "like train_dataset": lambda f: protected(f, protection={"old_data": {"train": rows()}}),
     "no tokenizer": lambda f: protected(f, protection={"prompts": ["a b"]}),
+    "leaves only 3": lambda f: protected(f, protection={"prompts": [[5], [5] * 2045]}),
+    "no KL": lambda f: protected(
+        f,
+        hf.LlamaForSequenceClassification(
+            hf.LlamaConfig(**base().config.to_dict() | {"problem_type": "regression"})
+        ),
+    ),
     "kept apart": lambda f: protected(f, protection={"old_data": rows(1)})[0].train(),
 }
 
@@ -267,6 +274,22 @@ def test_a_prompt_gets_the_template_once(prompt, tmp_path):
     protect(trainer, prompts=[prompt], **SMALL)
     trainer.train()
     assert {tuple(prompt) for prompt, _ in old_texts(trainer)} == {(USER, 8, 9, END, ASSISTANT)}
+
+
+def test_a_template_may_want_its_content_in_parts(tmp_path):
+    parts = TEMPLATE.replace("{{ m.content }}", "{% for c in m.content %}{{ c.text }}{% endfor %}")
+    trainer, _ = protected(
+        tmp_path, None, {"prompts": ["d e"]}, {"processing_class": tokenizer(parts)}, max_steps=1
+    )
+    trainer.train()
+    assert {tuple(prompt) for prompt, _ in old_texts(trainer)} == {(USER, 8, 9, END, ASSISTANT)}
+
+
+def test_a_loaded_penalty_that_covers_too_little_is_named(tmp_path):
+    trainer, penalty = protected(tmp_path, protection={"strength": 1.0}, max_steps=1)
+    penalty.consolidate({"lm_head.weight": torch.ones_like(trainer.model.lm_head.weight)})
+    with pytest.warns(UserWarning, match="embed_tokens.weight' unprotected"):
+        trainer.train()
 
 
 @pytest.mark.parametrize("packing", [False, True])

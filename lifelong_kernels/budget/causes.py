@@ -16,6 +16,8 @@ LEARNING_RATE = "the learning rate is too high for any strength to hold the weig
 
 def in_the_penalty(penalty: BasePenalty, off_anchor: bool) -> Iterator[str]:
     """Each that applies. All ranks must call it."""
+    if not penalty.applied:
+        yield "no optimizer applies the penalty; pass it as penalty=, or attach it"
     rows, known = penalty.summary(), penalty.terms
     moved = [name for name, row in rows.items() if name not in known and row.drift]
     if moved and not penalty.holds_statistics:
@@ -23,7 +25,7 @@ def in_the_penalty(penalty: BasePenalty, off_anchor: bool) -> Iterator[str]:
             f"running statistics such as {moved[0]!r} have drifted, which no penalty stops; "
             "call penalty.hold_statistics()"
         )
-    if free := _unprotected(penalty):
+    if free := unprotected(penalty):
         yield (
             f"nothing protects {free[0]!r} (weights that train unprotected: {len(free)}); "
             "consolidate or freeze them"
@@ -40,7 +42,7 @@ def in_the_penalty(penalty: BasePenalty, off_anchor: bool) -> Iterator[str]:
         )
 
 
-def _unprotected(penalty: BasePenalty) -> list[str]:
+def unprotected(penalty: BasePenalty) -> list[str]:
     terms, layers = penalty.held
     factors = (own for layer in layers for own in (layer.lora_A, layer.lora_B))
     covered = {*terms, *(param for own in factors for param in own.parameters())}  # type: ignore[union-attr]

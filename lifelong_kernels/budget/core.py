@@ -13,12 +13,14 @@ from ..penalty.terms import check_number
 from ..registry import _C
 from . import causes
 from .control import CAPPED, START, STIFF, Control, Reading
+from .ratio import Ratio
 from .reference import Reference
 
 _TURNS = 8  # at most, into which the batches are dealt
-_SPACING, _LONGEST = 14, 50  # a turn comes after 1/14 of the steps so far, and at most after 50
+_SPACING, _LONGEST = 12, 64  # a turn comes after 1/12 of the steps so far, and at most after 64
+_ROUNDS = (14, 32)  # the measurements that take all shares
 _READING = 4  # steps between two readings of the distance
-_SAVED = ("kl", "steps", "turns", "tasks", "reason", "_began", "_due", "_off_anchor")
+_SAVED = ("kl", "steps", "every", "tasks", "reason", "_shares", "_began", "_due", "_off_anchor")
 
 
 class Row(NamedTuple):
@@ -59,7 +61,8 @@ class Budget:
             raise ValueError(f"every must be a whole number of at least 1, not {every!r}")
         self.penalty, self.kl, self.every = penalty, kl, every
         self._reference = Reference(penalty.model, batches, forward, likelihood, group)
-        self.steps = self.turns = 0
+        self._shares = self._reference.dealt(1 if every else _TURNS)
+        self.steps = 0
         self.history: list[Row] = []
         self._said: set[str] = set()
         distance = self._start()
@@ -100,15 +103,15 @@ class Budget:
         if not (measures or (self.kl is not None and self.steps % _READING == 0)):
             return
         distance, age = self._distance(), self.steps - self._began
-        kl = self._reference.kl(*self._take_turn()) if measures else None
-        if not isfinite(distance + (kl or 0)):
+        kls = [*map(self._reference.kl, self._take_turn())] if measures else []
+        if not isfinite(distance + sum(kls)):
             raise FloatingPointError("the model's predictions or weights are NaN or inf")
         wanted = self._control.update(
-            Reading(age, kl, distance, penalty.strength), self.kl, lambda: bool(self._flaws())
+            Reading(age, kls, distance, penalty.strength), self.kl, lambda: bool(self._flaws())
         )
         penalty.strength = min(wanted, _C.max_strength / 2)
-        if kl is not None:
-            whole = kl if self._turn_count() == 1 else self._control.estimate(age, distance)
+        if kls:
+            whole = kls[0] if len(self._shares) == 1 else self._control.estimate(distance)
             self.history.append(Row(self.steps, whole, penalty.strength))
             self._explain()
 
@@ -142,10 +145,9 @@ class Budget:
 
     def _start(self) -> float:
         """The distance means something else after each `consolidate`. Returns it."""
-        turns, distance = self._turn_count(), self._distance()
-        window = turns * -(-4 // turns)  # whole rounds, as batches differ
+        distance, ratio = self._distance(), Ratio([0.0] * len(self._shares))
         # Off the anchor the ratio starts from zero, so its rise would prove nothing.
-        self._control = Control(window, not distance and causes.has_free_weights(self.penalty))
+        self._control = Control(ratio, not distance and causes.has_free_weights(self.penalty))
         self._began, self._due = self.steps, self.steps + 1
         self.tasks, self._off_anchor = self.penalty.tasks, distance > 0
         self.reason: str | None = None  # why the budget cannot be met, while it cannot
@@ -157,19 +159,16 @@ class Budget:
         self._reference.ranks.reduce(distance, how="MAX")
         return distance.item()
 
-    def _turn_count(self) -> int:
-        """How many cover the batches. A turn has work for each rank."""
-        most = len(self._reference.batches) // self._reference.ranks.size
-        return 1 if self.every else max(min(most, _TURNS), 1)
-
-    def _take_turn(self) -> tuple[int, int]:
+    def _take_turn(self) -> list[list[int]]:
+        """The shares of the batches to measure now. It sets when the next turn is due."""
         age = self.steps - self._began
         if self.every:
             self._due = self.steps + min(age, self.every - self.steps % self.every)
         else:
             self._due = self.steps + max(min(round(age / _SPACING), _LONGEST), 1)
-        count, self.turns = self._turn_count(), self.turns + 1
-        return (self.turns - 1) % count, count
+        if self._control.turns in _ROUNDS:
+            return self._shares
+        return [self._shares[self._control.turns % len(self._shares)]]
 
     def _is_resumed(self) -> bool:
         """Whether the penalty was loaded from the middle of another budget's run."""
@@ -195,19 +194,20 @@ class Budget:
         return [*causes.in_the_penalty(self.penalty, self._off_anchor)]
 
     def _explain(self) -> None:
-        if not (stalled := self._control.stalled):
+        stalled, kl = self._control.stalled, self.history[-1].kl
+        if not (stalled or (self.kl and kl > 2 * self.kl and not self.penalty.applied)):
             self.reason = None
         elif self.reason is None:
             found = self._flaws()
-            if stalled in (STIFF, CAPPED) or not found:
+            if not found or (stalled in (STIFF, CAPPED) and self.penalty.applied):
                 found.append(causes.LEARNING_RATE)
             self.reason = ". Also, ".join(found)
             if self.reason in self._said:
                 return
             self._said.add(self.reason)
             warnings.warn(
-                f"the budget of {self.kl:g} cannot be met: the KL is {self.history[-1].kl:.3g}, "
-                "and more strength does not lower it, so the strength rises no further. "
+                f"the budget of {self.kl:g} cannot be met: the KL is {kl:.3g}, "
+                "and more strength does not lower it. "
                 f"The cause: {self.reason}",
                 RuntimeWarning,
                 stacklevel=4,

@@ -4,7 +4,7 @@
 taken over the same stratified draws from `p`, which is unbiased however flat `p` is.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -62,7 +62,7 @@ class Reference:
             found = dict(ranks.gather([*own.items()]))
         self.entries: list[list[Entry]] = [found[index] for index in range(len(found))]
         _check_size(self.entries)
-        if not self._positions():
+        if not self._positions(range(len(found))):
             raise ValueError("batches has no sample that counts; is it empty, or used up?")
 
     def _find_ranks(self) -> Ranks:
@@ -71,12 +71,23 @@ class Reference:
         alone = ranks.size == 1 and self._group is None and dist.is_initialized()
         return Ranks(self._model, dist.group.WORLD) if alone else ranks
 
-    def kl(self, turn: int = 0, turns: int = 1) -> float:
-        """In nats for each position, from one of `turns` shares of the batches.
+    def dealt(self, most: int) -> list[list[int]]:
+        """The batches in shares of about equal size, each with work for every rank."""
+        sizes = [self._positions([index]) for index in range(len(self.batches))]
+        count = min(
+            most,
+            len(sizes) // self.ranks.size,
+            int(1.5 * sum(sizes) / max(sizes)),
+            sum(map(bool, sizes)),
+        )
+        shares: list[list[int]] = [[] for _ in range(max(count, 1))]
+        for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+            min(shares, key=lambda share: sum(map(sizes.__getitem__, share))).append(index)
+        return shares
 
-        The mean over all the turns is the whole KL, however unequal the shares are.
-        """
-        chosen = range(turn, len(self.batches), turns)
+    def kl(self, chosen: Sequence[int] | None = None) -> float:
+        """Of these batches or all, in nats for each position."""
+        chosen = range(len(self.batches)) if chosen is None else chosen
         with self._predicting() as (ranks, predictions):
             sums = torch.zeros(len(self.batches), dtype=torch.float64, device="cpu")
             for index in chosen[ranks.rank :: ranks.size]:
@@ -84,7 +95,7 @@ class Reference:
                 for entry, (prediction, _) in zip(self.entries[index], now, strict=True):
                     sums[index] += _divergence(prediction, entry)
             ranks.reduce(sums)
-        return sums.sum().clamp(min=0).item() / self._positions() * turns
+        return sums.sum().clamp(min=0).item() / self._positions(chosen)
 
     def state_dict(self) -> dict[str, Any]:
         return {"batches": [*map(trees.plain, self.batches)], "entries": self.entries}
@@ -93,15 +104,15 @@ class Reference:
         batches, entries = state["batches"], state["entries"]
         if len(batches) != len(entries) or not batches:
             raise ValueError("the saved budget's batches and predictions do not belong together")
-        saved, own = trees.leaves(batches), trees.leaves(self.batches)
+        saved, own = trees.leaves(batches), trees.leaves(trees.plain(self.batches))
         if len(saved) != len(own) or not all(
             a.cpu().equal(b.cpu()) for a, b in zip(saved, own, strict=True)
         ):
             self.batches = [*map(_copied, batches)]  # otherwise they keep their own classes
         self.entries = _copied(entries)
 
-    def _positions(self) -> int:
-        return sum(entry["positions"] for own in self.entries for entry in own)
+    def _positions(self, chosen: Iterable[int]) -> int:
+        return sum(entry["positions"] for index in chosen for entry in self.entries[index])
 
     @contextmanager
     def _predicting(self) -> Iterator[tuple[Ranks, Any]]:

@@ -45,6 +45,9 @@ class Source:
         most, self._held = _TEXTS if generates or causal else _OTHERS
         self.forward = forward or (causal_lm if causal else None)
         self._trainer, self._data = trainer, data
+        positions = getattr(getattr(base, "config", None), "max_position_embeddings", None)
+        adapter = getattr(trainer.model, "active_peft_config", None)
+        self._room = (positions or 1 << 30) - (getattr(adapter, "num_virtual_tokens", None) or 0)
         self._samples, self._tokens = most if samples is None else samples, tokens
         for name, number, least in ("samples", self._samples, 2), ("tokens", tokens, 1):
             if not isinstance(number, int) or number < least:
@@ -59,8 +62,13 @@ class Source:
                 )
             self._tokenizer = prompts.tokenizer_of(trainer)
             self._starts = None if starts is None else prompts.tokenized(starts, self._tokenizer)
+            self._tokens_after(self._starts, tokens)
         elif starts is not None:
             raise ValueError("prompts are for writing old data; pass them or old_data, not both")
+        elif adapters.kinds(trainer, "trl") and not _is_sft(trainer):
+            raise ValueError(
+                f"a {type(trainer).__name__}'s data is no plain text; pass prompts, not old_data"
+            )
         elif isinstance(data, str | Tensor | Mapping | DataLoader):
             raise TypeError(
                 f"old_data must be a data set like train_dataset, not a {type(data).__name__}"
@@ -93,23 +101,32 @@ class Source:
         else:
             rows = [*islice(data, count)]
             rows = [rows[index] for index in torch.randperm(len(rows))]
-        if not rows or getattr(trainer, "_skip_prepare_dataset", True):
+        if not rows or not _is_sft(trainer) or trainer._skip_prepare_dataset:
             return rows
         from datasets import Dataset  # which SFTTrainer, that tokenizes for its user, depends on
 
         settings = trainer.processing_class, trainer.args, False, trainer._formatting_func, "old"
         return [*trainer._prepare_dataset(Dataset.from_list(rows), *settings)]
 
+    def _tokens_after(self, starts: list[Ids] | None, wanted: int) -> int:
+        """As many as the model has room for. One long prompt must not cut every text short."""
+        longest = max(map(len, starts or [[0]]))
+        if (left := self._room - longest) < min(wanted, self._room // 2):
+            raise ValueError(
+                f"a prompt of {longest} tokens leaves only {max(left, 0)} of the model's "
+                f"{self._room} positions to write in; leave it out, or lower tokens="
+            )
+        return min(wanted, left)
+
     def _written(self, ranks: Ranks, group: Any, count: int) -> list[Any]:
         """The model's own texts. Those of a chat model are its replies."""
         model, starts = self._trainer.model, self._starts
-        room = getattr(getattr(model, "config", None), "max_position_embeddings", None) or 1 << 30
 
         def write(starts: list[Ids] | None, tokens: int) -> list[Text]:
             batches = generated_batches(
                 model,
                 samples=count,
-                tokens=max(min(tokens, room - max(map(len, starts or [[0]]))), 1),
+                tokens=self._tokens_after(starts, tokens),
                 batch_size=_WRITTEN_AT_ONCE,
                 prompts=starts,
                 generator=torch.default_generator,
@@ -122,9 +139,13 @@ class Source:
         if starts is not None:  # there may be more than are used, and in some order
             starts = [starts[index] for index in torch.randperm(len(starts))[:count]]
         elif prompts.is_for_chats(self._tokenizer):
-            turn = min(_TURN, self._tokens, room // 4)
+            turn = min(_TURN, self._tokens, self._room // 4)
             starts = prompts.invented(self._tokenizer, lambda s: [t for _, t in write([s], turn)])
         return write(starts, self._tokens)
+
+
+def _is_sft(trainer: Any) -> bool:
+    return "SFTTrainer" in adapters.kinds(trainer, "trl")
 
 
 def _text(ids: Tensor, labels: Tensor) -> Text:

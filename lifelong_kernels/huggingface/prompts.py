@@ -33,8 +33,21 @@ def is_for_chats(tokenizer: Any) -> bool:
 
 
 def _rendered(tokenizer: Any, chat: Any) -> str:
-    messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else [*chat]
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    """A chat, or a user's turn. Templates take its words as a string, or as a list of parts."""
+
+    def render(messages: Any) -> str:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+
+    for form in (str, lambda text: [{"type": "text", "text": text}]):
+        if _MARK in render([{"role": "user", "content": form(_MARK)}]):
+            turns = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
+            return render(
+                [
+                    {**t, "content": form(t["content"])} if isinstance(t.get("content"), str) else t
+                    for t in turns
+                ]
+            )
+    raise ValueError("the chat template leaves out what the user says; pass old_data")
 
 
 def _encoded(tokenizer: Any, text: str) -> Ids:

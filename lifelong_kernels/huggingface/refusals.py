@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers import Trainer
 
+from .. import adapters
 from ..optim.link import innermost
 
 _IN_HOOKS = ("lomo", "layerwise")  # in the names of optimizers that step in backward
@@ -25,6 +26,16 @@ def check(trainer: Any) -> None:
         raise ValueError(
             f"the optimizer {name!r} steps in hooks of the backward pass, where Trainer neither "
             "clips nor accumulates; choose another optim"
+        )
+    config = getattr(trainer.model, "config", None)
+    scores = type(adapters.base_model(trainer.model)).__name__.endswith("ForSequenceClassification")
+    problem = getattr(config, "problem_type", None)
+    if problem == "regression" or (
+        scores and not problem and getattr(config, "num_labels", 0) == 1
+    ):
+        raise ValueError(
+            "a regression model predicts no distribution, so it has no KL; give it an lk.Penalty "
+            "of your own, with lk.mas"
         )
     if trainer.is_deepspeed_enabled:
         raise ValueError("DeepSpeed hides the weights from a penalty; use DDP or FSDP2")

@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from .. import codes, shards
-from ..budget import Budget
+from ..budget import Budget, causes
 from ..budget.core import check_budget
 from ..importance import forwards
 from ..importance.ranks import Ranks
@@ -99,7 +99,11 @@ class _Run(TrainerCallback):
             if self.checkpoint:
                 self._resume(self.checkpoint)
             elif self.budget is None:
-                self._begin(dist.group.WORLD if args.world_size > 1 else None)
+                try:
+                    self._begin(dist.group.WORLD if args.world_size > 1 else None)
+                except TypeError as error:
+                    error.add_note("If the model needs its labels, give protect a forward=")
+                    raise
         self.penalty.hold_statistics(self._hold)
 
     def _begin(self, group: Any) -> None:
@@ -110,6 +114,11 @@ class _Run(TrainerCallback):
             warnings.warn(
                 f"the model came with {beside}, and is now anchored anew. To go on under that "
                 "penalty, load it into the one that protect returns, or resume_from_checkpoint",
+                stacklevel=1,
+            )
+        if loaded and (free := causes.unprotected(penalty)):
+            warnings.warn(
+                f"the loaded penalty leaves {free[0]!r} unprotected ({len(free)} in all)",
                 stacklevel=1,
             )
         data = self._source.batches(ranks, group, estimated=not loaded)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
@@ -42,9 +44,11 @@ def leaves(tree: Any, is_leaf: Callable[[Any], bool] = _is_tensor) -> list[Any]:
 
 
 def plain(tree: Any) -> Any:
-    """With lists and dictionaries for containers, which `torch.load` trusts."""
+    """In the lists, dictionaries and tensors that `torch.load` trusts."""
     if isinstance(tree, list | tuple):
         return [*map(plain, tree)]
+    if isinstance(tree, np.ndarray | np.generic):
+        return torch.tensor(tree) if tree.ndim and tree.dtype.kind in "biuf" else tree.tolist()
     return {key: plain(child) for key, child in _children(tree).items()} or tree
 
 

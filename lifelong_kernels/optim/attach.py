@@ -145,7 +145,7 @@ class _Hooks:
         work = self._table.gather(groups, (terms,), penalty.prepare)
         self._gradless += work.gradless
         settings = [{"maximize": bool(group.get("maximize"))} for group in groups]
-        work.run("PenaltyGrad", settings, penalty.live_strength, penalty.backend, scale)
+        work.run("PenaltyGrad", settings, penalty.step_strength(), penalty.backend, scale)
 
     @private.uncompiled
     def before_step(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:

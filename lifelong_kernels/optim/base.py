@@ -140,7 +140,7 @@ class FusedOptimizer(Protected):
             scale = excess if scale is None else excess * scale.to(excess.device).reshape(())
         settings, strength = (
             [*map(self.settings, groups)],
-            self.penalty.live_strength if self.penalty else 0,
+            self.penalty.step_strength() if self.penalty else 0,
         )
         work.run(self.rule, settings, strength, self.backend, scale, found_inf, bool(self.compact))
 

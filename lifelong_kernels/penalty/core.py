@@ -39,6 +39,7 @@ class BasePenalty(Tracker):
         self.backend = ops.check_backend(backend)
         self.tasks = 0  # how many have been consolidated
         self.budget_steps: int | None = None  # for how many a Budget has set the strength since
+        self.applied = False  # whether any step has taken its gradient
         self.restored = False  # whether the terms, and that count, are as they were loaded
         self._values = Table("PenaltyValue", STREAMS, STREAMS)
         self._grads, self._folds = Table("PenaltyGrad", STREAMS), Table("Fold", STREAMS)
@@ -161,7 +162,7 @@ class BasePenalty(Tracker):
         terms = self.pulls()
         groups = self._groups if terms is self._terms else [{"params": [*terms]}]
         work = self._grads.gather(groups, (terms,), self.prepare)
-        work.run("PenaltyGrad", self._groups, self.live_strength, self.backend)
+        work.run("PenaltyGrad", self._groups, self.step_strength(), self.backend)
 
     def summary(self) -> Summary:
         """For each tensor: its share of the importance, the share unprotected, and its drift."""
@@ -189,10 +190,9 @@ class BasePenalty(Tracker):
 
     # What follows is for the code that applies the penalty.
 
-    @property
-    def live_strength(self) -> float | Tensor:
-        """For a kernel. A captured one must read it from the device, or replays would not."""
-        live = self._on_device
+    def step_strength(self) -> float | Tensor:
+        """For a step's kernel. A captured one reads it from the device, as its replays must."""
+        live, self.applied = self._on_device, True
         return live if live is not None and self._is_captured() else self._strength
 
     def pulls(self, stiff: bool = False) -> Mapping[Tensor, Entry]:
@@ -228,7 +228,8 @@ class BasePenalty(Tracker):
         self.strength, self.tasks = state.strength, state.tasks
         self.budget_steps, self.restored = state.notes.budget_steps, True
         self._keep(state.notes.records, False)
-        self.hold_statistics(held)
+        if held:
+            self.hold_statistics()
 
     def _read(self) -> list[tuple[Tensor, Term, Mapping[str, Tensor]]]:
         """Each parameter with its term, and that term's tensors in a form that suits it."""

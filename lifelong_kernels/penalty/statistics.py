@@ -1,6 +1,6 @@
 """Running statistics. They move with the data and have no gradient, so no term can hold them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -60,6 +60,10 @@ def _train_the_children(layer: nn.Module, mode: bool = True) -> nn.Module:
     return layer
 
 
+def _keep_the_statistics() -> None:
+    """`update_bn` resets them, and would count on training mode to fill them again."""
+
+
 @torch.no_grad()
 def hold(records: Records) -> None:
     """Each layer gets its record back, and stays in evaluation mode whatever `train()` says."""
@@ -67,12 +71,14 @@ def hold(records: Records) -> None:
         for live, value in zip(_live(layer), record.values, strict=True):
             live.data[: len(value)] = value  # a pending backward pass may have saved this version
         vars(layer)["train"] = partial(_train_the_children, layer)
+        vars(layer)["reset_running_stats"] = _keep_the_statistics
         layer.training = False
 
 
-def let_go(records: Records, training: bool) -> None:
-    for layer in records:
-        if vars(layer).pop("train", None):
+def let_go(layers: Iterable[nn.Module], training: bool) -> None:
+    for layer in layers:
+        if getattr(vars(layer).get("train"), "func", None) is _train_the_children:
+            del vars(layer)["train"], vars(layer)["reset_running_stats"]
             layer.training = training
 
 

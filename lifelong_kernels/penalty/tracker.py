@@ -63,6 +63,8 @@ class Tracker:
         records = self._records
         if hold and not records and (self._terms or self._layers):  # formats 1 and 2 have none
             records = statistics.recorded(self.model, Names(self.model))
+        if not hold:  # whichever penalty has held them
+            statistics.let_go(self.model.modules(), self.model.training)
         self._keep(records, bool(hold))
 
     def _keep(self, records: statistics.Records, hold: bool) -> None:
