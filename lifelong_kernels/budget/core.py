@@ -12,9 +12,10 @@ from ..penalty.saving import FORMAT, check_format
 from ..penalty.terms import check_number
 from ..registry import _C
 from . import causes
-from .control import CAPPED, START, STIFF, Control, Reading
+from .control import START, Control, Reading
 from .ratio import Ratio
 from .reference import Reference
+from .stalls import CAPPED, STIFF, Judge
 
 _TURNS = 8  # at most, into which the batches are dealt
 _SPACING, _LONGEST = 12, 64  # a turn comes after 1/12 of the steps so far, and at most after 64
@@ -122,7 +123,7 @@ class Budget:
             **{key.lstrip("_"): getattr(self, key) for key in _SAVED},
             "strength": self.penalty.strength,
             "history": [*map(tuple, self.history)],
-            "control": self._control.state_dict(),
+            "control": self._control.saved(),
             "reference": self._reference.state_dict(),
         }
 
@@ -147,7 +148,8 @@ class Budget:
         """The distance means something else after each `consolidate`. Returns it."""
         distance, ratio = self._distance(), Ratio([0.0] * len(self._shares))
         # Off the anchor the ratio starts from zero, so its rise would prove nothing.
-        self._control = Control(ratio, not distance and causes.has_free_weights(self.penalty))
+        judge = Judge(floorless=not distance and causes.has_free_weights(self.penalty))
+        self._control = Control(ratio, judge)
         self._began, self._due = self.steps, self.steps + 1
         self.tasks, self._off_anchor = self.penalty.tasks, distance > 0
         self.reason: str | None = None  # why the budget cannot be met, while it cannot
@@ -194,7 +196,7 @@ class Budget:
         return [*causes.in_the_penalty(self.penalty, self._off_anchor)]
 
     def _explain(self) -> None:
-        stalled, kl = self._control.stalled, self.history[-1].kl
+        stalled, kl = self._control.judge.stalled, self.history[-1].kl
         if not (stalled or (self.kl and kl > 2 * self.kl and not self.penalty.applied)):
             self.reason = None
         elif self.reason is None:
@@ -206,9 +208,8 @@ class Budget:
                 return
             self._said.add(self.reason)
             warnings.warn(
-                f"the budget of {self.kl:g} cannot be met: the KL is {kl:.3g}, "
-                "and more strength does not lower it. "
-                f"The cause: {self.reason}",
+                f"the budget of {self.kl:g} cannot be met: the KL is {kl:.3g}, and more strength "
+                f"does not lower it. The cause: {self.reason}",
                 RuntimeWarning,
                 stacklevel=4,
             )
