@@ -314,12 +314,17 @@ CHECKS = [
     check_distributed_checkpoint,
 ]
 
-if __name__ == "__main__":
+
+def main(checks):
     rank, folder = int(sys.argv[1]), Path(sys.argv[2])
     store = f"file://{folder}/store"
     dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
-    for check in CHECKS:
+    for check in checks:
         check(rank, folder)
         (folder / f"{check.__name__}.{rank}").touch()
     dist.barrier()
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(CHECKS)

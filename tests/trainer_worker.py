@@ -2,8 +2,6 @@
 
 import os
 import sys
-from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +9,7 @@ import torch.distributed as dist
 import transformers as hf
 from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType
-from distributed_worker import build, data, gathered, shard, train
+from distributed_worker import build, data, gathered, main, shard, train
 from lora import adapted
 from oracle import assert_same
 from torch.nn.parallel import DistributedDataParallel
@@ -127,13 +125,6 @@ def shard_on_the_cpu(patch):
 CHECKS = [check_budget, check_hand_off, check_trainer]
 
 if __name__ == "__main__":
-    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
-    own = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
-    os.environ.update({key: str(value) for key, value in own.items()}, MASTER_ADDR="127.0.0.1")
-    store = f"file://{folder}/store"
-    dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
-    for check in CHECKS:
-        check(rank, folder)
-        (folder / f"{check.__name__}.{rank}").touch()
-    dist.barrier()
-    dist.destroy_process_group()
+    os.environ.update(RANK=sys.argv[1], LOCAL_RANK=sys.argv[1], MASTER_ADDR="127.0.0.1")
+    os.environ.update(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    main(CHECKS)

@@ -163,9 +163,10 @@ def _log_probabilities(prediction: Prediction, bernoulli: bool) -> Iterator[Tens
 
 
 def _mean(logs: Tensor, expected: Tensor) -> Tensor:
-    """The sum over rows of `E_p[logs]`."""
+    """The sum over rows of `E_p[logs]`. It may overwrite `logs`."""
     if expected.is_floating_point():
-        return (logs.double().masked_fill(expected == 0, 0) * expected).sum()
+        # A class that is ruled out has the log -inf, and must count for nothing.
+        return logs.clamp_(min=-1e30).mul_(expected).sum(1).sum(dtype=torch.float64)
     return logs.gather(1, expected.long()).sum(dtype=torch.float64) / expected.shape[1]
 
 
