@@ -285,6 +285,16 @@ def test_a_template_may_want_its_content_in_parts(tmp_path):
     assert {tuple(prompt) for prompt, _ in old_texts(trainer)} == {(USER, 8, 9, END, ASSISTANT)}
 
 
+def test_the_tokenizer_beside_a_model_tells_whether_it_chats(tmp_path):
+    base().save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="counts as a base model"):
+        protected(tmp_path, hf.AutoModelForCausalLM.from_pretrained(tmp_path))
+    tokenizer(TEMPLATE).save_pretrained(tmp_path)
+    trainer, _ = protected(tmp_path, hf.AutoModelForCausalLM.from_pretrained(tmp_path), max_steps=1)
+    trainer.train()
+    assert all(prompt[0] == USER for prompt, _ in old_texts(trainer))
+
+
 def test_a_loaded_penalty_that_covers_too_little_is_named(tmp_path):
     trainer, penalty = protected(tmp_path, protection={"strength": 1.0}, max_steps=1)
     penalty.consolidate({"lm_head.weight": torch.ones_like(trainer.model.lm_head.weight)})

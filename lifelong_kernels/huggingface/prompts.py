@@ -1,6 +1,8 @@
 """Prompts as token ids, in a chat model's template."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +20,13 @@ def tokenizer_of(trainer: Any) -> Any:
         if isinstance(own := getattr(owner, "tokenizer", owner), PreTrainedTokenizerBase):
             return own
     if not (name := getattr(trainer.model, "name_or_path", "")):
+        return None
+    if Path(name).is_dir() and not Path(name, "tokenizer_config.json").is_file():
+        warnings.warn(
+            f"{name!r} has no tokenizer, so it counts as a base model. If it is a chat model, give "
+            "the Trainer processing_class=",
+            stacklevel=4,
+        )
         return None
     try:
         return AutoTokenizer.from_pretrained(name)
