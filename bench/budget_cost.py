@@ -1,6 +1,6 @@
 """What a Budget adds to a run of 1,000 steps, and the penalty's other calls beside plain PyTorch.
 
-The budget has 8 batches of the training batch's size. Its share counts the reference too.
+The budget has the data of 2, 4 or 8 training steps, in 8 batches. The reference counts too.
 """
 
 import tempfile
@@ -46,12 +46,13 @@ def called(model: nn.Module, batch: Tensor) -> Tensor:
     return model(batch)
 
 
-def added_share(model: nn.Module, draw: Callable[[], Tensor]) -> float:
+def added_share(model: nn.Module, draw: Callable[[], Tensor], size: int) -> float:
     """Of the time that the steps take. Nothing waits for a GPU, so it is for the CPU."""
     penalty = lk.Penalty(model, 1.0)
     penalty.consolidate(1.0)
     optimizer = lk.AdamW(model.parameters(), 1e-3, penalty=penalty)
-    held_out, learnt = ([draw() for _ in range(8)] for _ in range(2))
+    learnt = [draw() for _ in range(8)]
+    held_out = torch.cat([draw() for _ in range(size)]).chunk(8)
     model(learnt[0])
     start = perf_counter()
     budget = lk.Budget(penalty, held_out, kl=0.1, forward=called)
@@ -131,11 +132,18 @@ def main() -> None:
                 added_share="",
             )
 
+    def add_share(case: str, model: nn.Module, draw: Callable[[], Tensor], size: int) -> None:
+        blank = dict.fromkeys(("ms", "peer_ms", "ratio", "low", "high"), "")
+        share = added_share(model, draw, size)
+        out.add(case=case, call=f"step, data of {size}", **blank, added_share=share)
+
     for name, (make, draw) in (MODELS | {"Llama, 150,000 words": WIDE}).items():
         compare(name, budget_cases(make(), draw))
-        if name in MODELS:
-            blank = dict.fromkeys(("ms", "peer_ms", "ratio", "low", "high"), "")
-            out.add(case=name, call="step", **blank, added_share=added_share(make(), draw))
+        for size in (2, 4, 8) if name in MODELS else ():
+            add_share(name, make(), draw, size)
+    add_share(
+        "Llama, 7.5 M, 1,024 tokens", llama(8000, 256), partial(torch.randint, 8000, (16, 64)), 2
+    )
     for shapes in ("1x1000", "500x1000", "30x1000003"):
         with tempfile.TemporaryDirectory() as folder:
             compare(shapes, penalty_cases(Problem(shapes_of(shapes), cpu), Path(folder)))
