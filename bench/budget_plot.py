@@ -47,6 +47,8 @@ def draw_language_model(axes: Any, rows: Rows) -> None:
         budgets = points([row for row in own if row["budget"]])
         axes.scatter(*budgets, marker="*", s=120, color=line.get_color())
     axes.set(xscale="log", xlabel="KL on the model's own text", ylabel="German loss")
+    axes.set_xticks([0.03, 0.1, 0.3], ["0.03", "0.1", "0.3"])
+    axes.minorticks_off()
     axes.set_title("distilgpt2. Stars: budgets")
     axes.legend()
 
