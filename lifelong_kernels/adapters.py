@@ -51,6 +51,11 @@ def tuned_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
             yield base_name(shards.without_wrappers(name)), module
 
 
+def factors(layer: Any) -> list[Tensor]:
+    """The parameters of A and B, for each adapter of a LoRA layer."""
+    return [*layer.lora_A.parameters(), *layer.lora_B.parameters()]
+
+
 def check_layer(layer: Any, name: str) -> None:
     if not is_tuned(layer):
         raise ValueError(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .. import shards
+from .. import adapters, shards
 from ..penalty import BasePenalty
 from ..penalty.kronecker import LayerTerm
 from ..penalty.names import Names
@@ -44,8 +44,7 @@ def in_the_penalty(penalty: BasePenalty, off_anchor: bool) -> Iterator[str]:
 
 def unprotected(penalty: BasePenalty) -> list[str]:
     terms, layers = penalty.held
-    factors = (own for layer in layers for own in (layer.lora_A, layer.lora_B))
-    covered = {*terms, *(param for own in factors for param in own.parameters())}  # type: ignore[union-attr]
+    covered = {*terms, *(param for layer in layers for param in adapters.factors(layer))}
     places = Names(penalty.model).places
     return [place.name for p, place in places.items() if is_trained(p) and p not in covered]
 

@@ -1,10 +1,9 @@
 """The curvature that suits each part of a model."""
 
-from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from .. import adapters, shards
 from ..importance import ewc, kronecker
@@ -23,7 +22,8 @@ def consolidate(penalty: Penalty, batches: list[Any], **options: Any) -> None:
     shards.reshard(model)
     layers = dict(adapters.tuned_layers(model))
     skip = [name for name, layer in layers.items() if not _is_plain_lora(layer, name)]
-    factors = {p for name in layers.keys() - skip for p in _trained_factors(layers[name])}
+    plain = (layers[name] for name in layers.keys() - skip)
+    factors = {param for layer in plain for param in adapters.factors(layer) if is_trained(param)}
     found: dict[str, Any] = {}
     if factors:
         found |= kronecker(model, batches, labels="sampled", damping=DAMPING, skip=skip, **options)
@@ -45,7 +45,3 @@ def _is_plain_lora(layer: nn.Module, name: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _trained_factors(layer: Any) -> Iterator[Tensor]:
-    yield from filter(is_trained, [*layer.lora_A.parameters(), *layer.lora_B.parameters()])
