@@ -1,5 +1,7 @@
 import os
+import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,20 +12,25 @@ from targets import TARGETS
 
 from lifelong_kernels import _C
 from lifelong_kernels.importance import loop
+from tests.support import global_state
 
 
 @pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
+def _isolate():
+    """Seeds the random generators, and restores process-wide state after the test."""
+    random.seed(0), np.random.seed(0), torch.manual_seed(0)
+    with (
+        global_state.restoring(global_state.THIRD_PARTY_SETTINGS),
+        global_state.restoring(global_state.SETTINGS),
+    ):
+        yield
 
 
 @pytest.fixture(params=TARGETS, ids=str)
 def target(request):
     """Each back end and device that this machine can run."""
-    default = _C.instruction_set()
-    _C.use_instruction_set(request.param.isa or default)
-    yield request.param
-    _C.use_instruction_set(default)
+    with global_state.instruction_set(request.param.isa or _C.instruction_set()):
+        yield request.param
 
 
 @pytest.fixture(params=sorted({t.device for t in TARGETS}))

@@ -13,7 +13,8 @@ from oracle import assert_same, wide
 from torch import nn
 
 import lifelong_kernels as lk
-from lifelong_kernels import _C, codes, registry
+from lifelong_kernels import codes, registry
+from tests.support.global_state import instruction_set, thread_count
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 KINDS = {
@@ -113,20 +114,20 @@ def run_everything(backend, device, dtype, kind, compact, terms):
 )
 def test_all_back_ends_give_the_same_bits(target, case):
     actual, sums = run_everything(target.backend, target.device, *case)
-    _C.use_instruction_set("baseline")
-    expected, expected_sums = run_everything("native", "cpu", *case)
+    with instruction_set("baseline"):
+        expected, expected_sums = run_everything("native", "cpu", *case)
     assert_same(actual, expected)
     torch.testing.assert_close(sums, expected_sums, rtol=1e-12, atol=0)
 
 
 def test_threads_do_not_change_the_bits():
-    threads, results = torch.get_num_threads(), []
+    results = []
     for count in (1, 3):
-        torch.set_num_threads(count), torch.manual_seed(0)
-        optimizer = build(layers((301, 250), (300_001,), dtype=BF16), max_grad_norm=1.0)
-        optimizer.penalty.consolidate(0.5), train(optimizer, range(2))
+        torch.manual_seed(0)
+        with thread_count(count):
+            optimizer = build(layers((301, 250), (300_001,), dtype=BF16), max_grad_norm=1.0)
+            optimizer.penalty.consolidate(0.5), train(optimizer, range(2))
         results.append(snapshot(optimizer))
-    torch.set_num_threads(threads)
     assert_same(*results)
     assert all(codes.is_coded(entry["exp_avg"]) for entry in results[0][1].values())
 

@@ -9,6 +9,7 @@ import torch
 from oracle import DTYPES, assert_near, assert_same, wide
 
 from lifelong_kernels import _C, ops
+from tests.support.global_state import instruction_set, thread_count
 
 F32, F64, BF16, F16 = DTYPES
 NESTEROV = {"lr": 0.1, "momentum": 0.9, "nesterov": True, "strength": 4.0}  # 3 in 8 are stiff
@@ -229,8 +230,8 @@ def run_everything(backend, device, dtype, state, rounding):
 )
 def test_all_back_ends_give_the_same_bits(target, dtype, state, rounding):
     actual = run_everything(target.backend, target.device, dtype, state, rounding)
-    _C.use_instruction_set("baseline")
-    assert_same(actual, run_everything("native", "cpu", dtype, state, rounding))
+    with instruction_set("baseline"):
+        assert_same(actual, run_everything("native", "cpu", dtype, state, rounding))
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
@@ -311,14 +312,14 @@ def test_idle_momentum_reaches_zero_and_not_a_subnormal(target):
 
 
 def test_cpu_results_depend_on_neither_threads_nor_instruction_set():
-    threads, results = torch.get_num_threads(), []
+    results = []
     for count, isa in zip((5, 2, 1), _C.instruction_sets() * 3, strict=False):
-        torch.set_num_threads(count), _C.use_instruction_set(isa), torch.manual_seed(0)
+        torch.manual_seed(0)
         params, grads, accums, b, anchors = problem([100_001, 33, 70_000], BF16, "cpu", BF16)
         options = {"steps": counters(params), "stochastic": True, **NESTEROV}
-        ops.apply_momentum_(params, grads, accums, importances=b, anchors=anchors, **options)
-        results.append([params, accums, ops.penalty_value(params, b, anchors, strength=0.3)])
-    torch.set_num_threads(threads)
+        with thread_count(count), instruction_set(isa):
+            ops.apply_momentum_(params, grads, accums, importances=b, anchors=anchors, **options)
+            results.append([params, accums, ops.penalty_value(params, b, anchors, strength=0.3)])
     assert_same(results[1:], results[:-1])
 
 

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from lifelong_kernels import _C
 from lifelong_kernels.importance import factors
 from lifelong_kernels.importance.factors import Convolved, Dense, Outer, Rows, accumulate
+from tests.support.global_state import instruction_set, thread_count
 
 WEIGHT = 0.75
 add_powers_ = torch.ops.lifelong_kernels.add_powers_
@@ -17,11 +18,10 @@ add_powers_ = torch.ops.lifelong_kernels.add_powers_
 @pytest.fixture(params=[*_C.instruction_sets(), "torch"])
 def route(request, monkeypatch):
     """Each build of the kernel, also for the shapes at which torch is faster, and then torch."""
-    default, native = _C.instruction_set(), request.param != "torch"
+    native = request.param != "torch"
     monkeypatch.setattr(factors, "_suits_kernel", lambda total, factor: native)
-    _C.use_instruction_set(request.param if native else default)
-    yield
-    _C.use_instruction_set(default)
+    with instruction_set(request.param if native else _C.instruction_set()):
+        yield
 
 
 def gradient(factor, n, shape):
@@ -128,14 +128,11 @@ def test_weights_of_many_blocks(route, name):
 @pytest.mark.parametrize("name", LARGE)
 def test_the_kernel_does_not_depend_on_the_thread_count(name):
     start, factor = LARGE[name]()
-    default, totals = torch.get_num_threads(), []
-    try:
-        for threads in (1, 2, 3, 7):
-            torch.set_num_threads(threads)
+    totals = []
+    for threads in (1, 2, 3, 7):
+        with thread_count(threads):
             totals.append(start.clone())
             factors._accumulate_in_kernel(totals[-1], factor, 2, WEIGHT)
-    finally:
-        torch.set_num_threads(default)
     assert all(torch.equal(total, totals[0]) for total in totals[1:])
 
 

@@ -1,0 +1,1 @@
+"""What several test files share: oracles, small models, and the launcher of distributed ranks."""

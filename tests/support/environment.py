@@ -1,0 +1,41 @@
+"""A pytest plugin that sets up the environment before anything imports torch.
+
+Subprocesses inherit the environment, so they test the same checkout on the same instruction sets.
+"""
+
+import os
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+# The limits for torch's kernels and torch.compile, for oneDNN, and for MKL.
+AVX2_LIMITS = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
+
+
+def prepend_to_pythonpath(folder):
+    paths = str(folder), os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--hide-avx512",
+        action="store_true",
+        help="run this library, torch and all subprocesses as on a processor with only AVX2",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config):
+    prepend_to_pythonpath(ROOT)
+    if early_config.known_args_namespace.hide_avx512:
+        folder = Path(__file__).parent / "hide_avx512"
+        os.environ.update(AVX2_LIMITS)
+        prepend_to_pythonpath(folder)
+        runpy.run_path(str(folder / "sitecustomize.py"))  # this process has started already
