@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from .. import shards
 from ..importance import forwards, likelihoods, trees
-from ..importance.measurement import opened
 from ..importance.predictions import Prediction
 from ..importance.ranks import Ranks
+from ..importance.sandbox import sandboxed
 from ..importance.state import Randomness
 
 NUMBERS = 1 << 24  # of 4 bytes, that all batches share
@@ -120,19 +120,24 @@ class Reference:
         shards.reshard(self._model)
         self.ranks = ranks = self._find_ranks()
         noise = Randomness(forwards.devices(self._model))
-        with opened(self._model, ranks) as (weights, _), ExitStack() as undo:
+        with sandboxed(self._model, ranks) as sandbox, ExitStack() as undo:
             undo.callback(noise.restore)
             undo.enter_context(torch.no_grad())
             for kind, dtype, enabled in self._autocast:
                 undo.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
             reader = forwards.reader_for(shards.unwrap(self._model), self._forward)
 
+            def predict(part: Any) -> Prediction:
+                noise.seed(0)
+                with sandbox.forward_pass():
+                    prediction = reader.predict(part)
+                sandbox.contents.stop_watching_if_unwritten()
+                return prediction
+
             def predictions(batch: Any) -> Iterator[tuple[Prediction, int]]:
                 parts = reader.parts(trees.mapped(torch.clone, batch))  # the model may write to it
                 for part in parts:
-                    noise.seed(0)
-                    with weights.forward():
-                        yield reader.predict(part), len(parts)
+                    yield predict(part), len(parts)
 
             yield ranks, predictions
 

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from .. import adapters, shards
-from .measurement import opened
 from .predictions import logits
 from .ranks import Ranks
+from .sandbox import Sandbox, sandboxed
 from .texts import IGNORED
-from .weights import Weights
 
 _CACHES = ("cache", "past_key_values")  # Hugging Face has had both names
 
@@ -45,13 +44,13 @@ def generated_batches(
             raise ValueError(f"{name} must be a whole number of at least 1, not {number!r}")
     shards.reshard(model)
     ranks, bare = Ranks(model, group), shards.unwrap(model)
-    with opened(model, ranks) as (weights, _):
+    with sandboxed(model, ranks) as sandbox:
         starts = _starts(bare, prompts, tokens)
         uniform = _draws(samples, tokens, generator)
         own = sorted(
             range(ranks.rank, samples, ranks.size), key=lambda n: len(starts[n % len(starts)])
         )
-        writer = _Writer(bare, weights)
+        writer = _Writer(bare, sandbox)
         chunks = [own[first : first + batch_size] for first in range(0, len(own), batch_size)]
         quiet = True if ranks.rank else None  # None: unless there is a terminal
         return [
@@ -123,15 +122,18 @@ def _draws(samples: int, tokens: int, generator: torch.Generator | None) -> Tens
 class _Writer:
     """`generate` is not used: a model's generation_config would bend the distribution."""
 
-    def __init__(self, model: Any, weights: Weights) -> None:
-        self._model, self._weights = model, weights
+    def __init__(self, model: Any, sandbox: Sandbox) -> None:
+        self._model, self._sandbox = model, sandbox
+        self._passes = 0
         first = next(model.parameters())
         self._device = first.device_mesh.device_type if shards.is_sharded(first) else first.device
         self._ends = torch.tensor(_special(model, "eos"), dtype=torch.int64, device=self._device)
         takes = inspect.signature(adapters.base_model(model).forward).parameters
         prompted = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
         self._cache = None if prompted else next(filter(takes.__contains__, _CACHES), None)
-        self._options = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+        # With a cache that we cannot pass back, RWKV mixes the rows of a batch of single tokens.
+        options = {"logits_to_keep": 1, "use_cache": False}
+        self._options = {key: value for key, value in options.items() if key in takes}
 
     @torch.no_grad()
     def write(self, starts: list[Tensor], uniform: Tensor) -> dict[str, Tensor]:
@@ -163,6 +165,10 @@ class _Writer:
 
     def _next(self, ids: Tensor, cache: Any) -> tuple[Tensor, Any]:
         options = {self._cache: cache, "use_cache": True} if self._cache else {}
-        with self._weights.forward():
-            output = self._model(ids, **options, **self._options)
+        # Some recurrent models keep part of their cache in their modules.
+        with self._sandbox.forward_pass(keep_state=cache is not None):
+            output = self._model(ids, **self._options | options)
+        self._passes += 1
+        if self._passes > 1:  # decoding with a cache may take another path than the prompt did
+            self._sandbox.contents.stop_watching_if_unwritten()
         return logits(output)[:, -1], getattr(output, self._cache or "", None)

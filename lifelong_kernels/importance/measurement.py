@@ -15,9 +15,8 @@ from . import forwards
 from .batches import Batch, History
 from .ranks import OtherRankError, Ranks, deal
 from .runs import Runner
-from .sharded import ShardedWeights
-from .state import Contents, Randomness, evaluating
-from .weights import Weights
+from .sandbox import sandboxed
+from .state import Randomness
 
 
 class Measurement:
@@ -110,7 +109,7 @@ class Measurement:
             raise ValueError("the output does not depend on any trainable parameter")
 
     def _run_as_in_training(self, part: Any) -> None:
-        self._runner.watch = True
+        self._runner.contents.watched = True
         with Randomness(self._devices).replayed():
             run = self._runner.run(part, prepare=_train)
             if run.graph and not run.graph.known:
@@ -127,17 +126,6 @@ def _train(model: nn.Module) -> None:
 
 
 @contextmanager
-def opened(model: nn.Module, ranks: Ranks) -> Iterator[tuple[Weights, Contents]]:
-    """The model may be run in here, any number of times on each rank, and is then as it was."""
-    with ranks.together(), evaluating(model), ExitStack() as undo:
-        kind = ShardedWeights if shards.fsdp_modules(model) else Weights
-        weights = kind(model, ranks, undo)
-        contents = Contents(model)
-        undo.callback(contents.restore)
-        yield weights, contents
-
-
-@contextmanager
 def measuring(
     model: nn.Module, forward: forwards.Forward | None, split: bool, group: Any
 ) -> Iterator[Measurement]:
@@ -145,8 +133,8 @@ def measuring(
     if not any(param.requires_grad for param in model.parameters()):
         raise ValueError("the model has no trainable parameter")
     ranks = Ranks(model, group)
-    with opened(model, ranks) as (weights, contents), ExitStack() as undo:
+    with sandboxed(model, ranks) as sandbox, ExitStack() as undo:
         reader = forwards.reader_for(shards.unwrap(model), forward, split)
-        runner = Runner(reader, weights, contents)
+        runner = Runner(reader, sandbox)
         undo.callback(runner.put_back_batch)
         yield Measurement(runner, ranks)

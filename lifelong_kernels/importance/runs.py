@@ -1,7 +1,7 @@
 """One forward pass of the model, and the backward passes over it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -14,24 +14,20 @@ from .forwards import Reader
 from .graph import Graph, Trace
 from .predictions import Prediction
 from .private import Node
-from .state import Attributes, Contents, Data
-from .weights import Finish, Weights, set_aside
+from .sandbox import Sandbox
+from .state import Data
+from .weights import Finish, set_aside
 
 
 class Runner:
     """Starts every forward pass from the same model and batch, whatever earlier passes wrote."""
 
-    def __init__(self, reader: Reader, weights: Weights, contents: Contents) -> None:
-        self.reader, self.weights = reader, weights
+    def __init__(self, reader: Reader, sandbox: Sandbox) -> None:
+        self.reader, self.weights, self.contents = reader, sandbox.weights, sandbox.contents
         self.reached: set[Tensor] = set()  # the parameters that any output has depended on
-        self._attributes, self._contents = Attributes(reader.model), contents
+        self._sandbox = sandbox
         self._data: Data | None = None  # of the latest pass
         self._writes_to_batches = False
-        # Watching for writes slows each op, so it ends with the first backward pass.
-        self.watch = True
-
-    def watching(self) -> AbstractContextManager[Any]:
-        return self._contents.watching() if self.watch else nullcontext()
 
     def put_back_batch(self) -> None:
         """Once the latest pass's graph is no longer needed."""
@@ -42,11 +38,9 @@ class Runner:
 
     def predict(self, part: Any, prepare: Callable[[nn.Module], Any] | None = None) -> Prediction:
         self.put_back_batch()
-        self._data = Data(part, copied=self.watch or self._writes_to_batches)
-        self._attributes.restore()
-        self._contents.restore()
+        self._data = Data(part, copied=self.contents.watched or self._writes_to_batches)
         torch.clear_autocast_cache()  # a weight that was cast under no_grad would have no graph
-        with self.watching(), self.weights.forward():
+        with self._sandbox.forward_pass():
             if prepare:
                 prepare(self.reader.model)
             return self.reader.predict(part)
@@ -161,11 +155,14 @@ class Run:
             yield undo
 
     def _backward(self, inputs: Sequence[Any] | None) -> None:
-        with torch.autocast(self._seed.device.type, enabled=False), self._runner.watching():
+        with (
+            torch.autocast(self._seed.device.type, enabled=False),
+            self._runner.contents.watching(),
+        ):
             torch.autograd.backward(
                 self._seed, torch.ones_like(self._seed), self._keep, inputs=inputs
             )
-        self._runner.watch = False
+        self._runner.contents.stop_watching_if_unwritten()
 
 
 def _guard_batch_norms(graph: Graph, undo: ExitStack) -> None:

@@ -3,7 +3,7 @@
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from operator import is_
 from types import ModuleType
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from .. import shards
 from . import private, trees
 
 _CONTAINERS = {dict, OrderedDict, defaultdict, list, set}
@@ -84,12 +85,16 @@ class Attributes(Items):
 class Contents:
     """The values of the model's tensors.
 
-    Small buffers are copied at once. A copy of the weights would not fit, so those are copied just
-    before an op writes to them, while `watching`.
+    Small buffers are copied at once. A copy of the weights would not fit, so a weight is copied
+    just before an op writes to it. Watching for such ops slows every op, so a model that writes
+    nothing at first is no longer watched. Checksums then show whether it wrote later.
     """
 
     def __init__(self, model: nn.Module) -> None:
+        self.watched = True
+        self._named = dict([*model.named_parameters(), *model.named_buffers()])
         weights: list[Any] = list(model.parameters())
+        weights += [item for weight in weights for item in vars(weight).values()]  # such as scales
         attributes = (item for module in model.modules() for item in vars(module).values())
         others = [*model.buffers(), *attributes]
         weights, others = (list(filter(_is_plain, each)) for each in (weights, others))
@@ -99,15 +104,39 @@ class Contents:
         for tensor in others:
             if tensor.untyped_storage().nbytes() <= _SMALL_BYTES:
                 self._save(tensor)
+        self._saved_at_once = len(self._saved)
+        self._checksums: list[tuple[str, Tensor, Tensor]] | None = None
 
     def watching(self) -> AbstractContextManager[Any]:
-        return private.watching_writes(self._save)
+        """Around each forward and backward pass."""
+        if self.watched:
+            return private.watching_writes(self._before_write)
+        if self._checksums is None:
+            saved = {id(memory.untyped_storage()) for memory, _ in self._saved}
+            tensors = ((name, shards.local(tensor)) for name, tensor in self._named.items())
+            plain = {id(t.untyped_storage()): (name, t) for name, t in tensors if _is_plain(t)}
+            unsaved = (plain[key] for key in plain if key not in saved)
+            self._checksums = [(name, t.detach(), _checksum(t)) for name, t in unsaved]
+        return nullcontext()
+
+    def stop_watching_if_unwritten(self) -> None:
+        self.watched = len(self._saved) > self._saved_at_once
+
+    def _before_write(self, tensor: Tensor) -> None:
+        if shards.is_sharded(tensor):
+            # Ranks run their passes independently, so others would gather a mix of old and new.
+            storage = shards.local(tensor).untyped_storage()
+            for name, own in self._named.items():
+                if shards.is_sharded(own) and shards.local(own).untyped_storage() is storage:
+                    raise ValueError(
+                        f"the model writes to {name!r} while FSDP2 has it sharded; shard only the "
+                        "module that writes, or switch the write off (RWKV: rescale_every=0)"
+                    )
+        self._save(tensor)
 
     def _save(self, tensor: Tensor) -> None:
-        if not _is_plain(tensor):
-            return
-        if (storage := self._unsaved.pop(id(tensor.untyped_storage()), None)) is not None:
-            memory = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+        if _is_plain(tensor) and self._unsaved.pop(id(tensor.untyped_storage()), None) is not None:
+            memory = _memory(tensor)
             self._saved.append((memory, memory.clone()))
 
     def restore(self) -> None:
@@ -118,6 +147,28 @@ class Contents:
             # Host memory may be a read-only mapping. On a device, comparing would make us wait.
             if not (memory.is_cpu and memory.equal(values)):
                 memory.copy_(values)
+
+    def verify(self) -> None:
+        """After `restore`, raises if a pass that was not watched has changed a tensor."""
+        changes = [(name, _checksum(t) != before) for name, t, before in self._checksums or ()]
+        if changes and shards.total(changed for _, changed in changes):  # one host synchronization
+            raise RuntimeError(
+                f"the model wrote to {next(name for name, changed in changes if changed)!r} on a "
+                "later batch but not on the first, so the old values were not kept and the tensor "
+                "is now changed; reload the weights, and pass a batch that causes the write first"
+            )
+
+
+def _memory(tensor: Tensor) -> Tensor:
+    """The tensor's whole storage, as bytes."""
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    memory = _memory(tensor)
+    if not (tail := len(memory) % 8):
+        return memory.view(torch.int64).sum()
+    return memory[:-tail].view(torch.int64).sum() + memory[-tail:].sum()
 
 
 def _is_plain(item: Any) -> bool:
