@@ -1,6 +1,8 @@
 """`optimizer.step_in_backward()` against the ordinary step."""
 
 import copy
+import subprocess
+import sys
 from contextlib import nullcontext
 
 import lora
@@ -158,3 +160,57 @@ def test_a_second_optimizer_and_aliased_weights_are_refused():
     model.idle.weight.data = model.twice[0].weight.data
     with pytest.raises(RuntimeError, match="share memory"):
         optimizer.step_in_backward()
+
+
+@pytest.mark.parametrize("made", ["after a step", "before the handle"])
+@pytest.mark.parametrize("several", [False, True])
+def test_a_scaled_loss_is_refused_whenever_its_scaler_was_made(made, several):
+    model, optimizer = build()
+    if made == "after a step":
+        handle = optimizer.step_in_backward()
+        train(model, optimizer, [0])
+    before, scaler = weights(model), torch.amp.GradScaler("cpu")
+    loss = scaler.scale([model(1)])[0] if several else scaler.scale(model(1))
+    if made == "before the handle":
+        handle = optimizer.step_in_backward()
+    with handle:
+        with pytest.raises(RuntimeError, match="GradScaler"):
+            (loss / 2).backward()
+        assert_same(weights(model), before)
+        train(model, optimizer, [1])  # the refusal ends with its backward pass
+    assert not torch.equal(weights(model)[0], before[0])
+
+
+def test_a_scaler_of_another_model_or_a_disabled_one_is_no_obstacle():
+    (model, optimizer), (twin, ordinary), (other, _) = build(), build(), build()
+    with optimizer.step_in_backward():
+        scaled = torch.amp.GradScaler("cpu").scale(other(0))
+        scaled.backward()
+        torch.amp.GradScaler("cpu", enabled=False).scale(model(0)).backward()
+        optimizer.step()
+    twin(0).backward(), ordinary.step()
+    assert_same(weights(model), weights(twin))
+
+
+DDP_FIRST = """
+import sys, pytest, torch, torch.distributed as dist
+dist.init_process_group("gloo", f"file://{sys.argv[1]}", world_size=1, rank=0)
+early = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+import lifelong_kernels as lk
+
+late = torch.nn.Linear(2, 2)
+for model, wrap in (early, lambda m: m), (late, torch.nn.parallel.DistributedDataParallel):
+    before = [param.detach().clone() for param in model.parameters()]
+    with lk.SGD(model.parameters(), 1.0).step_in_backward():
+        wrapped = wrap(model)
+        with pytest.raises(RuntimeError, match="DDP"):
+            wrapped(torch.ones(2)).sum().backward()
+    assert all(map(torch.equal, model.parameters(), before))
+unwrapped = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2)).module
+lk.SGD(unwrapped.parameters()).step_in_backward()
+dist.destroy_process_group()
+"""
+
+
+def test_ddp_is_refused_whether_it_came_before_the_import_or_after_the_handle(tmp_path):
+    subprocess.run([sys.executable, "-c", DDP_FIRST, tmp_path / "store"], check=True)

@@ -1,17 +1,14 @@
 """Stepping each parameter as soon as its gradient is complete, so that no gradient is kept."""
 
-import gc
 from collections.abc import Mapping
 from copy import copy
 from threading import Lock
 from typing import Any, Self
 from weakref import WeakSet
 
-import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
-from .. import private, shards
+from .. import backward_hazards, private, shards
 from ..penalty.terms import is_trained
 from ..table import Entry, Table
 
@@ -45,7 +42,6 @@ class StepInBackward:
         self._stepped: set[Tensor] = set()
         self._terms: Mapping[Tensor, Entry] | None = None  # from the first gradient to `finish`
         self._revision: int | None = None  # the penalty's, when the terms were taken
-        self._searched = False
         check_rivals(optimizer)
         self._survey()
         starts = [
@@ -55,7 +51,8 @@ class StepInBackward:
         ]
         if len({*starts}) < len(starts):
             raise refusal("parameters that share memory; tie them as one Parameter")
-        self._search()
+        backward_hazards.watch_ddp_forward()
+        self._refuse_ddp()
         self._follow()
         self.active = True
         _ACTIVE.add(self)
@@ -99,6 +96,9 @@ class StepInBackward:
 
     def _on_gradient(self, param: Tensor) -> None:
         with self._lock:
+            if backward_hazards.scaled_passes:
+                param.grad = None
+                raise refusal(SCALER)
             if param in self._stepped:
                 param.grad = None
                 raise refusal(
@@ -120,9 +120,7 @@ class StepInBackward:
         """Kronecker terms depend on several weights, so they are taken before any has moved."""
         optimizer = self._optimizer
         self._survey()
-        if not self._searched:  # a model is often wrapped after its optimizer is made
-            self._search()
-            self._searched = True
+        self._refuse_ddp()  # a model is often wrapped after its optimizer is made
         if optimizer.penalty and any(map(shards.is_sharded, self._places)):
             # FSDP2 shows gathered copies in the model now, so the terms must not look at it.
             self._terms, layers = optimizer.penalty.held
@@ -164,19 +162,7 @@ class StepInBackward:
             if param not in self._hooks and is_trained(param):
                 self._hooks[param] = param.register_post_accumulate_grad_hook(self._on_gradient)
 
-    def _search(self) -> None:
-        """Neither DDP nor a scaler shows itself to an optimizer before the weights have moved."""
-        if self._obstacle():
-            gc.collect()  # it may have been dropped, and linger in a reference cycle
-            if obstacle := self._obstacle():
-                raise refusal(obstacle)
-
-    def _obstacle(self) -> str | None:
-        kinds = DistributedDataParallel, torch.amp.GradScaler
-        for found in [each for each in gc.get_objects() if issubclass(type(each), kinds)]:
-            if isinstance(found, torch.amp.GradScaler):
-                if found.is_enabled():
-                    return f"{SCALER}, and this process has one"
-            elif any(param in self._places for param in found.parameters()):
-                return "DistributedDataParallel (DDP), which averages gradients after the pass"
-        return None
+    def _refuse_ddp(self) -> None:
+        wrapped = (param for ddp in backward_hazards.ddp_wrappers for param in ddp.parameters())
+        if any(param in self._places for param in wrapped):
+            raise refusal("DistributedDataParallel (DDP), which averages gradients after the pass")

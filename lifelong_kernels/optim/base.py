@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .. import buffers, codes, ops, private, table
+from .. import backward_hazards, buffers, codes, ops, private, table
 from ..penalty.saving import FORMAT
 from ..penalty.terms import STREAMS, check_number
 from ..table import Entry, Table
@@ -80,6 +80,7 @@ class FusedOptimizer(Protected):
         keys = {**{STREAM_OF[key]: key for key in self.moments}, CORRECTION: CORRECTION, STEP: STEP}
         self.table = Table(self.rule, keys, STREAMS)
         super().__init__(params, *args, **kwargs)
+        backward_hazards.watch_loss_scaling()  # a loss may be scaled before `step_in_backward`
         if penalty is not None:
             penalty.attach(self)
 
@@ -183,5 +184,6 @@ class FusedOptimizer(Protected):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "penalty": None} if "penalty" in state else state)
+        backward_hazards.watch_loss_scaling()
         if (penalty := state.get("penalty")) is not None:
             penalty.attach(self)
