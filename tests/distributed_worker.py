@@ -154,6 +154,20 @@ def check_distributed_checkpoint(rank, folder):
             set_optimizer_state_dict(other, receiver, full[1], options=options)
             assert_same(snapshot(other, empty, receiver), snapshot(*run))
         assert_same(snapshot(*on_one), snapshot(*run))
+        blank = shard(build())
+        nothing = make(blank, lk.Penalty(blank, 0.0))
+        dcp.save({"optimizer": get_state_dict(blank, nothing)[1]}, checkpoint_id=folder / "empty")
+        options = StateDictOptions(full_state_dict=True)
+        full = get_state_dict(blank, nothing, options=options)[1]
+        victim, intact, receiver = resume(shard(build()), make, folder / name)
+        with pytest.raises(ValueError, match="would erase"):
+            set_optimizer_state_dict(victim, receiver, full, options=options)
+        state = {"optimizer": get_state_dict(victim, receiver)[1]}
+        planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+        dcp.load(state, checkpoint_id=folder / "empty", planner=planner)
+        with pytest.raises(ValueError, match="would erase"):
+            set_optimizer_state_dict(victim, receiver, state["optimizer"])
+        assert intact.value() == penalty.value() > 0
         assert_close(on_one[1].value(), penalty.value())
         train(model, optimizer, [8], rank), train(on_two[0], on_two[2], [8], rank)
         assert_same(snapshot(*on_two), snapshot(*run))

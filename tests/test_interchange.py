@@ -227,3 +227,82 @@ def test_a_tensor_for_the_header_is_pickled_and_copied_as_a_plain_one():
     wrapped = torch.arange(3.0).as_subclass(_PickledOnHost)
     for other in (through_a_file((wrapped,))[0], copy.deepcopy(wrapped)):
         assert type(other) is torch.Tensor and other.tolist() == [0, 1, 2]
+
+
+def load_partially(state, folder):
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load(state, checkpoint_id=folder, planner=planner, no_dist=True)
+
+
+def resume_partially(model, optimizer, folder):
+    state = {"optimizer": get_optimizer_state_dict(model, optimizer)}
+    load_partially(state, folder)
+    set_optimizer_state_dict(model, optimizer, state["optimizer"])
+
+
+def terms_of(penalty):
+    return copy.deepcopy([dict(term) for term in penalty.terms.values()])
+
+
+@each_kind
+@pytest.mark.parametrize("compact", [False, "8bit"])
+def test_a_partial_load_of_an_empty_penalty_leaves_the_terms_intact(kind, compact, tmp_path):
+    model = nn.Linear(32, 3)
+    penalty, empty = (lk.Penalty(model, 1.0, compact=compact) for _ in range(2))
+    penalty.consolidate(random_importance(model))
+    before = terms_of(penalty)
+    save(model, attached(kind, model, empty), tmp_path)
+    with pytest.raises(ValueError, match="would erase"):
+        resume_partially(model, attached(kind, model, penalty), tmp_path)
+    assert_same(terms_of(penalty), before)
+
+
+def test_a_partial_load_of_an_empty_penalty_alone_leaves_the_terms_intact(tmp_path):
+    model, penalty, *_ = protected()
+    dcp.save(lk.Penalty(model, 1.0).state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    before, state = terms_of(penalty), penalty.state_dict()
+    load_partially(state, tmp_path)
+    with pytest.raises(ValueError, match="would erase"):
+        penalty.load_state_dict(state)
+    assert_same(terms_of(penalty), before)
+
+
+@each_kind
+@pytest.mark.parametrize("load", [resume, resume_partially])
+def test_a_load_with_another_parameter_frozen_leaves_the_terms_intact(kind, load, tmp_path):
+    (source, saved, *_), (model, penalty, *_) = protected(), protected()
+    save(source, attached(kind, source, saved), tmp_path)
+    model[0].bias.requires_grad_(False)
+    before = terms_of(penalty)
+    with pytest.raises(ValueError, match=r"'0\.bias' is missing"):
+        load(model, attached(kind, model, penalty), tmp_path)
+    assert_same(terms_of(penalty), before)
+
+
+def test_a_partial_load_takes_the_saved_term_of_a_parameter_that_has_thawed(tmp_path):
+    (source, saved, *_), (model, penalty, *_) = protected(), protected()
+    source[0].bias.requires_grad_(False)
+    save(source, attached(lk.AdamW, source, saved), tmp_path)
+    resume_partially(model, attached(lk.AdamW, model, penalty), tmp_path)
+    assert_same(terms_of(penalty), terms_of(saved))
+
+
+@pytest.mark.parametrize("consolidated", [False, True])
+def test_a_partial_load_of_another_storage_is_refused(consolidated, tmp_path):
+    model = nn.Linear(32, 3)
+    saved, penalty = lk.Penalty(model, 1.0, compact="8bit"), lk.Penalty(model, 1.0)
+    for each in (saved, penalty)[: 1 + consolidated]:
+        each.consolidate(random_importance(model))
+    save(model, attached(lk.AdamW, model, saved), tmp_path)
+    before = terms_of(penalty)
+    with pytest.raises(ValueError, match="importance of 'weight' is missing"):
+        resume_partially(model, attached(lk.AdamW, model, penalty), tmp_path)
+    assert_same(terms_of(penalty), before)
+
+
+@each_kind
+def test_a_distributed_checkpoint_replaces_a_penalty_that_has_tasks(kind, tmp_path):
+    (source, saved, *_), (model, penalty, *_) = protected(), protected()
+    save(source, attached(kind, source, saved), tmp_path)
+    resume(model, attached(kind, model, penalty), tmp_path)
+    assert_same(terms_of(penalty), terms_of(saved))

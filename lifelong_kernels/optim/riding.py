@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, uint8
 
-from .. import buffers, codes, shards
+from .. import buffers, codes, load_guard, shards
 from ..penalty import BasePenalty
 from ..penalty.kronecker import KEYS
 from ..penalty.names import Names
@@ -43,14 +43,16 @@ def embed(optimizer: Protected, packed: Packed, riders: Container[Any], ids: lis
     """Puts the penalty into a state dict that the optimizer has just made."""
     if (penalty := optimizer.saved_penalty) is None:
         return
-    header, names = penalty.state_dict(), _names(optimizer, penalty)
+    header, names = penalty.pack(), _names(optimizer, penalty)
     tensors = {key: header.pop(key) for key in STREAMS}
     wanted = {}
     for (key, param), name in zip(numbered(optimizer, packed), names, strict=True):
         if name is not None and key in riders and key not in wanted:
             held = {stream: own.pop(name) for stream, own in tensors.items() if name in own}
             wanted[key] = slots_for(param, held, penalty.compact)
+    guard = load_guard.guard()
     for key, entry in zip(wanted, buffers.conform([*wanted.values()]), strict=True):
+        entry = {stream: codes.each(guard, value) for stream, value in entry.items()}
         packed["state"][key] = {**packed["state"].get(key, {}), **entry}
     manifest = {key: header.pop(key) for key in ("format", "constants")}
     whose, layers = [*tensors["anchor"]], header.pop("kronecker", {})
@@ -94,7 +96,7 @@ def extract(optimizer: Protected, packed: Packed) -> tuple[Packed, list[int], Ca
     for index, key in enumerate(keys):
         if header and isinstance(entry := state.get(key), Mapping):
             for stream in STREAMS.keys() & entry.keys() if names else ():
-                held[stream][names[index]] = entry[stream]
+                held[stream].setdefault(names[index], entry[stream])
             state[key] = {field: v for field, v in entry.items() if field not in STREAMS}
     if penalty:
         groups[0]["penalty"] = None

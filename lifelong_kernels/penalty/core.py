@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import buffers, codes, ops, private, shards, table
+from .. import buffers, codes, load_guard, ops, private, shards, table
 from ..registry import _C
 from ..table import Entry, Table
 from . import file, folding, kronecker, lowrank, saving, statistics
@@ -170,19 +170,29 @@ class BasePenalty(Tracker):
         return summarize(terms, layers, statistics.drifts(self._records), self.holds_statistics)
 
     def state_dict(self) -> dict[str, Any]:
+        state, guard = self.pack(), load_guard.guard()
+        return state | {k: {n: codes.each(guard, v) for n, v in state[k].items()} for k in STREAMS}
+
+    def pack(self) -> dict[str, Any]:
         terms = self._read()
         notes = saving.Notes(self._records, self.holds_statistics, self.budget_steps)
         return saving.pack(terms, self._layers, self.strength, self.tasks, notes)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replaces the penalty, strength included. If it raises, nothing has changed."""
-        self.restore(self.unpack(state))
+        unpacked = self.unpack(state)
+        if state["anchor"] and not state["constants"]:
+            raise ValueError(
+                "the checkpoint's penalty is empty and would erase this one; to mean that, call "
+                "penalty.release(*penalty.terms)"
+            )
+        self.restore(unpacked)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one safetensors file. All ranks of a sharded model must call it."""
         if not self.terms:
             raise ValueError("the penalty is empty; consolidate before you save it")
-        file.write(self.state_dict(), path)
+        file.write(self.pack(), path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replaces the penalty by what `save` wrote. If it raises, nothing has changed."""

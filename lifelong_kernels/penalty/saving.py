@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import adapters, buffers, codes, shards
+from .. import adapters, buffers, codes, load_guard, shards
 from ..registry import _C
 from ..table import Table
 from . import kronecker, statistics
@@ -37,12 +37,12 @@ class Unpacked(NamedTuple):
     notes: Notes
 
 
-def check_format(version: Any, what: str) -> None:
+def check_format(version: Any, what: str, newest: int = FORMAT) -> None:
     if not isinstance(version, int) or version < 1:
         raise ValueError(f"this is no saved {what}: it has no format version")
-    if version > FORMAT:
+    if version > newest:
         raise ValueError(
-            f"the {what} was saved in format {version}, and this release reads up to {FORMAT}; "
+            f"the {what} was saved in format {version}, and this release reads up to {newest}; "
             "upgrade lifelong_kernels"
         )
 
@@ -109,6 +109,9 @@ def unpack(
     if len(set(params)) < len(params):
         raise ValueError("the saved penalty has several terms for one tied parameter")
 
+    stored = (t for key in STREAMS for own in state[key].values() for t in codes.tensors_of(own))
+    unguard = load_guard.unguard(stored)
+    state = {key: {n: codes.each(unguard, v) for n, v in state[key].items()} for key in STREAMS}
     wanted = [
         slots_for(param, {key: _saved(state, key, name, param, fits) for key in STREAMS}, compact)
         for name, param in zip(constants, params, strict=True)
@@ -165,11 +168,11 @@ def _saved(
 ) -> codes.Stored:
     tensor = state[key].get(name)
     coded, shape = key == "importance" and codes.is_coded(tensor), codes.shape_of(tensor)
-    if not (coded or isinstance(tensor, Tensor)):
+    if not all(isinstance(t, Tensor) for t in (codes.tensors_of(tensor) if coded else [tensor])):
         problem = (
-            "is missing. With torch.distributed.checkpoint, which may already have overwritten "
-            "other terms, load the penalty in its optimizer's state, frozen as it was saved and "
-            "without flatten_optimizer_state_dict, or broadcast_from_rank0 on an unsharded model"
+            "is missing. With torch.distributed.checkpoint, load the penalty in its optimizer's "
+            "state, with the same frozen parameters and compact= as when it was saved, and without "
+            "flatten_optimizer_state_dict, or broadcast_from_rank0 on an unsharded model"
         )
     elif shape is None:
         problem = "has scales that do not belong to its codes"

@@ -1,0 +1,77 @@
+"""Keeps torch.distributed.checkpoint (DCP) from writing into tensors that are in use.
+
+DCP loads in place: it asks for a state dict, overwrites its tensors, and only then calls
+`load_state_dict`. By that time a penalty that refuses the checkpoint would have lost its terms.
+Copying the terms in `state_dict` would double their memory at every save, and nothing tells a save
+from a load. So `state_dict` returns aliases, and an alias gets memory of its own just before DCP
+writes to it. DCP has no hook for that moment, so its default planner's `lookup_tensor` is wrapped.
+"""
+
+import sys
+from collections.abc import Callable, Iterable
+from functools import cache, wraps
+from threading import Lock
+from traceback import walk_stack
+from typing import Any
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .private import local_tensor
+
+# For each alias, the tensor whose memory it shares, or None once DCP has loaded into the alias.
+_originals = WeakIdKeyDictionary()
+
+
+def guard() -> Callable[[Tensor], Tensor]:
+    """Returns the function to apply to each live tensor that goes into a state dict."""
+    if "torch.distributed.checkpoint" not in sys.modules:  # it takes a second to import
+        return lambda tensor: tensor
+    # With full_state_dict=True, DCP's `set_state_dict` copies in place without a planner.
+    if any(frame.f_code.co_name == "_load_optim_state_dict" for frame, _ in walk_stack(None)):
+        return Tensor.clone
+    _wrap_planner()
+    return _alias
+
+
+def unguard(tensors: Iterable[Any]) -> Callable[[Any], Any]:
+    """Returns the function that undoes `guard` for these values of one state dict.
+
+    The function maps an alias that was not loaded to its original. If other aliases were loaded,
+    the checkpoint lacked this one (`allow_partial_load=True`), and the function returns None.
+    """
+    partial = bool(_originals) and any(
+        isinstance(tensor, Tensor) and _originals.get(tensor, tensor) is None for tensor in tensors
+    )
+
+    def original_of(value: Any) -> Any:
+        original = _originals.get(value) if _originals and isinstance(value, Tensor) else None
+        if original is None:
+            return value
+        return None if partial and local_tensor(value).numel() else original
+
+    return original_of
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    alias = tensor.detach()
+    _originals[alias] = tensor
+    return alias
+
+
+@cache
+def _wrap_planner() -> None:
+    from torch.distributed.checkpoint import DefaultLoadPlanner
+
+    lookup_tensor, lock = DefaultLoadPlanner.lookup_tensor, Lock()  # a reader may use threads
+
+    @wraps(lookup_tensor)
+    def wrapper(self: DefaultLoadPlanner, index: Any) -> Tensor:
+        target = self.state_dict.get(index.fqn)
+        with lock:
+            if isinstance(target, Tensor) and _originals.get(target) is not None:
+                local_tensor(target).data = local_tensor(target).clone()
+                _originals[target] = None
+        return lookup_tensor(self, index)
+
+    DefaultLoadPlanner.lookup_tensor = wrapper  # type: ignore[method-assign]
