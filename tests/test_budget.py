@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from lora import llama, texts
 from oracle import assert_same
-from test_checkpoints import through_a_file
+from test_checkpoints import FIXTURES, through_a_file
 from torch import nn
 from training import weights
 
@@ -302,6 +302,26 @@ def test_a_resume_is_bit_for_bit_whatever_batches_it_is_made_with(steps):
     learn(model, optimizer, range(steps, 90), budget), learn(twin, other, range(steps, 90), second)
     assert_same(weights(twin), weights(model))
     assert second.history == budget.history
+
+
+def test_state_without_batches_loads_only_beside_the_same_ones():
+    _, _, budget, saved = interrupted(20)
+    state = through_a_file(budget.state_dict(batches=False))
+    with pytest.raises(ValueError, match="same batches"):
+        resumed(saved, HELD_OUT[1:])[2].load_state_dict(state)
+    second = resumed(saved, HELD_OUT[::-1])[2]
+    second.load_state_dict(state)
+    assert "batches" not in state["reference"] and second.measure() == budget.measure()
+
+
+def test_format_4_opens_whole():
+    """The fixture is frozen, and so pins the digest too."""
+    saved = torch.load(FIXTURES / "format_4_budget.pt", weights_only=True)
+    model = nn.Linear(3, 4).double()
+    model.load_state_dict(saved["model"])
+    budget = meter(model, saved["batches"])
+    budget.load_state_dict(saved["budget"])
+    assert budget.measure() == pytest.approx(saved["kl"], rel=1e-6) and budget.steps == 3
 
 
 def test_a_drifted_model_never_becomes_the_reference_in_silence():

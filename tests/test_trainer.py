@@ -1,5 +1,6 @@
 """`protect`, with the real Trainer, Seq2SeqTrainer and SFTTrainer."""
 
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 import transformers as hf
 from datasets import Dataset
 from lora import WORDS, adapted
+from markov import markov_loss, markov_model, markov_texts
 from oracle import assert_same
 from peft import LoraConfig
 from trainers import (
@@ -145,15 +147,131 @@ def test_a_failed_resume_never_becomes_a_new_anchor(tmp_path):
         trainer.train()
 
 
-def test_a_second_train_and_a_loaded_penalty_keep_the_anchor(tmp_path):
+def test_a_second_train_keeps_the_anchor(tmp_path):
     trainer, penalty = protected(tmp_path)
     trainer.train(), trainer.train()
     assert penalty.tasks == 1 and trainer.protection.budget.steps == 12
+    assert_same([term.anchor.cpu() for term in penalty.terms.values()], weights(base()))
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_a_loaded_penalty_is_anchored_where_its_round_starts(moved, tmp_path):
+    trainer, penalty = protected(tmp_path)
+    trainer.train()
     penalty.save(tmp_path / "published")
-    heir, loaded = protected(tmp_path, trainer.model)
+    model = trainer.model if moved else base()
+    start, (second, loaded) = weights(model.cpu()), protected(tmp_path, model)
     loaded.load(tmp_path / "published")
-    heir.train()
-    assert_same([term.anchor.cpu() for term in loaded.terms.values()], weights(base()))
+    second.train()
+    assert_same([term.anchor.cpu() for term in loaded.terms.values()], start)
+    assert loaded.tasks == 1 + moved
+    for old, new in zip(penalty.terms.values(), loaded.terms.values(), strict=True):
+        assert (
+            (new.importance > old.importance).all()
+            if moved
+            else new.importance.equal(old.importance)
+        )
+
+
+@pytest.mark.parametrize("adapter", [False, True], ids=["full", "lora"])
+def test_a_second_round_keeps_the_first_task_and_learns_its_own(adapter, tmp_path):
+    model = adapted(markov_model(), torch.float32, r=8) if adapter else markov_model()
+    settings = {"max_steps": 120, "save_strategy": "no", "logging_steps": 120}
+    settings |= {"per_device_train_batch_size": 16, "learning_rate": 1e-2 if adapter else 3e-3}
+    losses = [[markov_loss(model, language) for language in range(3)]]
+    for task in (1, 2):
+        data = [{"input_ids": ids, "labels": ids} for ids in markov_texts(task, 512)]
+        trainer = hf.Trainer(model, arguments(tmp_path, **settings), train_dataset=data)
+        penalty = protect(trainer, budget=0.3, samples=96, tokens=16)
+        if task == 2:
+            penalty.load(tmp_path / "first")
+        trainer.train()
+        penalty.save(tmp_path / "first")
+        losses.append([markov_loss(model, language) for language in range(3)])
+    start, first, second = losses
+    assert first[1] < start[1] - 1 and second[2] < first[2] - 1
+    assert second[1] < first[1] + 0.25 * (start[1] - first[1])
+
+
+SECRET = [21, 20, 22, 19, 21, 22, 20]
+
+
+class NoisyRows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        ids = torch.tensor([*SECRET, random.randrange(5, 9), int(torch.randint(5, 9, ()))])
+        return {"input_ids": ids, "labels": ids}
+
+
+def secret_rows():
+    return [dict.fromkeys(["input_ids", "labels"], torch.tensor([*SECRET, n])) for n in range(12)]
+
+
+USERS_DATA = {
+    "a list": lambda: {"old_data": secret_rows()},
+    "a generator": lambda: {"old_data": iter(secret_rows())},
+    "augmented": lambda: {"old_data": NoisyRows()},
+    "prompts": lambda: {"prompts": [SECRET, [5, *SECRET]]},
+}
+
+
+def holds_the_secret(folder):
+    saved = torch.load(folder / "budget.pt", weights_only=True)
+    leaves = torch.utils._pytree.tree_leaves(saved)
+    numbers = [n for x in leaves for n in (x.flatten().tolist() if torch.is_tensor(x) else [x])]
+    raw = torch.tensor(SECRET).numpy().tobytes()
+    in_a_file = any(raw in file.read_bytes() for file in folder.iterdir())
+    return in_a_file or str(SECRET)[1:-1] in str(numbers)
+
+
+@pytest.mark.filterwarnings("error:the budget's batches")
+@pytest.mark.parametrize("case", USERS_DATA)
+def test_a_checkpoint_holds_no_data_of_the_users_and_resumes_bit_for_bit(case, tmp_path):
+    whole, _ = protected(tmp_path / "a", protection=USERS_DATA[case]())
+    whole.train()
+    resumed, _ = protected(tmp_path / "b", protection=USERS_DATA[case]() | {"samples": 4})
+    resumed.train(str(tmp_path / "a/checkpoint-3"))
+    assert_same(weights(resumed.model), weights(whole.model))
+    assert resumed.protection.budget.history == whole.protection.budget.history
+    assert not any(map(holds_the_secret, tmp_path.glob("*/checkpoint-*")))
+
+
+@pytest.mark.parametrize("case", ["a list", "prompts"])
+@pytest.mark.parametrize("other", [{}, {"old_data": rows(12)}, {"prompts": [[5, 6]]}])
+def test_a_resume_with_other_data_is_refused_before_the_weights_load(case, other, tmp_path):
+    protected(tmp_path, protection=USERS_DATA[case](), max_steps=3)[0].train()
+    trainer, _ = protected(tmp_path, protection=other)
+    with pytest.raises(ValueError, match=f"same {next(iter(USERS_DATA[case]()))}"):
+        trainer.train(True)
+    assert_same(weights(trainer.model.cpu()), weights(base()))
+
+
+@pytest.mark.filterwarnings("error:the budget's batches")
+@pytest.mark.parametrize("case", ["a list", "prompts"])
+def test_a_checkpoint_in_format_3_resumes_and_later_ones_drop_the_data(case, tmp_path):
+    def run(steps, checkpoint=None):
+        trainer, _ = protected(tmp_path, protection=USERS_DATA[case](), max_steps=steps)
+        trainer.train(checkpoint)
+        return trainer.protection.budget
+
+    torch.save(run(3).state_dict(), tmp_path / "checkpoint-3/budget.pt")
+    assert holds_the_secret(tmp_path / "checkpoint-3")
+    assert run(6, True).steps == 6 and not holds_the_secret(tmp_path / "checkpoint-6")
+    assert run(9, True).steps == 9
+
+
+def test_old_data_that_cannot_be_read_twice_alike_is_named_before_training(tmp_path):
+    class Unseeded(NoisyRows):
+        generator = random.Random(0)
+
+        def __getitem__(self, index):
+            ids = torch.tensor(self.generator.choices(range(5, 20), k=6))
+            return {"input_ids": ids, "labels": ids}
+
+    with pytest.warns(UserWarning, match="cannot be resumed"):
+        protected(tmp_path, protection={"old_data": Unseeded()}, max_steps=1)[0].train()
 
 
 def test_the_users_own_optimizer_is_kept(tmp_path):

@@ -106,7 +106,9 @@ def check_trainer(rank, folder):
                 sharded = run(name, model, fsdp=kind)
                 assert_close(sharded, replicated, atol=1e-3, rtol=0)
                 assert_same(run("again", model, f"{name}/checkpoint-3", kind), sharded)
-    run("given", base, old=rows(9, seed=1), save_only_model=True)
+    given = run("given", base, old=rows(13, seed=1))
+    assert_same(run("again", base, "given/checkpoint-3", old=rows(13, seed=1)), given)
+    run("weights", base, old=rows(9, seed=1), save_only_model=True)
 
 
 def shard_on_the_cpu(patch):

@@ -20,6 +20,7 @@ from .stalls import CAPPED, STIFF, Judge
 _TURNS = 8  # at most, into which the batches are dealt
 _SPACING, _LONGEST = 12, 64  # a turn comes after 1/12 of the steps so far, and at most after 64
 _ROUNDS = (14, 32)  # the measurements that take all shares
+_WITH_DIGESTS = 4  # the format of a state that leaves the batches out
 _READING = 4  # steps between two readings of the distance
 _SAVED = ("kl", "steps", "every", "tasks", "reason", "_shares", "_began", "_due", "_off_anchor")
 
@@ -116,20 +117,25 @@ class Budget:
             self.history.append(Row(self.steps, whole, penalty.strength))
             self._explain()
 
-    def state_dict(self) -> dict[str, Any]:
-        """All of it, on every rank: the batches, the reference and the controller."""
+    def state_dict(self, *, batches: bool = True) -> dict[str, Any]:
+        """All of it, on every rank: the batches, the reference and the controller.
+
+        With `batches=False` it has their digests instead, and loads only into a `Budget` that was
+        made with the same batches.
+        """
         return {
-            "format": FORMAT,
+            "format": FORMAT if batches else _WITH_DIGESTS,
             **{key.lstrip("_"): getattr(self, key) for key in _SAVED},
             "strength": self.penalty.strength,
             "history": [*map(tuple, self.history)],
             "control": self._control.saved(),
-            "reference": self._reference.state_dict(),
+            "reference": self._reference.state_dict(batches),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replaces all of it, and the penalty's strength. If it raises, nothing has changed."""
-        check_format(state.get("format") if isinstance(state, Mapping) else None, "budget")
+        version = state.get("format") if isinstance(state, Mapping) else None
+        check_format(version, "budget", _WITH_DIGESTS)
         try:
             values = {key: state[key.lstrip("_")] for key in _SAVED}
             history, control = [Row(*row) for row in state["history"]], Control.of(state["control"])

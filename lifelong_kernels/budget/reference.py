@@ -18,6 +18,7 @@ from ..importance.predictions import Prediction
 from ..importance.ranks import Ranks
 from ..importance.sandbox import sandboxed
 from ..importance.state import Randomness
+from .digests import digest, find_batches
 
 NUMBERS = 1 << 24  # of 4 bytes, that all batches share
 LIMIT = 256_000_000  # bytes. It is passed only where positions are so many that each gets _FEWEST.
@@ -97,11 +98,19 @@ class Reference:
             ranks.reduce(sums)
         return sums.sum().clamp(min=0).item() / self._positions(chosen)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, batches: bool) -> dict[str, Any]:
+        if not batches:
+            return {"digests": [*map(digest, self.batches)], "entries": self.entries}
         return {"batches": [*map(trees.plain, self.batches)], "entries": self.entries}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        batches, entries = state["batches"], state["entries"]
+        entries, digests = state["entries"], state.get("digests")
+        batches = state["batches"] if digests is None else find_batches(digests, self.batches)
+        if batches is None:
+            raise ValueError(
+                "the budget was saved without its batches, and this Budget has other ones; make "
+                "it with the same batches as the one that was saved"
+            )
         if len(batches) != len(entries) or not batches:
             raise ValueError("the saved budget's batches and predictions do not belong together")
         saved, own = trees.leaves(batches), trees.leaves(trees.plain(self.batches))

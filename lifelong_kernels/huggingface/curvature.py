@@ -16,7 +16,8 @@ FLOOR, DAMPING = 0.05, 0.3
 def consolidate(penalty: Penalty, batches: list[Any], **options: Any) -> None:
     """Kronecker factors for plain LoRA layers, and a diagonal Fisher for all else that trains.
 
-    Labels are drawn from the model, as that Fisher is the curvature of the KL.
+    Labels are drawn from the model, as that Fisher is the curvature of the KL. Terms that the
+    penalty has already keep their curvature, and are anchored at the current weights.
     """
     model = penalty.model
     shards.reshard(model)
@@ -35,7 +36,7 @@ def consolidate(penalty: Penalty, batches: list[Any], **options: Any) -> None:
                 param.requires_grad_(False)
             found |= ewc(model, batches, labels="sampled", **options)
     # Damping is a floor already, so where it suffices a step is spared the work of a second.
-    penalty.consolidate(found, floor=FLOOR if diagonal else 0.0)
+    penalty.consolidate(found, floor=FLOOR if diagonal else 0.0, online=bool(penalty.terms))
 
 
 def _is_plain_lora(layer: nn.Module, name: str) -> bool:

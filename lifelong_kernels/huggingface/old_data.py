@@ -1,9 +1,13 @@
 """This rank's batches of old data: those for the curvature, and those kept apart for the budget."""
 
-from collections.abc import Iterable, Mapping
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from copy import copy
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
@@ -27,6 +31,12 @@ class OldData(NamedTuple):
     held_out: list[Any]
 
 
+# How to make the budget's batches again from the user's data, which no checkpoint may hold. For
+# `old_data` it has the "seed" that chose "count" samples, how many were "held" out, and the
+# "batch_size". For `prompts` it has "replies": in each batch, each prompt's index and the reply.
+Recipe = dict[str, Any]
+
+
 class Source:
     """Checks its arguments at once, and reads or writes nothing until `batches`."""
 
@@ -45,6 +55,8 @@ class Source:
         most, self._held = _TEXTS if generates or causal else _OTHERS
         self.forward = forward or (causal_lm if causal else None)
         self._trainer, self._data = trainer, data
+        self._starts: list[Ids] | None = None
+        self._streamed: list[Any] = []  # a stream may be readable only once
         positions = getattr(getattr(base, "config", None), "max_position_embeddings", None)
         adapter = getattr(trainer.model, "active_peft_config", None)
         self._room = (positions or 1 << 30) - (getattr(adapter, "num_virtual_tokens", None) or 0)
@@ -77,30 +89,69 @@ class Source:
     def batches(self, ranks: Ranks, group: Any, estimated: bool) -> OldData:
         """It draws from the default generator, which all ranks must have seeded alike."""
         count = self._samples if estimated else min(self._held, self._samples)
-        size, collate = self._trainer.args.per_device_train_batch_size, _padded
+        size, seed = self._trainer.args.per_device_train_batch_size, self._trainer.args.seed
         if self._data is None:
             rows, size = self._written(ranks, group, count), max(size, 4)  # they are short
         else:
-            rows = self._chosen(count)
-            collate = self._trainer._get_collator_with_removed_columns(self._trainer.data_collator)
+            rows = self._chosen(count, seed)
         if len(rows) < 2:
             raise ValueError(f"old_data has {len(rows)} samples, and some must be kept apart")
         held = min(self._held, len(rows) // 2) if estimated else len(rows)
+        mine = slice(ranks.rank, None, ranks.size)
+        # Every rank collates every held-out batch, so random masks do not depend on the ranks.
+        held_out = self._collated(rows[:held], size, seed)[mine]
+        return OldData(self._collated(rows[held:], size, seed + 1, mine), held_out)
 
-        def own(rows: list[Any]) -> list[Any]:
-            firsts = range(0, len(rows), size)[ranks.rank :: ranks.size]
-            return [collate(rows[first : first + size]) for first in firsts]
+    def recipe(self, batches: list[Any], estimated: bool) -> Recipe | None:
+        """For the budget's `batches`. None if the model wrote them from nothing of the user's."""
+        if self._starts is not None:
+            index = {tuple(prompt): number for number, prompt in enumerate(self._starts)}
+            texts = (map(_text, batch["input_ids"], batch["labels"]) for batch in batches)
+            return {"replies": [[(index.get(tuple(p), 0), r) for p, r in row] for row in texts]}
+        if self._data is None:
+            return None
+        args = self._trainer.args
+        count = self._samples if estimated else min(self._held, self._samples)
+        return {
+            "seed": args.seed,
+            "count": count,
+            "held": self._held if estimated else None,
+            "batch_size": args.per_device_train_batch_size,
+        }
 
-        return OldData(own(rows[held:]), own(rows[:held]))
+    def rebuild(self, recipe: Recipe) -> list[Any]:
+        """The batches that a recipe describes, if the user has passed the same data again."""
+        if "replies" in recipe:
+            starts = self._starts or [[0]]
+            texts = ([(starts[i % len(starts)], r) for i, r in row] for row in recipe["replies"])
+            return [*map(_padded, texts)]
+        if self._data is None:
+            return []
+        rows = self._chosen(recipe["count"], recipe["seed"])
+        held = min(recipe["held"], len(rows) // 2) if recipe["held"] else len(rows)
+        return self._collated(rows[:held], recipe["batch_size"], recipe["seed"])
 
-    def _chosen(self, count: int) -> list[Any]:
+    def _collated(
+        self, rows: list[Any], size: int, seed: int, chosen: slice = slice(None)
+    ) -> list[Any]:
+        collate, trainer = _padded, self._trainer
+        if self._data is not None:  # a copy, as a collator may start a generator of its own
+            collate = trainer._get_collator_with_removed_columns(copy(trainer.data_collator))
+        with _seeded(seed):
+            return [
+                collate(rows[first : first + size]) for first in range(0, len(rows), size)[chosen]
+            ]
+
+    def _chosen(self, count: int, seed: int) -> list[Any]:
         """At random from a data set, or from the start of a stream; prepared as for training."""
         data, trainer = self._data, self._trainer
-        if hasattr(data, "__len__") and not isinstance(data, IterableDataset):
+        with _seeded(seed):
+            if not hasattr(data, "__len__") or isinstance(data, IterableDataset):
+                if len(self._streamed) < count:
+                    with _seeded(seed):
+                        self._streamed = [*islice(data, count)] or self._streamed
+                data = self._streamed[:count]
             rows = [data[index] for index in torch.randperm(len(data))[:count].tolist()]
-        else:
-            rows = [*islice(data, count)]
-            rows = [rows[index] for index in torch.randperm(len(rows))]
         if not rows or not _is_sft(trainer) or trainer._skip_prepare_dataset:
             return rows
         from datasets import Dataset  # which SFTTrainer, that tokenizes for its user, depends on
@@ -142,6 +193,18 @@ class Source:
             turn = min(_TURN, self._tokens, self._room // 4)
             starts = prompts.invented(self._tokenizer, lambda s: [t for _, t in write([s], turn)])
         return write(starts, self._tokens)
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Makes a data set's augmentations and a collator's masks repeatable."""
+    with torch.random.fork_rng(devices=[]), ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        yield
 
 
 def _is_sft(trainer: Any) -> bool:

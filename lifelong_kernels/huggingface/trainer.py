@@ -14,13 +14,14 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 from .. import codes, shards
 from ..budget import Budget, causes
 from ..budget.core import check_budget
+from ..budget.digests import find_batches
 from ..importance import forwards
 from ..importance.ranks import Ranks
 from ..importance.state import Randomness
 from ..optim import AdamW, Penalty
 from ..optim.link import innermost
 from . import curvature, refusals
-from .old_data import Source
+from .old_data import Recipe, Source
 
 DEFAULT_BUDGET = 0.1
 PENALTY_FILE, BUDGET_FILE = "penalty.safetensors", "budget.pt"  # in each checkpoint
@@ -83,6 +84,8 @@ class _Run(TrainerCallback):
         self.penalty, self._trainer, self._source, self._hold = penalty, trainer, source, hold
         self.budget: Any = None
         self.checkpoint: Path | None = None  # whose weights the model has, until its penalty is in
+        self._saved: Any = None  # that checkpoint's budget, and the batches that it measures
+        self._recipe: Recipe | None = None
         self._chosen = kl is not None or has_strength  # which then overrides a checkpoint's
         self._kl = kl if self._chosen else DEFAULT_BUDGET
         self._applied = self._strength = penalty.strength  # in the last step; as it was given
@@ -112,38 +115,73 @@ class _Run(TrainerCallback):
         beside = Path(getattr(penalty.model, "name_or_path", "") or "/", PENALTY_FILE)
         if not loaded and beside.is_file():
             warnings.warn(
-                f"the model came with {beside}, and is now anchored anew. To go on under that "
-                "penalty, load it into the one that protect returns, or resume_from_checkpoint",
+                f"the model came with {beside}, which is not used. To keep its curvature, load "
+                "it into the penalty that protect returns; to keep its anchor too, pass "
+                "resume_from_checkpoint",
                 stacklevel=1,
             )
-        if loaded and (free := causes.unprotected(penalty)):
+        # A loaded penalty must not pull the weights back to before what they have learnt since.
+        estimates = not loaded or any(ranks.each(int(penalty.distance() > 0)))
+        if not estimates and (free := causes.unprotected(penalty)):
             warnings.warn(
                 f"the loaded penalty leaves {free[0]!r} unprotected ({len(free)} in all)",
                 stacklevel=1,
             )
-        data = self._source.batches(ranks, group, estimated=not loaded)
-        if not loaded:
+        data = self._source.batches(ranks, group, estimates)
+        if estimates:
             draws = torch.Generator().manual_seed(self._trainer.args.seed + ranks.rank)
             curvature.consolidate(
                 penalty, data.estimated, forward=forward, generator=draws, group=group
             )
-        elif self._kl is None:
+        if self._kl is None:
             penalty.strength = self._strength
         penalty.hold_statistics(self._hold)
         self.budget = Budget(penalty, data.held_out, kl=self._kl, forward=forward, restart=True)
+        self._find_recipe(estimates)
+
+    def _find_recipe(self, estimated: bool) -> None:
+        batches = self.budget.state_dict()["reference"]["batches"]
+        self._recipe = self._source.recipe(batches, estimated)
+        if self._recipe and not self._rebuilt(self._recipe, self.budget.state_dict(batches=False)):
+            warnings.warn(
+                "the budget's batches cannot be made again from old_data or prompts, and no "
+                "checkpoint holds your data, so this run's checkpoints cannot be resumed. Pass "
+                "old_data that gives the same samples each time it is read",
+                stacklevel=1,
+            )
+
+    def _rebuilt(self, recipe: Recipe, budget: dict[str, Any]) -> list[Any] | None:
+        return find_batches(budget["reference"]["digests"], self._source.rebuild(recipe))
+
+    def open_checkpoint(self, folder: Path) -> None:
+        """Before Trainer loads the weights, so that a refusal leaves the model as it is."""
+        saved = torch.load(folder / BUDGET_FILE, map_location="cpu", weights_only=True)
+        if not (recipe := saved.get("old_data")):
+            batches = saved["reference"]["batches"]
+        elif not (batches := self._rebuilt(recipe, saved)):
+            argument = "prompts" if "replies" in recipe else "old_data"
+            raise ValueError(
+                f"the checkpoint {str(folder)!r} was saved with other {argument}, and holds only "
+                f"a digest of them; give protect the same {argument}, in the same order, and the "
+                "Trainer the same tokenizer and collator"
+            )
+        self.checkpoint, self._saved = folder, (saved, batches)
 
     def _resume(self, folder: Path) -> None:
-        saved = torch.load(folder / BUDGET_FILE, map_location="cpu", weights_only=True)
+        saved, batches = self._saved
         self.penalty.load(folder / PENALTY_FILE)
-        budget = Budget(
-            self.penalty, saved["reference"]["batches"][:1], kl=None, forward=self._source.forward
-        )
+        ranks = Ranks(self.penalty.model, dist.group.WORLD if dist.is_initialized() else None)
+        mine = batches[ranks.rank :: ranks.size]
+        budget = Budget(self.penalty, mine, kl=None, forward=self._source.forward)
         budget.load_state_dict(saved)
         if self._chosen:
             budget.kl = self._kl
         if self._chosen and self._kl is None:
             self.penalty.strength, self.penalty.budget_steps = self._strength, None
-        self.budget, self.checkpoint = budget, None
+        self.budget, self.checkpoint, self._saved = budget, None, None
+        self._recipe = saved.get("old_data")
+        if "old_data" not in saved:  # format 3 holds the batches, whoever they came from
+            self._find_recipe(estimated=True)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._applied = self.penalty.strength
@@ -164,7 +202,8 @@ class _Run(TrainerCallback):
             folder.mkdir(parents=True, exist_ok=True)
             self.penalty.save(folder / PENALTY_FILE)
         if writes:
-            torch.save(self.budget.state_dict(), folder / BUDGET_FILE)
+            state = self.budget.state_dict(batches=self._recipe is None)
+            torch.save(state | {"old_data": self._recipe}, folder / BUDGET_FILE)
 
 
 class _Protected:
@@ -182,7 +221,7 @@ class _Protected:
                     "anchored at its weights would not protect the original ones. Resume from one "
                     "that was saved under protect, or start again from the original model"
                 )
-            run.checkpoint = Path(folder)
+            run.open_checkpoint(Path(folder))
         elif run.checkpoint:
             raise ValueError(
                 f"the model may have the weights of {str(run.checkpoint)!r}, whose penalty did not "
