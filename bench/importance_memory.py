@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import lifelong_kernels as lk
-from lifelong_kernels.shards import local
+from lifelong_kernels.distributed.sharding import local
 from lifelong_kernels.timing import Action
 
 from . import machine, report

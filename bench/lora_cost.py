@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 import lifelong_kernels as lk
-from lifelong_kernels import adapters
+from lifelong_kernels._compat import peft
 from lifelong_kernels.timing import interleaved, ratio
 
 from . import machine, report
@@ -57,7 +57,7 @@ def at_scale(args: Any, out: report.Report) -> None:
     penalty, layers = protected(args.blocks, args.device)
     rows = [
         (
-            *adapters.active(layer, name)[0][1:],
+            *peft.active(layer, name)[0][1:],
             torch.rand(layer.out_features, layer.in_features, device=args.device),
         )
         for name, layer in layers.items()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import lifelong_kernels as lk
-from lifelong_kernels.codes import Compact
+from lifelong_kernels._native.quantization import Compact
 
 from .shapes import Shapes
 

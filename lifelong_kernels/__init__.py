@@ -1,8 +1,8 @@
 """Fused optimizer steps with an EWC, MAS or SCP penalty, for PyTorch."""
 
 from . import ops
+from ._native.flat import FlatParameters, flatten
 from .budget import Budget
-from .flat import FlatParameters, flatten
 from .importance import causal_lm, ewc, generated_batches, kronecker, mas, scp
 from .optim import SGD, Adam, AdamW, Penalty
 

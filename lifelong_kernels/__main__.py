@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from . import SGD, AdamW, Penalty
-from .registry import _C
+from ._native.extension import _C
 from .timing import Action, interleaved, ratio
 
 NESTEROV: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "nesterov": True}

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import registry
+from ._native import extension
 
 __all__ = [
     "add_penalty_grad_",
@@ -29,7 +29,7 @@ Tensors = Tensor | Sequence[Tensor | None]
 
 # What the registered ops take for None in a list.
 ABSENT = torch.empty(0, dtype=torch.bool, device="cpu")
-_SETTINGS = registry._C.settings
+_SETTINGS = extension._C.settings
 
 
 def check_backend(backend: str) -> str:
@@ -107,7 +107,7 @@ def apply_momentum_(
         found_inf: If it is not zero, nothing changes.
     """
     _step(
-        registry.apply_momentum_,
+        extension.apply_momentum_,
         "Momentum",
         (params, grads, accums, importances, anchors, corrections, steps),
         (strength, grad_scale, found_inf, stochastic, backend),
@@ -147,7 +147,7 @@ def apply_adam_(
     The other arguments are those of `apply_momentum_`. `steps` start at zero.
     """
     _step(
-        registry.apply_adam_,
+        extension.apply_adam_,
         "Adam",
         (params, grads, exp_avgs, exp_avg_sqs, importances, anchors, corrections, steps),
         (strength, grad_scale, found_inf, stochastic, backend),
@@ -174,7 +174,7 @@ def add_penalty_grad_(
     """`grad += grad_scale * 2 * strength * importance * (param - anchor)`"""
     lists = [_as_list(argument) for argument in (params, grads, importances, anchors)]
     if any(lists):
-        registry.add_penalty_grad_(*lists, strength, grad_scale, backend)
+        extension.add_penalty_grad_(*lists, strength, grad_scale, backend)
         _mark_changed(lists[1])
 
 
@@ -192,14 +192,14 @@ def penalty_value(
     backend: str = "auto",
 ) -> Tensor:
     """`strength * sum(importance * (param - anchor)**2)`, summed in float64 in a fixed order."""
-    return _sum(registry.penalty_value, (params, importances, anchors), strength, backend)
+    return _sum(extension.penalty_value, (params, importances, anchors), strength, backend)
 
 
 def squared_norm(
     tensors: Tensors, *, grad_scale: Tensor | None = None, backend: str = "auto"
 ) -> Tensor:
     """`sum((tensor / grad_scale)**2)` over all tensors, summed in float64 in a fixed order."""
-    return _sum(registry.squared_norm, (tensors,), grad_scale, backend)
+    return _sum(extension.squared_norm, (tensors,), grad_scale, backend)
 
 
 def fold_(
@@ -223,5 +223,5 @@ def fold_(
     With `steps`, as `apply_momentum_` takes them, 16-bit results are rounded stochastically.
     """
     return _sum(
-        registry.fold_, (params, additions, importances, anchors, steps), decay, online, backend
+        extension.fold_, (params, additions, importances, anchors, steps), decay, online, backend
     )

@@ -33,7 +33,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
 import lifelong_kernels as lk
-from lifelong_kernels.shards import Home, is_sharded, whole
+from lifelong_kernels.distributed.sharding import Home, is_sharded, whole
 
 
 def build():

@@ -18,8 +18,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import lifelong_kernels as lk
+from lifelong_kernels.distributed.sharding import is_sharded, whole
 from lifelong_kernels.importance import sharded
-from lifelong_kernels.shards import is_sharded, whole
 
 METHODS = (lk.ewc, lk.mas, lk.scp, partial(lk.scp, slices=2), partial(lk.ewc, labels="expected"))
 

@@ -13,7 +13,7 @@ from oracle import assert_same, wide
 from torch import nn
 
 import lifelong_kernels as lk
-from lifelong_kernels import codes, registry
+from lifelong_kernels._native import extension, quantization
 from tests.support.global_state import instruction_set, thread_count
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -55,9 +55,9 @@ def snapshot(optimizer):
 
 def round_trip(values, stream, target):
     values, result = values.to(target.device), torch.empty_like(values, device=target.device)
-    parts = [torch.empty_like(values, dtype=torch.uint8)], [codes.scales_like(values)]
-    registry.encode_([values], *parts, stream, target.backend)
-    registry.decode_([result], *parts, stream, target.backend)
+    parts = [torch.empty_like(values, dtype=torch.uint8)], [quantization.scales_like(values)]
+    extension.encode_([values], *parts, stream, target.backend)
+    extension.decode_([result], *parts, stream, target.backend)
     return result.cpu()
 
 
@@ -129,7 +129,7 @@ def test_threads_do_not_change_the_bits():
             optimizer.penalty.consolidate(0.5), train(optimizer, range(2))
         results.append(snapshot(optimizer))
     assert_same(*results)
-    assert all(codes.is_coded(entry["exp_avg"]) for entry in results[0][1].values())
+    assert all(quantization.is_coded(entry["exp_avg"]) for entry in results[0][1].values())
 
 
 def test_a_step_follows_the_formula_from_the_decoded_state(device):
@@ -140,7 +140,7 @@ def test_a_step_follows_the_formula_from_the_decoded_state(device):
 
     def moments():
         entry = optimizer.state[param]
-        return codes.decoded(entry["exp_avg"], "momentum"), codes.decoded(
+        return quantization.decoded(entry["exp_avg"], "momentum"), quantization.decoded(
             entry["exp_avg_sq"], "variance"
         )
 
@@ -172,7 +172,11 @@ def test_nine_bytes_a_weight():
     optimizer = build(model)
     optimizer.penalty.consolidate(1.0), train(optimizer, [0])
     (entry,) = optimizer.state_dict()["state"].values()
-    kept = [param, param.grad, *(t for value in entry.values() for t in codes.tensors_of(value))]
+    kept = [
+        param,
+        param.grad,
+        *(t for value in entry.values() for t in quantization.tensors_of(value)),
+    ]
     assert sum(t.untyped_storage().nbytes() for t in kept) == 9.1875 * param.numel() + 8
 
 
@@ -218,13 +222,13 @@ def test_the_second_moment_decays_and_idle_momentum_ends():
     (param,) = model = layers((64, 64))
     optimizer = build(model)
     train(optimizer, [0])
-    start = codes.decoded(optimizer.state[param]["exp_avg_sq"], "variance")
+    start = quantization.decoded(optimizer.state[param]["exp_avg_sq"], "variance")
     param.grad.zero_()
     for _ in range(2000):
         optimizer.step()
-    ratios = codes.decoded(optimizer.state[param]["exp_avg_sq"], "variance") / start
+    ratios = quantization.decoded(optimizer.state[param]["exp_avg_sq"], "variance") / start
     assert ratios.mean().item() == pytest.approx(0.999**2000, rel=0.05)
-    assert not codes.decoded(optimizer.state[param]["exp_avg"], "momentum").any()
+    assert not quantization.decoded(optimizer.state[param]["exp_avg"], "momentum").any()
 
 
 def test_a_hundred_small_tasks_count_beside_a_large_one():
@@ -291,7 +295,7 @@ def test_checkpoints_load_into_the_other_storages_and_back(compact):
     for each in (other, reloaded(other)):
         for (_, own), (_, theirs) in zip(optimizer.state.items(), each.state.items(), strict=False):
             for key, stream in ("exp_avg", "momentum"), ("exp_avg_sq", "variance"):
-                pair = (codes.decoded(entry[key], stream).float() for entry in (own, theirs))
+                pair = (quantization.decoded(entry[key], stream).float() for entry in (own, theirs))
                 torch.testing.assert_close(*pair, rtol=0.004, atol=1e-5)
         torch.testing.assert_close(
             each.penalty.value(), optimizer.penalty.value(), rtol=0.004, atol=0
@@ -383,4 +387,4 @@ def test_bad_arguments_are_named():
     with pytest.raises(RuntimeError, match=r"accums\[0\] is uint8"):
         lk.ops.apply_momentum_(param, param.clone(), byte, lr=0.1, momentum=0.9)
     with pytest.raises(RuntimeError, match="needs 2 contiguous uint8 scales"):
-        registry.encode_([param], [byte], [byte[0, :1].clone()], "momentum", "auto")
+        extension.encode_([param], [byte], [byte[0, :1].clone()], "momentum", "auto")

@@ -16,7 +16,9 @@ from torch.utils.data import DataLoader
 from training import mlp
 
 import lifelong_kernels as lk
-from lifelong_kernels.importance import private, ranks, sliced, state
+from lifelong_kernels._compat import autograd
+from lifelong_kernels.distributed import ranks
+from lifelong_kernels.importance import sliced, state
 
 
 def batch(*shape, samples=4):
@@ -447,7 +449,7 @@ def test_a_checkpointed_layer_is_recomputed_once():
 def test_only_a_tensor_that_nothing_shares_owns_its_memory():
     x = torch.ones(3, requires_grad=True)
     result = x.exp()  # which saves its result
-    assert private.owns_its_memory(F.relu(x.detach())) and not private.owns_its_memory(
+    assert autograd.owns_its_memory(F.relu(x.detach())) and not autograd.owns_its_memory(
         result.detach()
     )
 

@@ -7,7 +7,7 @@ import sys
 import importance_worker
 import pytest
 
-from lifelong_kernels.importance.ranks import deal
+from lifelong_kernels.distributed.ranks import deal
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

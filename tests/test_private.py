@@ -13,25 +13,27 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from training import mlp, protected, train
 
 import lifelong_kernels as lk
-from lifelong_kernels import private
+from lifelong_kernels._compat.compiler import uncompiled
+from lifelong_kernels._compat.modules import module_buffers, module_members
+from lifelong_kernels._compat.optimizers import lean_step
 
 
 def test_members_are_the_live_dicts():
     model = nn.Module()
-    children, params = private.members(model)
+    children, params = module_members(model)
     model.child, model.weight = nn.Identity(), nn.Parameter(torch.ones(1))
     assert children == {"child": model.child} and params["weight"] is model.weight
 
 
 def test_buffers_are_a_modules_own():
     layer = nn.BatchNorm1d(2)
-    assert private.buffers(layer)["running_var"] is layer.running_var
-    assert not private.buffers(nn.Sequential(layer))
+    assert module_buffers(layer)["running_var"] is layer.running_var
+    assert not module_buffers(nn.Sequential(layer))
 
 
 def test_an_uncompiled_function_runs_eagerly():
     seen = []
-    eager = private.uncompiled(lambda: seen.append(torch.compiler.is_compiling()))
+    eager = uncompiled(lambda: seen.append(torch.compiler.is_compiling()))
     torch.compile(lambda x: (eager(), x + 1), backend="eager")(torch.ones(1))
     assert seen == [False]
 
@@ -55,7 +57,7 @@ def test_a_step_can_do_without_torchs_private_names(monkeypatch):
         patch.delattr(torch, "_disable_dynamo")
 
         class Plain(torch.optim.SGD):
-            step = private.lean_step(lambda self: "stepped")
+            step = lean_step(lambda self: "stepped")
 
     optimizer, calls = Plain(mlp().parameters()), []
     optimizer.register_step_post_hook(lambda *_: calls.append("hook"))

@@ -17,8 +17,8 @@ from torch.testing import assert_close
 from trainers import SMALL, arguments, base, rows
 
 import lifelong_kernels as lk
+from lifelong_kernels.distributed.sharding import is_sharded
 from lifelong_kernels.huggingface import protect
-from lifelong_kernels.shards import is_sharded
 
 
 def everyones(own):

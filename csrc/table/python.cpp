@@ -95,7 +95,7 @@ Glance::Glance(py::handle tensor) {
 
 py::object host(const char* function) {
   static py::handle module;
-  if (!module) module = py::module_::import("lifelong_kernels.table").release();
+  if (!module) module = py::module_::import("lifelong_kernels._native.table").release();
   return module.attr(function);
 }
 

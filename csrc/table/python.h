@@ -26,7 +26,7 @@ struct Glance {
   Dims sizes, strides;
 };
 
-// A function of lifelong_kernels/table.py, for what only Python knows.
+// A function of lifelong_kernels/_native/table.py, for what only Python knows.
 py::object host(const char* function);
 
 }  // namespace lk

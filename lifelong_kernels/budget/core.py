@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from math import isfinite
 from typing import Any, NamedTuple
 
-from .. import private
+from .._compat.compiler import uncompiled
+from .._native.extension import _C
 from ..importance.forwards import Forward
 from ..penalty import BasePenalty
 from ..penalty.saving import FORMAT, check_format
 from ..penalty.terms import check_number
-from ..registry import _C
 from . import causes
 from .control import START, Control, Reading
 from .ratio import Ratio
@@ -83,12 +83,12 @@ class Budget:
     def kl(self, value: float | None) -> None:
         self._kl = check_budget(value)
 
-    @private.uncompiled
+    @uncompiled
     def measure(self) -> float:
         """The KL now, on all batches. It changes nothing."""
         return self._reference.kl()
 
-    @private.uncompiled
+    @uncompiled
     def step(self) -> None:
         """Call it after each optimizer step. Now and then it measures, and sets the strength."""
         penalty = self.penalty

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import shards
+from ..distributed import sharding
+from ..distributed.ranks import Ranks
 from ..importance import forwards, likelihoods, trees
 from ..importance.predictions import Prediction
-from ..importance.ranks import Ranks
 from ..importance.sandbox import sandboxed
 from ..importance.state import Randomness
 from .digests import digest, find_batches
@@ -126,7 +126,7 @@ class Reference:
     @contextmanager
     def _predicting(self) -> Iterator[tuple[Ranks, Any]]:
         """The model runs as it did for the reference: with that autocast, and the same noise."""
-        shards.reshard(self._model)
+        sharding.reshard(self._model)
         self.ranks = ranks = self._find_ranks()
         noise = Randomness(forwards.devices(self._model))
         with sandboxed(self._model, ranks) as sandbox, ExitStack() as undo:
@@ -134,7 +134,7 @@ class Reference:
             undo.enter_context(torch.no_grad())
             for kind, dtype, enabled in self._autocast:
                 undo.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
-            reader = forwards.reader_for(shards.unwrap(self._model), self._forward)
+            reader = forwards.reader_for(sharding.unwrap(self._model), self._forward)
 
             def predict(part: Any) -> Prediction:
                 noise.seed(0)

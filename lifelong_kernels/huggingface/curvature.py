@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from .. import adapters, shards
+from .._compat import peft
+from ..distributed import sharding
 from ..importance import ewc, kronecker
 from ..optim import Penalty
 from ..penalty.terms import is_trained
@@ -20,11 +21,11 @@ def consolidate(penalty: Penalty, batches: list[Any], **options: Any) -> None:
     penalty has already keep their curvature, and are anchored at the current weights.
     """
     model = penalty.model
-    shards.reshard(model)
-    layers = dict(adapters.tuned_layers(model))
+    sharding.reshard(model)
+    layers = dict(peft.tuned_layers(model))
     skip = [name for name, layer in layers.items() if not _is_plain_lora(layer, name)]
     plain = (layers[name] for name in layers.keys() - skip)
-    factors = {param for layer in plain for param in adapters.factors(layer) if is_trained(param)}
+    factors = {param for layer in plain for param in peft.factors(layer) if is_trained(param)}
     found: dict[str, Any] = {}
     if factors:
         found |= kronecker(model, batches, labels="sampled", damping=DAMPING, skip=skip, **options)
@@ -41,8 +42,8 @@ def consolidate(penalty: Penalty, batches: list[Any], **options: Any) -> None:
 
 def _is_plain_lora(layer: nn.Module, name: str) -> bool:
     try:
-        adapters.check_layer(layer, name)
-        adapters.active(layer, name)
+        peft.check_layer(layer, name)
+        peft.active(layer, name)
     except ValueError:
         return False
     return True

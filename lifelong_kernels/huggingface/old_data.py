@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from .. import adapters, shards
+from .._compat import peft
+from ..distributed import sharding
+from ..distributed.ranks import Ranks
 from ..importance import causal_lm, generated_batches
 from ..importance.forwards import Forward
-from ..importance.ranks import Ranks
 from ..importance.texts import IGNORED
 from . import prompts
 from .prompts import Ids
@@ -49,7 +50,7 @@ class Source:
         samples: int | None,
         tokens: int,
     ) -> None:
-        base = adapters.base_model(shards.unwrap(trainer.model))
+        base = peft.base_model(sharding.unwrap(trainer.model))
         generates = getattr(base, "can_generate", bool)()
         causal = forward is causal_lm or (generates and not base.config.is_encoder_decoder)
         most, self._held = _TEXTS if generates or causal else _OTHERS
@@ -77,7 +78,7 @@ class Source:
             self._tokens_after(self._starts, tokens)
         elif starts is not None:
             raise ValueError("prompts are for writing old data; pass them or old_data, not both")
-        elif adapters.kinds(trainer, "trl") and not _is_sft(trainer):
+        elif peft.kinds(trainer, "trl") and not _is_sft(trainer):
             raise ValueError(
                 f"a {type(trainer).__name__}'s data is no plain text; pass prompts, not old_data"
             )
@@ -208,7 +209,7 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 def _is_sft(trainer: Any) -> bool:
-    return "SFTTrainer" in adapters.kinds(trainer, "trl")
+    return "SFTTrainer" in peft.kinds(trainer, "trl")
 
 
 def _text(ids: Tensor, labels: Tensor) -> Text:

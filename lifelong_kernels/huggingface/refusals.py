@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from .. import adapters
+from .._compat import peft
 from ..optim.link import innermost
 
 _IN_HOOKS = ("lomo", "layerwise")  # in the names of optimizers that step in backward
@@ -28,7 +28,7 @@ def check(trainer: Any) -> None:
             "clips nor accumulates; choose another optim"
         )
     config = getattr(trainer.model, "config", None)
-    scores = type(adapters.base_model(trainer.model)).__name__.endswith("ForSequenceClassification")
+    scores = type(peft.base_model(trainer.model)).__name__.endswith("ForSequenceClassification")
     problem = getattr(config, "problem_type", None)
     if problem == "regression" or (
         scores and not problem and getattr(config, "num_labels", 0) == 1

@@ -11,12 +11,13 @@ import torch.distributed as dist
 from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
-from .. import codes, shards
+from .._native import quantization
 from ..budget import Budget, causes
 from ..budget.core import check_budget
 from ..budget.digests import find_batches
+from ..distributed import sharding
+from ..distributed.ranks import Ranks
 from ..importance import forwards
-from ..importance.ranks import Ranks
 from ..importance.state import Randomness
 from ..optim import AdamW, Penalty
 from ..optim.link import innermost
@@ -35,7 +36,7 @@ def protect(
     strength: float | None = None,
     prompts: Iterable[Any] | None = None,
     forward: forwards.Forward | None = None,
-    compact: codes.Compact = False,
+    compact: quantization.Compact = False,
     hold_statistics: bool = True,
     samples: int | None = None,
     tokens: int = 128,
@@ -198,7 +199,7 @@ class _Run(TrainerCallback):
 
     def save(self, folder: Path) -> None:
         writes = self._trainer.args.should_save
-        if writes or shards.fsdp_modules(self.penalty.model):
+        if writes or sharding.fsdp_modules(self.penalty.model):
             folder.mkdir(parents=True, exist_ok=True)
             self.penalty.save(folder / PENALTY_FILE)
         if writes:
@@ -212,7 +213,7 @@ class _Protected:
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         refusals.check(self)
         run, folder = self.protection, resume_from_checkpoint
-        if shards.unwrap(self.model) is not shards.unwrap(run.penalty.model):
+        if sharding.unwrap(self.model) is not sharding.unwrap(run.penalty.model):
             raise ValueError("trainer.model was replaced after protect; make a new Trainer")
         if folder := get_last_checkpoint(self.args.output_dir) if folder is True else folder:
             if missing := [n for n in (PENALTY_FILE, BUDGET_FILE) if not Path(folder, n).is_file()]:

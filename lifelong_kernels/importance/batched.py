@@ -7,11 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .._compat.autograd import Node
 from .batches import Batch
 from .cotangents import Objective
 from .factors import Factor, accumulate
 from .layers import View
-from .private import Node
 from .runs import Run
 from .uses import Use, uses_of
 from .weights import Sums, Weights

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import private
+from .._compat import autograd
+from .._compat.autograd import Node, Shape
 from .owners import NOBODY, Label, Owners, Unowned
-from .private import Node, Shape
 
 SHARED, MIXED, LOST = Unowned.SHARED, Unowned.MIXED, Unowned.LOST
 
@@ -97,7 +97,7 @@ def _pointwise(step: Step) -> Label:
 
 def _in_place(step: Step) -> Label:
     """On a view. A pointwise operation leaves each element of the base where it is."""
-    operation = private.in_place_operation(step.node)
+    operation = autograd.in_place_operation(step.node)
     return (
         step.owners if not step.argument and rule_for(operation.__class__) is _pointwise else LOST
     )
@@ -250,12 +250,12 @@ def _sliced(step: Step) -> np.ndarray:
 
 
 def _split(step: Step) -> np.ndarray:
-    sizes = [private.shape_of(step.node, n)[step.operand_dim] for n in range(step.which + 1)]
+    sizes = [autograd.shape_of(step.node, n)[step.operand_dim] for n in range(step.which + 1)]
     return np.arange(sum(sizes[:-1]), sum(sizes))
 
 
 def _indices(step: Step) -> np.ndarray:
-    return _numbers(private.saved(step.node, "index")).reshape(-1)
+    return _numbers(autograd.saved(step.node, "index")).reshape(-1)
 
 
 def _numbers(tensor: Tensor) -> np.ndarray:
@@ -285,7 +285,7 @@ def _repeat(step: Step) -> Label:
 def _cat(step: Step) -> Label:
     """Where a part begins is known only if the parts before it are in the graph."""
     before = step.node.next_functions[: step.argument]
-    shapes = [private.shape_of(*part) if part[0] is not None else () for part in before]
+    shapes = [autograd.shape_of(*part) if part[0] is not None else () for part in before]
     if any(len(shape) != len(step.result) for shape in shapes):
         return _others(step, step.result_dim) or LOST
     start = sum(shape[step.result_dim] for shape in shapes)
@@ -298,7 +298,7 @@ def _index_into(step: Step) -> Label:
 
 def _index(step: Step) -> Label:
     """`operand[:, ..., a, b, ...]`, with index tensors on neighbouring dimensions."""
-    indices = private.saved(step.node, "indices")
+    indices = autograd.saved(step.node, "indices")
     dims = [dim for dim, index in enumerate(indices) if index is not None]
     first, given = dims[0], [indices[dim] for dim in dims]
     if any(index.dtype in (torch.bool, torch.uint8) for index in given):
@@ -380,13 +380,13 @@ def reads_indices(kind: type) -> bool:
 
 
 def is_quantized_product(kind: type) -> bool:
-    package = private.function_of(kind).__module__.partition(".")[0]
+    package = autograd.function_of(kind).__module__.partition(".")[0]
     return package == "bitsandbytes" and name_of(kind) in _QUANTIZED
 
 
 @cache
 def rule_for(kind: type) -> Rule | None:
-    if not private.is_builtin(kind):
+    if not autograd.is_builtin(kind):
         return _last_dimension if is_quantized_product(kind) else None
     name = name_of(kind)
     for pattern, rule in _RULES.items():

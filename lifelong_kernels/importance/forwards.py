@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .. import adapters
+from .._compat import peft
 from . import texts, trees
 from .predictions import Prediction, as_targets, logits
 from .texts import IGNORED, Inputs
@@ -156,7 +156,7 @@ def reader_for(model: nn.Module, forward: Forward | None, split: bool = False) -
     if forward is causal_lm:
         kind = _NextTokens
     elif forward is None:
-        base = adapters.base_model(model)
+        base = peft.base_model(model)
         unshifted = any(each.__name__.endswith(_UNSHIFTED) for each in type(base).__mro__)
         kind = _Tokens if unshifted else _EncoderDecoder if _has_an_encoder(model) else _Plain
     return kind(model, forward, split)

@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from .. import adapters, shards
+from .._compat import peft
+from ..distributed import sharding
+from ..distributed.ranks import Ranks
 from .predictions import logits
-from .ranks import Ranks
 from .sandbox import Sandbox, sandboxed
 from .texts import IGNORED
 
@@ -42,8 +43,8 @@ def generated_batches(
     for name, number in ("samples", samples), ("tokens", tokens), ("batch_size", batch_size):
         if not isinstance(number, int) or number < 1:
             raise ValueError(f"{name} must be a whole number of at least 1, not {number!r}")
-    shards.reshard(model)
-    ranks, bare = Ranks(model, group), shards.unwrap(model)
+    sharding.reshard(model)
+    ranks, bare = Ranks(model, group), sharding.unwrap(model)
     with sandboxed(model, ranks) as sandbox:
         starts = _starts(bare, prompts, tokens)
         uniform = _draws(samples, tokens, generator)
@@ -126,9 +127,9 @@ class _Writer:
         self._model, self._sandbox = model, sandbox
         self._passes = 0
         first = next(model.parameters())
-        self._device = first.device_mesh.device_type if shards.is_sharded(first) else first.device
+        self._device = first.device_mesh.device_type if sharding.is_sharded(first) else first.device
         self._ends = torch.tensor(_special(model, "eos"), dtype=torch.int64, device=self._device)
-        takes = inspect.signature(adapters.base_model(model).forward).parameters
+        takes = inspect.signature(peft.base_model(model).forward).parameters
         prompted = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
         self._cache = None if prompted else next(filter(takes.__contains__, _CACHES), None)
         # With a cache that we cannot pass back, RWKV mixes the rows of a batch of single tokens.

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from . import flow, private
+from .._compat import autograd
+from .._compat.autograd import Node, Shape
+from . import flow
 from .owners import Label, Owners, RowOwners, Unowned, joined
-from .private import Node, Shape
 
 Consumers = dict[Node, list[tuple[Node, int]]]  # who takes a node's results, in which argument
 
@@ -42,7 +43,7 @@ class Graph:
                     if source not in self.consumers:
                         pending.append(source)
                     self.consumers.setdefault(source, []).append((node, argument))
-        custom = [kind for kind in set(map(type, self.sources)) if not private.is_builtin(kind)]
+        custom = [kind for kind in set(map(type, self.sources)) if not autograd.is_builtin(kind)]
         if custom and any("NotImplemented" in node.name() for node in self.sources):
             raise ValueError(
                 "the model calls an op that has no derivative, so gradients would be lost; if a "
@@ -55,10 +56,10 @@ class Graph:
     @cached_property
     def reusable(self) -> bool:
         """Whether a second backward pass is sure to give what a first would."""
-        return self._builtin and not any(map(private.is_packed, self.sources))
+        return self._builtin and not any(map(autograd.is_packed, self.sources))
 
     def dtypes(self) -> set[torch.dtype]:
-        return set(filter(None, map(private.dtype_of, self.sources)))
+        return set(filter(None, map(autograd.dtype_of, self.sources)))
 
 
 class Trace:
@@ -84,7 +85,7 @@ class Trace:
         self._later: list[Node] = []
         for node in _backward_order(graph):
             reads = flow.reads_indices(node.__class__)
-            if self._later or (reads and self._is_owned(node) and private.is_packed(node)):
+            if self._later or (reads and self._is_owned(node) and autograd.is_packed(node)):
                 self._later.append(node)
             else:
                 self._visit(node)
@@ -109,7 +110,7 @@ class Trace:
 
     def _shape(self, result: tuple[Node, int]) -> Shape:
         if (shape := self._shapes.get(result)) is None:
-            shape = self._shapes[result] = private.shape_of(*result)
+            shape = self._shapes[result] = autograd.shape_of(*result)
         return shape
 
     def _visit(self, node: Node, _grads: Any = None) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import adapters, shards
-from ..curvature import FACTORS
+from .._compat import peft
+from ..distributed import sharding
 from .batches import Batch
 from .cotangents import Objective
 from .forwards import Forward
@@ -20,6 +20,7 @@ from .measurement import Measurement, measuring
 from .padding import Padding
 from .runs import Run
 from .sketch import Sketch
+from .spectrum import FACTORS
 from .spool import SPOOL_BYTES, Spool
 
 
@@ -56,7 +57,7 @@ def kronecker(
     with ExitStack() as undo:
         mark_calls(model, factors, undo)
         measurement = undo.enter_context(measuring(model, forward, split, group))
-        if shards.fsdp_modules(model):
+        if sharding.fsdp_modules(model):
             measurement.weights.sums()  # which the backward pass of a sharded model looks at
         add = partial(_add, factors, model)
         stream = filter(None, measurement.rounds(batches, max_samples, "Kronecker"))
@@ -81,13 +82,13 @@ def kronecker(
 
 
 def _layers(model: nn.Module, skip: list[str]) -> dict[str, nn.Module]:
-    shards.reshard(model)
+    sharding.reshard(model)
     found = {}
-    for name, module in adapters.tuned_layers(model):
+    for name, module in peft.tuned_layers(model):
         if not any(f".{own}." in f".{name}." for own in skip):
             try:
-                adapters.check_layer(module, name)
-                adapters.active(module, name)  # what the penalty would refuse is refused now
+                peft.check_layer(module, name)
+                peft.active(module, name)  # what the penalty would refuse is refused now
             except ValueError as error:
                 raise ValueError(f"{error}. To leave the layer out, name it in skip=") from None
             if len(module.lora_A):
@@ -99,7 +100,7 @@ def _layers(model: nn.Module, skip: list[str]) -> dict[str, nn.Module]:
 
 class _Factors:
     def __init__(self, layer: Any, rank: int) -> None:
-        like = adapters.like(layer)
+        like = peft.like(layer)
         self.inputs = Sketch(layer.in_features, rank, like.dtype, like.device)
         self.outputs = Sketch(layer.out_features, rank, like.dtype, like.device)
 

@@ -7,7 +7,7 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
-from .. import shards
+from ..distributed import sharding
 from .batches import Batch
 from .cotangents import Cotangents, Objective
 from .predictions import AS_POSITIONS, Prediction, masked
@@ -49,7 +49,7 @@ def declared(model: nn.Module, likelihood: str | None) -> str | None:
     """The user's, or else the one that the model's configuration names."""
     if likelihood not in LIKELIHOODS:
         raise ValueError(f"likelihood must be one of {LIKELIHOODS}, not {likelihood!r}")
-    problem = getattr(getattr(shards.unwrap(model), "config", None), "problem_type", None)
+    problem = getattr(getattr(sharding.unwrap(model), "config", None), "problem_type", None)
     return likelihood or ("bernoulli" if problem == "multi_label_classification" else None)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .private import Node
+from .._compat.autograd import Node
 from .runs import Run
 
 _KEY = "lifelong_kernels.mark"  # in a node's metadata, so that a mark dies with its graph

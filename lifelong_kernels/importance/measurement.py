@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from .. import shards
+from ..distributed import sharding
+from ..distributed.ranks import OtherRankError, Ranks, deal
 from . import forwards
 from .batches import Batch, History
-from .ranks import OtherRankError, Ranks, deal
 from .runs import Runner
 from .sandbox import sandboxed
 from .state import Randomness
@@ -76,7 +76,7 @@ class Measurement:
                 )
         # A DTensor is made on its mesh's device, and FSDP2 may keep the weights elsewhere.
         named = self.weights.named.items()
-        return {name: shards.sharded_like(parts[p], p).to(p.device) for name, p in named}
+        return {name: sharding.sharded_like(parts[p], p).to(p.device) for name, p in named}
 
     def _absent(self) -> list[str]:
         """The parameters that no output has depended on, on any rank."""
@@ -129,12 +129,12 @@ def _train(model: nn.Module) -> None:
 def measuring(
     model: nn.Module, forward: forwards.Forward | None, split: bool, group: Any
 ) -> Iterator[Measurement]:
-    shards.reshard(model)
+    sharding.reshard(model)
     if not any(param.requires_grad for param in model.parameters()):
         raise ValueError("the model has no trainable parameter")
     ranks = Ranks(model, group)
     with sandboxed(model, ranks) as sandbox, ExitStack() as undo:
-        reader = forwards.reader_for(shards.unwrap(model), forward, split)
+        reader = forwards.reader_for(sharding.unwrap(model), forward, split)
         runner = Runner(reader, sandbox)
         undo.callback(runner.put_back_batch)
         yield Measurement(runner, ranks)

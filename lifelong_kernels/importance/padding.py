@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from .. import shards
+from ..distributed import sharding
 from .batches import Batch
 from .runs import Run
 
@@ -25,7 +25,7 @@ class Padding:
         given = [inputs.get(key) for key in ("attention_mask", "decoder_attention_mask")]
         masks = [mask for mask in given if isinstance(mask, Tensor) and len(mask) == batch.size]
         masks = [mask[[*run.members]] if alone else mask for mask in masks]
-        config = getattr(shards.unwrap(model), "config", None)
+        config = getattr(sharding.unwrap(model), "config", None)
         if getattr(config, "is_encoder_decoder", False) and given[1] is None:
             masks += [] if run.prediction.counted is None else [run.prediction.counted]
         self._masks = masks

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-from . import private
+from .._compat import autograd
+from .._compat.autograd import Node
 from .forwards import Reader
 from .graph import Graph, Trace
 from .predictions import Prediction
-from .private import Node
 from .sandbox import Sandbox
 from .state import Data
 from .weights import Finish, set_aside
@@ -46,9 +46,9 @@ class Runner:
             return self.reader.predict(part)
 
     def run(self, part: Any, prepare: Callable[[nn.Module], Any] | None = None) -> "Run":
-        first_hook = private.hooks_so_far()
+        first_hook = autograd.hooks_so_far()
         prediction = self.predict(part, prepare)
-        hooks = set(range(first_hook, private.hooks_so_far()))
+        hooks = set(range(first_hook, autograd.hooks_so_far()))
         for module in self.reader.model.modules() if hooks else ():
             hooks -= {*module._forward_pre_hooks, *module._forward_hooks}
         return Run(self, prediction, hooked=bool(hooks))
@@ -94,7 +94,7 @@ class Run:
         """The output, contiguous and ours to overwrite. Logits can outweigh all else, so it is no
         copy if nothing else refers to them."""
         output = self.prediction.output
-        if output.is_contiguous() and private.owns_its_memory(output):
+        if output.is_contiguous() and autograd.owns_its_memory(output):
             return output
         return output.clone(memory_format=torch.contiguous_format)
 

@@ -5,8 +5,8 @@ from contextlib import ExitStack, contextmanager
 
 from torch import nn
 
-from .. import shards
-from .ranks import Ranks
+from ..distributed import sharding
+from ..distributed.ranks import Ranks
 from .sharded import ShardedWeights
 from .state import Attributes, Contents, evaluating
 from .weights import Weights
@@ -35,8 +35,8 @@ class Sandbox:
 def sandboxed(model: nn.Module, ranks: Ranks) -> Iterator[Sandbox]:
     """The model may be run in here, any number of times on each rank, and is then as it was."""
     with ranks.together(), evaluating(model), ExitStack() as undo:
-        kind = ShardedWeights if shards.fsdp_modules(model) else Weights
-        sandbox = Sandbox(shards.unwrap(model), kind(model, ranks, undo))
+        kind = ShardedWeights if sharding.fsdp_modules(model) else Weights
+        sandbox = Sandbox(sharding.unwrap(model), kind(model, ranks, undo))
         undo.callback(sandbox.contents.verify)
         undo.callback(sandbox.contents.restore)
         yield sandbox

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import shards
-from . import private, trees
-from .private import Node
-from .ranks import Ranks
+from .._compat import autograd
+from .._compat.autograd import Node
+from ..distributed import sharding
+from ..distributed.ranks import Ranks
+from . import trees
 from .weights import Finish, Sums, Weights, zeros
 
 
@@ -24,14 +25,14 @@ class _Layer:
     """A module given to `fully_shard`, less the ones inside it that were given too."""
 
     def __init__(self, module: nn.Module, nested: set[nn.Module]) -> None:
-        self.precision = private.fsdp_precision(module)
+        self.precision = autograd.fsdp_precision(module)
         self.slots = list(_sharded_slots(module, nested))
         self.params = list(dict.fromkeys(param for _, _, param in self.slots))
 
 
 def _sharded_slots(module: nn.Module, nested: set[nn.Module]) -> Iterator[tuple[Any, str, Any]]:
     for name, param in module._parameters.items():
-        if param is not None and shards.is_sharded(param):
+        if param is not None and sharding.is_sharded(param):
             yield module._parameters, name, param
     for child in module.children():
         if child not in nested:
@@ -54,7 +55,7 @@ class _ShardedSums(Sums):
         self.pending: dict[Tensor, Tensor] = {}
 
     def __getitem__(self, param: Tensor) -> Tensor:
-        if not shards.is_sharded(param):
+        if not sharding.is_sharded(param):
             return super().__getitem__(param)
         if param not in self.pending:
             self.pending[param] = zeros(self._whole[param], self._signed)
@@ -76,11 +77,11 @@ class ShardedWeights(Weights):
 
     def __init__(self, model: nn.Module, ranks: Ranks, undo: ExitStack) -> None:
         super().__init__(model, ranks, undo)
-        modules = shards.fsdp_modules(model)
+        modules = sharding.fsdp_modules(model)
         layers = {module: _Layer(module, set(modules)) for module in modules}
         self._whole: dict[Tensor, Tensor] = {}
         for module, layer in layers.items():
-            private.remove_fsdp_hooks(module)
+            autograd.remove_fsdp_hooks(module)
             module.register_forward_pre_hook(
                 partial(self._enter, layer), prepend=True, with_kwargs=True
             )
@@ -97,7 +98,7 @@ class ShardedWeights(Weights):
         for layer in layers.values():
             self._for_forward[layer] = ranks.offer(partial(self._gather, layer))
         # A forward of the user's may call the parts of the root without the root.
-        self._root = tuple(layers[m] for m in [shards.unwrap(model)] if m in layers)
+        self._root = tuple(layers[m] for m in [sharding.unwrap(model)] if m in layers)
         self._held: tuple[_Layer, ...] = ()
         self._moments: list[_Moment] = []
         self._going_forward = False
@@ -129,7 +130,7 @@ class ShardedWeights(Weights):
             for key in (layer, *layer.params)
         }
         unfinished = sorted(first_use.keys() & self._to_scatter, key=first_use.__getitem__)
-        reached = private.clock()
+        reached = autograd.clock()
 
         def finish_layers_since(time: int) -> None:
             while unfinished and first_use[unfinished[-1]] > time:
@@ -151,12 +152,12 @@ class ShardedWeights(Weights):
         with ExitStack() as hooks:
             for node in nodes:
                 if not hasattr(node, "variable"):
-                    hook = partial(before_node, private.made_at(node))
+                    hook = partial(before_node, autograd.made_at(node))
                     hooks.enter_context(node.register_prehook(hook))
             yield
         self._hold(())
         finish_layers_since(-1)
-        finish(param for param in self.params if not shards.is_sharded(param))
+        finish(param for param in self.params if not sharding.is_sharded(param))
 
     def _enter(self, layer: _Layer, module: nn.Module, args: Any, kwargs: Any) -> Any:
         self._move_to((*self._held, layer))
@@ -171,7 +172,7 @@ class ShardedWeights(Weights):
     def _move_to(self, layers: tuple[_Layer, ...]) -> None:
         self._hold(layers)
         if self._going_forward:
-            self._moments.append(_Moment(private.clock(), layers))
+            self._moments.append(_Moment(autograd.clock(), layers))
 
     def _hold(self, layers: tuple[_Layer, ...]) -> None:
         if layers == self._held:
@@ -194,8 +195,8 @@ class ShardedWeights(Weights):
     def _gather(self, layer: _Layer) -> None:
         for param in layer.params:
             whole = self._whole[param]
-            part = shards.local(param).detach().to(whole.device, whole.dtype)
-            values = shards.whole(shards.sharded_like(part, param))
+            part = sharding.local(param).detach().to(whole.device, whole.dtype)
+            values = sharding.whole(sharding.sharded_like(part, param))
             if layer in self._held:
                 if not whole.untyped_storage().nbytes():
                     whole.untyped_storage().resize_(whole.nbytes)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..curvature import Spectrum
-from .ranks import Ranks
+from ..distributed.ranks import Ranks
+from .spectrum import Spectrum
 
 _CHUNK = 1 << 22  # elements that are widened at a time
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import shards
+from ..distributed import sharding
 from .batches import Batch
 from .cotangents import Cotangents
 from .forwards import Forward
@@ -52,9 +52,9 @@ def scp(
         first = next(rounds)
         outputs = max(measurement.ranks.each(_outputs(first.prediction) if first else 0))
         directions = _directions(outputs, slices, generator, measurement)
-        importances = {param: zeros(shards.local(param)) for param in measurement.weights.params}
+        importances = {param: zeros(sharding.local(param)) for param in measurement.weights.params}
         # Under FSDP2 all ranks scatter into one set of sums.
-        sharded = any(map(shards.is_sharded, importances))
+        sharded = any(map(sharding.is_sharded, importances))
         size = sum(total.nbytes for total in importances.values())
         groups = directions.split(1 if sharded else max(PASS_BYTES // size, 1))
 

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from .. import shards
-from . import private, trees
+from .._compat import autograd
+from ..distributed import sharding
+from . import trees
 
 _CONTAINERS = {dict, OrderedDict, defaultdict, list, set}
 _SMALL_BYTES = 1 << 18
@@ -49,14 +50,14 @@ class Data(Items):
         super().__init__(trees.containers(batch))
         self.written = False
         self._tensors = [
-            (tensor, private.version(tensor), tensor.detach().clone() if copied else None)
+            (tensor, autograd.version(tensor), tensor.detach().clone() if copied else None)
             for tensor in trees.leaves(batch)
         ]
 
     def restore(self) -> None:
         super().restore()
         for tensor, version, values in self._tensors:
-            if private.version(tensor) == version:
+            if autograd.version(tensor) == version:
                 continue
             if values is None:
                 raise ValueError("the model wrote to this batch but not the first; clone its input")
@@ -110,10 +111,10 @@ class Contents:
     def watching(self) -> AbstractContextManager[Any]:
         """Around each forward and backward pass."""
         if self.watched:
-            return private.watching_writes(self._before_write)
+            return autograd.watching_writes(self._before_write)
         if self._checksums is None:
             saved = {id(memory.untyped_storage()) for memory, _ in self._saved}
-            tensors = ((name, shards.local(tensor)) for name, tensor in self._named.items())
+            tensors = ((name, sharding.local(tensor)) for name, tensor in self._named.items())
             plain = {id(t.untyped_storage()): (name, t) for name, t in tensors if _is_plain(t)}
             unsaved = (plain[key] for key in plain if key not in saved)
             self._checksums = [(name, t.detach(), _checksum(t)) for name, t in unsaved]
@@ -123,11 +124,11 @@ class Contents:
         self.watched = len(self._saved) > self._saved_at_once
 
     def _before_write(self, tensor: Tensor) -> None:
-        if shards.is_sharded(tensor):
+        if sharding.is_sharded(tensor):
             # Ranks run their passes independently, so others would gather a mix of old and new.
-            storage = shards.local(tensor).untyped_storage()
+            storage = sharding.local(tensor).untyped_storage()
             for name, own in self._named.items():
-                if shards.is_sharded(own) and shards.local(own).untyped_storage() is storage:
+                if sharding.is_sharded(own) and sharding.local(own).untyped_storage() is storage:
                     raise ValueError(
                         f"the model writes to {name!r} while FSDP2 has it sharded; shard only the "
                         "module that writes, or switch the write off (RWKV: rescale_every=0)"
@@ -151,7 +152,9 @@ class Contents:
     def verify(self) -> None:
         """After `restore`, raises if a pass that was not watched has changed a tensor."""
         changes = [(name, _checksum(t) != before) for name, t, before in self._checksums or ()]
-        if changes and shards.total(changed for _, changed in changes):  # one host synchronization
+        if changes and sharding.total(
+            changed for _, changed in changes
+        ):  # one host synchronization
             raise RuntimeError(
                 f"the model wrote to {next(name for name, changed in changes if changed)!r} on a "
                 "later batch but not on the first, so the old values were not kept and the tensor "

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from .._compat.autograd import Node, Shape, dtype_of, results_of, shape_of
 from . import layers
 from .flow import signed
 from .graph import Consumers
 from .layers import View
-from .private import Node, Shape, dtype_of, results_of, shape_of
 
 _COPIES = {"ToCopyBackward0", "CloneBackward0", "AliasBackward0", "AddBackward1"}
 _SPLITS = {"SplitBackward0", "SplitWithSizesBackward0"}

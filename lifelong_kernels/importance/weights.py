@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from .. import shards
-from . import private
-from .private import Node
-from .ranks import Ranks
+from .._compat import autograd
+from .._compat.autograd import Node
+from ..distributed import sharding
+from ..distributed.ranks import Ranks
 
 Finish = Callable[[Iterable[Tensor]], None]  # is shown parameters whose gradients are complete
 
@@ -30,7 +30,7 @@ class Sums:
     """A running sum for each parameter."""
 
     def __init__(self, params: Iterable[Tensor], ranks: Ranks, signed: bool) -> None:
-        self._parts = {param: zeros(shards.local(param), signed) for param in params}
+        self._parts = {param: zeros(sharding.local(param), signed) for param in params}
         self._ranks = ranks
 
     def __getitem__(self, param: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ class Sums:
 
     def over_ranks(self) -> dict[Tensor, Tensor]:
         """This rank's part of each, once all ranks have finished adding. That ends the sums."""
-        self._ranks.reduce(*(s for p, s in self._parts.items() if not shards.is_sharded(p)))
+        self._ranks.reduce(*(s for p, s in self._parts.items() if not sharding.is_sharded(p)))
         parts, self._parts = self._parts, {}
         return parts
 
@@ -54,7 +54,7 @@ class Weights:
         # A model may also reach a parameter itself, through a closure or a list.
         self.leaves: dict[Tensor, list[Tensor]] = {param: [] for param in self.params}
         for param in self.params:
-            if not shards.is_sharded(param):
+            if not sharding.is_sharded(param):
                 self.leaves[param] += [_stand_in(param), param]
                 set_aside(param, undo)
         for module in model.modules():
@@ -83,7 +83,7 @@ class Weights:
     def forward(self) -> Iterator[None]:
         """Around a forward pass, which must not find the hooks that the one before registered."""
         for leaves in self.leaves.values():
-            for hooks in private.gradient_hooks(leaves[0]):
+            for hooks in autograd.gradient_hooks(leaves[0]):
                 hooks.clear()
         yield
 
@@ -98,7 +98,7 @@ def set_aside(leaf: Tensor, undo: ExitStack) -> None:
     """Its gradient, and its hooks, which belong to training: they may even step an optimizer."""
     undo.callback(setattr, leaf, "grad", leaf.grad)
     leaf.grad = None
-    for hooks in private.gradient_hooks(leaf):
+    for hooks in autograd.gradient_hooks(leaf):
         undo.callback(hooks.update, dict(hooks))
         hooks.clear()
 

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .. import private, shards
+from .._compat.compiler import uncompiled
+from .._compat.optimizers import is_priming_step
+from .._native.table import Entry, Table
+from ..distributed import sharding
 from ..penalty import BasePenalty
 from ..penalty.terms import STREAMS, importance_of
-from ..table import Entry, Table
 from .link import Packed, Protected
 from .riding import FORMAT_KEY, embed, extract
 
@@ -77,8 +79,8 @@ class _Attached(Protected):
 def _peak(terms: Terms, params: list[Tensor]) -> float:
     """The largest importance of these parameters, over all ranks."""
     params, peak = [param for param in params if param in terms], 0.0
-    for home, positions in shards.by_home(terms[param]["anchor"] for param in params).items():
-        parts = (shards.local(importance_of(terms[params[i]])).real for i in positions)
+    for home, positions in sharding.by_home(terms[param]["anchor"] for param in params).items():
+        parts = (sharding.local(importance_of(terms[params[i]])).real for i in positions)
         peaks = [part.max().double() for part in parts if part.numel()]
         own = torch.stack([torch.zeros((), dtype=torch.float64, device=home.device), *peaks]).max()
         peak = max(peak, home.reduce(own, "MAX").item())
@@ -147,10 +149,10 @@ class _Hooks:
         settings = [{"maximize": bool(group.get("maximize"))} for group in groups]
         work.run("PenaltyGrad", settings, penalty.step_strength(), penalty.backend, scale)
 
-    @private.uncompiled
+    @uncompiled
     def before_step(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         penalty, optimizer._begun = optimizer.penalty, True
-        if self.inside or penalty is None or private.is_priming_step(optimizer):
+        if self.inside or penalty is None or is_priming_step(optimizer):
             return None
         self.inside = self._nests
         closure = args[1] if len(args) > 1 else kwargs.get("closure")

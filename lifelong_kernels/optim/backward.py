@@ -8,9 +8,11 @@ from weakref import WeakSet
 
 from torch import Tensor
 
-from .. import backward_hazards, private, shards
+from .._compat import backward
+from .._compat.optimizers import is_priming_step
+from .._native.table import Entry, Table
+from ..distributed import sharding
 from ..penalty.terms import is_trained
-from ..table import Entry, Table
 
 
 def refusal(obstacle: str) -> RuntimeError:
@@ -47,11 +49,11 @@ class StepInBackward:
         starts = [
             part.data_ptr()
             for p in self._places
-            if is_trained(p) and (part := shards.local(p)).numel()
+            if is_trained(p) and (part := sharding.local(p)).numel()
         ]
         if len({*starts}) < len(starts):
             raise refusal("parameters that share memory; tie them as one Parameter")
-        backward_hazards.watch_ddp_forward()
+        backward.watch_ddp_forward()
         self._refuse_ddp()
         self._follow()
         self.active = True
@@ -89,14 +91,14 @@ class StepInBackward:
         if self._lacks_terms():
             self._terms = self._optimizer._terms(self._optimizer.stiff)
         rest = [param for param in self._places if param not in self._stepped]
-        self._step(rest, None, not self._stepped and private.is_priming_step(self._optimizer))
+        self._step(rest, None, not self._stepped and is_priming_step(self._optimizer))
         self.forget()
         if self.active:
             self._follow()
 
     def _on_gradient(self, param: Tensor) -> None:
         with self._lock:
-            if backward_hazards.scaled_passes:
+            if backward.scaled_passes:
                 param.grad = None
                 raise refusal(SCALER)
             if param in self._stepped:
@@ -121,7 +123,7 @@ class StepInBackward:
         optimizer = self._optimizer
         self._survey()
         self._refuse_ddp()  # a model is often wrapped after its optimizer is made
-        if optimizer.penalty and any(map(shards.is_sharded, self._places)):
+        if optimizer.penalty and any(map(sharding.is_sharded, self._places)):
             # FSDP2 shows gathered copies in the model now, so the terms must not look at it.
             self._terms, layers = optimizer.penalty.held
             if layers:
@@ -163,6 +165,6 @@ class StepInBackward:
                 self._hooks[param] = param.register_post_accumulate_grad_hook(self._on_gradient)
 
     def _refuse_ddp(self) -> None:
-        wrapped = (param for ddp in backward_hazards.ddp_wrappers for param in ddp.parameters())
+        wrapped = (param for ddp in backward.ddp_wrappers for param in ddp.parameters())
         if any(param in self._places for param in wrapped):
             raise refusal("DistributedDataParallel (DDP), which averages gradients after the pass")

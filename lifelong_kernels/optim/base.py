@@ -7,10 +7,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .. import backward_hazards, buffers, codes, ops, private, table
+from .. import ops
+from .._compat import backward
+from .._compat.optimizers import is_priming_step, lean_step
+from .._native import buffers, quantization, table
+from .._native.table import Entry, Table
 from ..penalty.saving import FORMAT
 from ..penalty.terms import STREAMS, check_number
-from ..table import Entry, Table
 from . import checkpoint
 from .backward import StepInBackward, check_rivals
 from .link import Packed, Protected
@@ -22,7 +25,7 @@ Group = dict[str, Any]
 
 
 @cache
-def _streams(needs: Needs, compact: codes.Compact) -> int:
+def _streams(needs: Needs, compact: quantization.Compact) -> int:
     own = [STREAM_OF[key] for key in needs.moments]
     rounding = {STEP} if compact else {CORRECTION}
     return table.stream_set(*own, *STREAMS, *rounding | ({STEP} if needs.step else set()))
@@ -64,7 +67,7 @@ class FusedOptimizer(Protected):
         *args: Any,
         penalty: Penalty | None = None,
         max_grad_norm: float | None = None,
-        compact: codes.Compact = False,
+        compact: quantization.Compact = False,
         backend: str = "auto",
         **kwargs: Any,
     ) -> None:
@@ -75,12 +78,12 @@ class FusedOptimizer(Protected):
         ):
             raise ValueError("max_grad_norm must be above 0, or None for no clipping")
         self.max_grad_norm = max_grad_norm
-        self.compact = codes.check_compact(compact)
+        self.compact = quantization.check_compact(compact)
         self.backend = ops.check_backend(backend)
         keys = {**{STREAM_OF[key]: key for key in self.moments}, CORRECTION: CORRECTION, STEP: STEP}
         self.table = Table(self.rule, keys, STREAMS)
         super().__init__(params, *args, **kwargs)
-        backward_hazards.watch_loss_scaling()  # a loss may be scaled before `step_in_backward`
+        backward.watch_loss_scaling()  # a loss may be scaled before `step_in_backward`
         if penalty is not None:
             penalty.attach(self)
 
@@ -96,7 +99,7 @@ class FusedOptimizer(Protected):
         super().add_param_group(param_group)
         self.param_groups[-1][FORMAT_KEY] = FORMAT
 
-    @private.lean_step
+    @lean_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the weights, and leaves `.grad` as it is. Returns the closure's loss."""
         loss = None
@@ -107,7 +110,7 @@ class FusedOptimizer(Protected):
             self._in_backward.finish()
         else:
             check_rivals(self)
-            priming = private.is_priming_step(self)
+            priming = is_priming_step(self)
             self._apply(self.table, self.param_groups, self._terms(self.stiff), priming)
         return loss
 
@@ -184,6 +187,6 @@ class FusedOptimizer(Protected):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "penalty": None} if "penalty" in state else state)
-        backward_hazards.watch_loss_scaling()
+        backward.watch_loss_scaling()
         if (penalty := state.get("penalty")) is not None:
             penalty.attach(self)

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import buffers, codes, shards
+from .._native import buffers, quantization
+from .._native.table import Entry
+from ..distributed import sharding
 from ..penalty.saving import FORMAT, check_format
-from ..table import Entry
 from .link import Packed, numbered
 from .riding import FORMAT_KEY, embed, extract
 from .state import CORRECTION, STEP, Needs, slots_for
@@ -23,7 +24,9 @@ def complete(optimizer: Any, packed: Packed) -> None:
             if entry := state.get(key, {}):
                 state[key] = {**entry}
             grown = any(
-                codes.shape_of(entry[m]) != param.shape for m in shaped if entry.get(m) is not None
+                quantization.shape_of(entry[m]) != param.shape
+                for m in shaped
+                if entry.get(m) is not None
             )
             # torch.optim.Adam takes any entry for a complete one, so one with a penalty must be.
             if grown or (key in riders and not entry):
@@ -101,10 +104,13 @@ def _merge_group(optimizer: Any, own: Packed, saved: Packed) -> Packed:
 
 def _is_unused(entry: Mapping[str, Any]) -> bool:
     """Whether it holds just the zeros that `complete` made up."""
-    tensors = [entry.get(STEP), *(t for value in entry.values() for t in codes.tensors_of(value))]
+    tensors = [
+        entry.get(STEP),
+        *(t for value in entry.values() for t in quantization.tensors_of(value)),
+    ]
     return not any(
         value is not None
-        and (not isinstance(value, Tensor) or shards.is_sharded(value) or value.any())
+        and (not isinstance(value, Tensor) or sharding.is_sharded(value) or value.any())
         for value in tensors
     )
 
@@ -120,7 +126,7 @@ def _check_entry(optimizer: Any, group: Packed, key: Any, entry: Packed, param: 
         raise ValueError(f"{label} has the step count {count}")
     present = [field for field in shaped if entry.get(field) is not None]
     for field in present:
-        if codes.shape_of(entry[field]) != param.shape:
+        if quantization.shape_of(entry[field]) != param.shape:
             raise ValueError(
                 f"{label} has no {field} of the parameter's shape {tuple(param.shape)}"
             )

@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .. import shards
+from .._native.table import Entry
+from ..distributed import sharding
 from ..penalty import BasePenalty
 from ..penalty.names import Names
 from ..penalty.terms import is_trained
-from ..table import Entry
 
 Packed = dict[str, Any]
 
@@ -72,7 +72,7 @@ class Protected(Optimizer):
         """
         if (penalty := self.saved_penalty) is None:
             return {}
-        sharded = any(map(shards.is_sharded, penalty.follow()))
+        sharded = any(map(sharding.is_sharded, penalty.follow()))
         if penalty.terms and not (self._begun or self.state or sharded):
             return {}
         return {key: param for key, param in numbered(self, packed) if is_trained(param)}

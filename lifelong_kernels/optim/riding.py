@@ -12,7 +12,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, uint8
 
-from .. import buffers, codes, load_guard, shards
+from .._compat import dcp
+from .._native import buffers, quantization
+from ..distributed import sharding
 from ..penalty import BasePenalty
 from ..penalty.kronecker import KEYS
 from ..penalty.names import Names
@@ -50,14 +52,14 @@ def embed(optimizer: Protected, packed: Packed, riders: Container[Any], ids: lis
         if name is not None and key in riders and key not in wanted:
             held = {stream: own.pop(name) for stream, own in tensors.items() if name in own}
             wanted[key] = slots_for(param, held, penalty.compact)
-    guard = load_guard.guard()
+    guard = dcp.guard()
     for key, entry in zip(wanted, buffers.conform([*wanted.values()]), strict=True):
-        entry = {stream: codes.each(guard, value) for stream, value in entry.items()}
+        entry = {stream: quantization.each(guard, value) for stream, value in entry.items()}
         packed["state"][key] = {**packed["state"].get(key, {}), **entry}
     manifest = {key: header.pop(key) for key in ("format", "constants")}
     whose, layers = [*tensors["anchor"]], header.pop("kronecker", {})
     stored = (own[name] for name in whose for own in tensors.values())
-    others = [shards.whole(t) for value in stored for t in codes.tensors_of(value)]
+    others = [sharding.whole(t) for value in stored for t in quantization.tensors_of(value)]
     others += [part[key] for own in layers.values() for part in own["parts"] for key in KEYS]
     header["others"] = tuple(
         t.as_subclass(_PickledOnHost) if t.is_cuda and riders else t for t in others
@@ -82,7 +84,9 @@ def extract(optimizer: Protected, packed: Packed) -> tuple[Packed, list[int], Ca
     keys, penalty = [key for key, _ in numbered(optimizer, packed)], optimizer.saved_penalty
     first, state = packed["param_groups"][0], dict(packed["state"])
     groups = [{**group} for group in packed["param_groups"]]
-    sharded = any(shards.is_sharded(p) for group in optimizer.param_groups for p in group["params"])
+    sharded = any(
+        sharding.is_sharded(p) for group in optimizer.param_groups for p in group["params"]
+    )
     groups[0].pop("penalty", None)
     if _is_marked(first):
         groups[0][FORMAT_KEY] = FORMAT
@@ -132,7 +136,7 @@ def _read_header(group: Packed, sharded: bool) -> Packed:
         dist.broadcast_object_list(others)
     tensors = (t.as_subclass(Tensor) if type(t) is _PickledOnHost else t for t in others[0])
     values = (
-        dict(zip(codes.PARTS, chain([t], tensors), strict=False)) if t.dtype == uint8 else t
+        dict(zip(quantization.PARTS, chain([t], tensors), strict=False)) if t.dtype == uint8 else t
         for t in tensors
     )
     header["others"] = [(name, *islice(values, len(STREAMS))) for name in header["whose"]]

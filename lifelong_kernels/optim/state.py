@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import buffers, codes, shards
+from .._native import buffers, quantization
+from ..distributed import sharding
 
 STEP, CORRECTION = "step", "correction"
 # The stream of each of torch.optim's keys.
@@ -22,7 +23,7 @@ class Needs(NamedTuple):
 
 
 def slots_for(
-    param: Tensor, needs: Needs, compact: codes.Compact, entry: Mapping[str, Any]
+    param: Tensor, needs: Needs, compact: quantization.Compact, entry: Mapping[str, Any]
 ) -> dict[str, buffers.Slot]:
     """The state that `param` needs, holding what `entry` has of it."""
     if not (param.is_floating_point() or param.is_complex()):
@@ -40,7 +41,7 @@ def slots_for(
         slots[CORRECTION] = buffers.Slot(param, torch.int16, old if usable else None)
     for key, slot in slots.items():
         if slot.value is not None and not buffers.fits_in(
-            shape := codes.shape_of(slot.value), param.shape
+            shape := quantization.shape_of(slot.value), param.shape
         ):
             raise ValueError(
                 f"{key} has shape {tuple(shape)}, but its parameter has "
@@ -52,7 +53,7 @@ def slots_for(
             count = 1  # torch.optim.SGD keeps no count, but its buffer shows a first step
         if count is not None and not (isinstance(count, Tensor) and count.dim() == 0):
             count = torch.as_tensor(count, dtype=torch.float64).reshape(())
-        slots[STEP] = buffers.Slot(_scalar_on(shards.local(param).device), torch.float64, count)
+        slots[STEP] = buffers.Slot(_scalar_on(sharding.local(param).device), torch.float64, count)
     return slots
 
 

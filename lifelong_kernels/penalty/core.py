@@ -7,9 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import buffers, codes, load_guard, ops, private, shards, table
-from ..registry import _C
-from ..table import Entry, Table
+from .. import ops
+from .._compat import dcp
+from .._compat.compiler import uncompiled
+from .._native import buffers, quantization, table
+from .._native.extension import _C
+from .._native.table import Entry, Table
+from ..distributed import sharding
 from . import file, folding, kronecker, lowrank, saving, statistics
 from .names import Names
 from .summary import Summary, summarize
@@ -27,7 +31,7 @@ class BasePenalty(Tracker):
         model: nn.Module,
         strength: float,
         *,
-        compact: codes.Compact = False,
+        compact: quantization.Compact = False,
         backend: str = "auto",
     ) -> None:
         if not isinstance(model, nn.Module):
@@ -35,7 +39,7 @@ class BasePenalty(Tracker):
         super().__init__(model)
         self._on_device: Tensor | None = None  # the strength, for a CUDA graph to read
         self.strength = strength
-        self.compact = codes.check_compact(compact)
+        self.compact = quantization.check_compact(compact)
         self.backend = ops.check_backend(backend)
         self.tasks = 0  # how many have been consolidated
         self.budget_steps: int | None = None  # for how many a Budget has set the strength since
@@ -128,7 +132,7 @@ class BasePenalty(Tracker):
             finish()  # a fold in place cannot be undone, so an interrupted one is completed
             raise
 
-    @private.uncompiled
+    @uncompiled
     def value(self) -> Tensor:
         """The penalty at the current weights: 0-dim, float64, no graph. All ranks must call it."""
         value = self.distance(self._strength)
@@ -140,7 +144,7 @@ class BasePenalty(Tracker):
         if self._layers:
             layers = lowrank.value(self.model, self._layers).mul_(strength)
             return (
-                shards.total([self._diagonal_value(terms, strength), layers]) if terms else layers
+                sharding.total([self._diagonal_value(terms, strength), layers]) if terms else layers
             )
         return self._diagonal_value(terms, strength)
 
@@ -156,7 +160,7 @@ class BasePenalty(Tracker):
         work = self._values.gather(self._groups, (terms, copies), prepare)
         return table.total(work.run("PenaltyValue", self._groups, strength, self.backend))
 
-    @private.uncompiled
+    @uncompiled
     def add_to_grads(self) -> None:
         """Adds the penalty's gradient to `.grad`. Call it once a step, after any unscaling."""
         terms = self.pulls()
@@ -170,8 +174,10 @@ class BasePenalty(Tracker):
         return summarize(terms, layers, statistics.drifts(self._records), self.holds_statistics)
 
     def state_dict(self) -> dict[str, Any]:
-        state, guard = self.pack(), load_guard.guard()
-        return state | {k: {n: codes.each(guard, v) for n, v in state[k].items()} for k in STREAMS}
+        state, guard = self.pack(), dcp.guard()
+        return state | {
+            k: {n: quantization.each(guard, v) for n, v in state[k].items()} for k in STREAMS
+        }
 
     def pack(self) -> dict[str, Any]:
         terms = self._read()

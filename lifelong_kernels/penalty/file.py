@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from .. import shards
+from ..distributed import sharding
 
 KEY = "lifelong_kernels"  # in the file's metadata
 _TENSOR = "/tensor"  # the key of a reference, which is no parameter's name
@@ -26,7 +26,7 @@ def _checksum(tensor: Tensor) -> int:
 def write(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     """The file appears whole or not at all. Sharded tensors are gathered on the first rank."""
     tensors: dict[str, Tensor] = {}
-    meshes = {t.device_mesh for t in state["anchor"].values() if shards.is_sharded(t)}
+    meshes = {t.device_mesh for t in state["anchor"].values() if sharding.is_sharded(t)}
     writes = not any(any(mesh.get_coordinate()) for mesh in meshes)
 
     def described(item: Any, name: str) -> Any:
@@ -36,7 +36,7 @@ def write(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
             return [described(own, f"{name}/{index}") for index, own in enumerate(item)]
         if not isinstance(item, Tensor):
             return item
-        whole = shards.whole(item)
+        whole = sharding.whole(item)
         if not writes:
             return None
         real = torch.view_as_real(whole) if whole.is_complex() else whole
@@ -56,7 +56,7 @@ def write(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
         failed.zero_()
     finally:
         for mesh in meshes:  # so no rank returns before the file exists
-            shards.all_reduce(failed, "MAX", mesh.get_all_groups(), mesh.device_type)
+            sharding.all_reduce(failed, "MAX", mesh.get_all_groups(), mesh.device_type)
     if failed:
         raise OSError(f"the first rank could not write {str(path)!r}; its error names the cause")
 

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import buffers, shards, table
-from ..registry import _C
-from ..table import Table
+from .._native import buffers, table
+from .._native.extension import _C
+from .._native.table import Table
+from ..distributed import sharding
 from .names import Names
 from .terms import STREAMS, Terms
 
@@ -33,7 +34,7 @@ def read(
                 f"importance[{name!r}] has shape {tuple(tensor.shape)} but the parameter has "
                 f"{tuple(param.shape)}"
             )
-        found[param] = shards.part_for(tensor.to_dense() if tensor.is_sparse else tensor, param)
+        found[param] = sharding.part_for(tensor.to_dense() if tensor.is_sparse else tensor, param)
         if len(found) + len(factors) < count:
             raise ValueError(f"importance names one parameter twice, once as {name!r}")
     return found, factors
@@ -42,7 +43,7 @@ def read(
 def mean(additions: Mapping[Tensor, Any]) -> float:
     """Over all their elements, on all ranks."""
     params, total = [*additions], 0.0
-    for home, positions in shards.by_home(params).items():
+    for home, positions in sharding.by_home(params).items():
         parts = (additions[params[position]] for position in positions)
         sums = [b.sum(dtype=torch.promote_types(b.dtype, torch.float32)) for b in parts]
         total += home.reduce(torch.stack([s.to(home.device) for s in sums]).double().sum()).item()
@@ -58,7 +59,7 @@ def first_fault(work: _C.Work, backend: str) -> tuple[int, bool] | None:
 
 
 def _needs_converting(addition: Tensor, param: Tensor) -> bool:
-    own = shards.local(param)
+    own = sharding.local(param)
     readable = addition.dtype is own.dtype or {addition.dtype, own.dtype} <= _MIXABLE
     return not (readable and addition.stride() == own.stride() and addition.device == own.device)
 
@@ -81,10 +82,10 @@ class Fold:
         direct = {p: b for p, b in additions.items() if p not in odd} if odd else dict(additions)
         # Beside a weight with gaps, the table would copy the scratch tensor before it is filled.
         for param in [
-            p for p in odd if (own := shards.local(p)).stride() != buffers.dense_strides(own)
+            p for p in odd if (own := sharding.local(p)).stride() != buffers.dense_strides(own)
         ]:
             addition = odd.pop(param).to(
-                shards.local(param).device, buffers.state_dtype(param, compact=False)
+                sharding.local(param).device, buffers.state_dtype(param, compact=False)
             )
             direct[param] = addition * (1 + 1j) if param.is_complex() else addition
         groups = [{"params": [*direct]}, {"params": others}]
@@ -95,7 +96,7 @@ class Fold:
 
         scratch: dict[torch.device, Tensor] = {}
         for param in sorted(odd, key=Tensor.numel, reverse=True):
-            own, dtype = shards.local(param), buffers.state_dtype(param, compact=False)
+            own, dtype = sharding.local(param), buffers.state_dtype(param, compact=False)
             if (size := own.numel() * dtype.itemsize) >= len(scratch.get(own.device, ())):
                 scratch[own.device] = buffers.new_bytes(size + 16 - size % 16, own.device)
             view = scratch[own.device].view(dtype).as_strided(own.shape, buffers.dense_strides(own))

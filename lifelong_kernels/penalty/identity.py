@@ -10,7 +10,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from .. import buffers, private, shards
+from .._compat.modules import module_members
+from .._native import buffers
+from ..distributed import sharding
 from .names import Names, Path, Place
 
 _ORIGINAL, _COPIES = "original_module", "modules_to_save"  # PEFT freezes one, and trains the others
@@ -49,17 +51,17 @@ def _successors(path: Path, names: Names) -> Iterator[tuple[Tensor, bool]]:
     """What lies where `path` led, and whether it is in another module."""
     owner, slot = path[-1]
     if owner in names.modules:
-        children, params = private.members(owner)
+        children, params = module_members(owner)
         occupants = [params.get(slot), params.get(f"{slot}_orig")]  # as pruning renames it
         if "parametrizations" in children and slot in children["parametrizations"]:
             occupants.append(getattr(children["parametrizations"][slot], "original", None))
         yield from ((occupant, False) for occupant in occupants if occupant is not None)
     for depth, ((parent, key), (child, _)) in enumerate(pairwise(path), 1):
-        siblings = private.members(parent)[0]
+        siblings = module_members(parent)[0]
         module = siblings.get(key) if parent in names.modules else None
         if module is None or module is child or (key.isdigit() and child in siblings.values()):
             continue  # nothing has replaced it, or a list has only shifted
-        prefix = shards.without_wrappers("".join(f"{key}." for _, key in path[depth:-1]))
+        prefix = sharding.without_wrappers("".join(f"{key}." for _, key in path[depth:-1]))
         new, old = _parameters(module), dict(owner.named_parameters(recurse=False))
         if (occupant := new.get(prefix + slot)) is None:
             continue
@@ -73,14 +75,16 @@ def _successors(path: Path, names: Names) -> Iterator[tuple[Tensor, bool]]:
 def _parameters(module: nn.Module) -> dict[str, Tensor]:
     """By the names that they would have without PEFT."""
     named = module.named_parameters(remove_duplicate=False)
-    return {shards.without_wrappers(name, "base_layer", _ORIGINAL): param for name, param in named}
+    return {
+        sharding.without_wrappers(name, "base_layer", _ORIGINAL): param for name, param in named
+    }
 
 
 def _peft_copies(path: Path) -> Iterator[Tensor]:
     """Each adapter's own copy of the parameter that `path` leads to."""
     for depth, (module, key) in enumerate(path, 1):
         if key in (_ORIGINAL, _COPIES) and {_ORIGINAL, _COPIES} <= {
-            *private.members(module)[0].keys()
+            *module_members(module)[0].keys()
         }:
             name = ".".join(key for _, key in path[depth + (key == _COPIES) :])
             yield from (copy.get_parameter(name) for copy in getattr(module, _COPIES).values())
@@ -101,7 +105,7 @@ def _has_values(param: Tensor) -> bool:
 
 @torch.no_grad()
 def _is_constant(param: Tensor) -> bool:
-    values = shards.whole(param).flatten() if _has_values(param) else torch.empty(0)
+    values = sharding.whole(param).flatten() if _has_values(param) else torch.empty(0)
     return bool((values == values[:1]).all())
 
 
@@ -112,5 +116,5 @@ def _carries(new: Tensor | None, old: Tensor) -> bool:
         _has_values(new) and _has_values(old) and buffers.fits_in(old.shape, new.shape)
     ):
         return False
-    start = shards.whole(new)[tuple(map(slice, old.shape))]
-    return torch.equal(start, shards.whole(old).to(start))
+    start = sharding.whole(new)[tuple(map(slice, old.shape))]
+    return torch.equal(start, sharding.whole(old).to(start))

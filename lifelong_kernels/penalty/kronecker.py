@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import adapters, shards
-from ..adapters import like
-from ..curvature import FACTORS, Spectrum
+from .._compat import peft
+from .._compat.peft import like
+from ..distributed import sharding
+from ..importance.spectrum import FACTORS, Spectrum
 from .names import Place
 
 KEYS = (*FACTORS, "anchor_up", "anchor_down")
@@ -84,9 +85,9 @@ def anchor(layer: Any, name: str) -> tuple[Tensor, Tensor]:
     """The adapters' product now, which for a new one is zero and takes no memory."""
     target = like(layer)
     ups, downs = [target.new_empty(0, layer.out_features)], [target.new_empty(0, layer.in_features)]
-    for adapter in adapters.active(layer, name):
-        ups.append(shards.whole(adapter.up).to(target).T * adapter.scale)
-        downs.append(shards.whole(adapter.down).to(target))
+    for adapter in peft.active(layer, name):
+        ups.append(sharding.whole(adapter.up).to(target).T * adapter.scale)
+        downs.append(sharding.whole(adapter.down).to(target))
     up, down = torch.cat(ups), torch.cat(downs)
     if not (up.isfinite().all() and down.isfinite().all()):
         raise ValueError(f"the adapter of {name!r} contains NaN or inf")
@@ -102,11 +103,11 @@ def consolidated(
     floor: float,
 ) -> Layers:
     """The terms after a task that has these factors, by layer. `old` is left as it is."""
-    layers, rewriting = dict(old), adapters.rewriting(model)
+    layers, rewriting = dict(old), peft.rewriting(model)
     layer: Any
     for layer in {**old, **new} if decay != 1 or online else new:
         name = new[layer][0] if layer in new else old[layer].place.name
-        adapters.check_layer(layer, name)
+        peft.check_layer(layer, name)
         earlier = old[layer].parts if layer in old and (decay or layer not in new) else []
         parts = [part.to(like(layer)) for part in earlier]
         if decay != 1:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import adapters, shards
-from ..adapters import Adapter, like
-from ..table import Entry
+from .._compat import peft
+from .._compat.peft import Adapter, like
+from .._native.table import Entry
+from ..distributed import sharding
 from .kronecker import Layers, LayerTerm, Part
 from .terms import importance_of
 
@@ -54,17 +55,17 @@ class Stack(NamedTuple):
 
 
 def _stacked(tensors: list[Tensor]) -> Tensor:
-    return shards.whole(torch.stack(tensors) if len(tensors) > 1 else tensors[0][None])
+    return sharding.whole(torch.stack(tensors) if len(tensors) > 1 else tensors[0][None])
 
 
 def stacks(model: nn.Module, layers: Layers) -> Iterator[Stack]:
     if not layers:
         return
-    shards.reshard(model)
-    rewriting = adapters.rewriting(model)
+    sharding.reshard(model)
+    rewriting = peft.rewriting(model)
     groups: dict[tuple[object, ...], list[tuple[nn.Module, LayerTerm, list[Adapter]]]] = {}
     for layer, term in layers.items():
-        active = adapters.active(layer, term.place.name)
+        active = peft.active(layer, term.place.name)
         if rewriting and (new := rewriting.intersection(layer.lora_A) - term.rewriting):  # type: ignore[arg-type]
             raise ValueError(
                 f"making the adapter {new.pop()!r} rewrote the base weight of {term.place.name!r} "
@@ -113,7 +114,7 @@ def value(model: nn.Module, layers: Layers) -> Tensor:
     for stack in stacks(model, layers):
         with _exactly(stack):
             values += [_values(*_grams(*each)[2:]).sum() for each in stack.parts()]
-    return shards.total(values)
+    return sharding.total(values)
 
 
 @torch.no_grad()
@@ -196,8 +197,8 @@ def _pulls(stack: Stack) -> tuple[list[Tensor], list[Tensor]]:
 
 def _joined(param: Tensor, importance: Tensor, anchor: Tensor, own: Entry | None) -> Entry:
     """This rank's part, folded with the term that the factor has already, if any."""
-    importance, anchor = shards.part_for(importance, param), shards.part_for(anchor, param)
+    importance, anchor = sharding.part_for(importance, param), sharding.part_for(anchor, param)
     if own is not None:
-        b, a = (shards.local(t).to(anchor) for t in (importance_of(own), own["anchor"]))
+        b, a = (sharding.local(t).to(anchor) for t in (importance_of(own), own["anchor"]))
         anchor, importance = a + (anchor - a) * (importance / (importance + b)), importance + b
     return Entry(importance=importance, anchor=anchor)

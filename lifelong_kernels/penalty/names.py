@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .. import adapters, private, shards
+from .._compat import peft
+from .._compat.modules import module_members
+from ..distributed import sharding
 
 Path = tuple[tuple[nn.Module, str], ...]  # from the root: a module, and the key that leads on
 _PREFIXES = ("module.", "base_model.model.")  # DDP's and PEFT's
@@ -32,14 +34,14 @@ class Names:
     def __getattr__(self, name: str) -> Any:
         if name not in ("places", "params", "modules"):
             raise AttributeError(name)
-        shards.reshard(self._model)
+        sharding.reshard(self._model)
         self.places, self.params, self.modules = {}, {}, {}
-        self._visit(shards.unwrap(self._model), "", ())
+        self._visit(sharding.unwrap(self._model), "", ())
         return getattr(self, name)
 
     def _visit(self, module: nn.Module, prefix: str, path: Path) -> None:
-        self.modules.setdefault(module, Place(adapters.base_name(prefix)[:-1], [path]))
-        children, params = private.members(module)
+        self.modules.setdefault(module, Place(peft.base_name(prefix)[:-1], [path]))
+        children, params = module_members(module)
         for key, param in params.items():
             if param is not None:
                 self.params[prefix + key] = param
@@ -47,7 +49,7 @@ class Names:
                 place.paths.append((*path, (module, key)))
         for key, child in children.items():
             if child is not None:
-                inner = prefix if key in shards.WRAPPERS else f"{prefix}{key}."
+                inner = prefix if key in sharding.WRAPPERS else f"{prefix}{key}."
                 self._visit(child, inner, (*path, (module, key)))
 
     @cached_property
@@ -56,14 +58,14 @@ class Names:
         return {place.name: module for module, place in self.modules.items()}
 
     def find_layer(self, given: str, argument: str) -> nn.Module:
-        if (layer := self.layers.get(adapters.base_name(str(given)))) is None:
+        if (layer := self.layers.get(peft.base_name(str(given)))) is None:
             raise ValueError(f"{argument} names {given!r}, which is no layer of the model")
         return layer
 
     def find(self, given: str, argument: str) -> Tensor:
         if given in self._known:
             return self._known[given]
-        name = given if given in self.params else shards.without_wrappers(str(given))
+        name = given if given in self.params else sharding.without_wrappers(str(given))
         while name not in self.params and name.startswith(_PREFIXES):
             name = name.removeprefix(next(filter(name.startswith, _PREFIXES)))
         if name not in self.params:

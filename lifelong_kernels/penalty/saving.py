@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import adapters, buffers, codes, load_guard, shards
-from ..registry import _C
-from ..table import Table
+from .._compat import dcp, peft
+from .._native import buffers, quantization
+from .._native.extension import _C
+from .._native.table import Table
+from ..distributed import sharding
 from . import kronecker, statistics
 from .folding import first_fault
 from .kronecker import KEYS, Layers, LayerTerm, Part
@@ -84,7 +86,7 @@ def unpack(
     names: Names,
     live: Terms,
     live_layers: Layers,
-    compact: codes.Compact,
+    compact: quantization.Compact,
     grown: bool,
 ) -> Unpacked:
     """Checks `state`, and copies those of its tensors that are not the `live` ones."""
@@ -109,9 +111,13 @@ def unpack(
     if len(set(params)) < len(params):
         raise ValueError("the saved penalty has several terms for one tied parameter")
 
-    stored = (t for key in STREAMS for own in state[key].values() for t in codes.tensors_of(own))
-    unguard = load_guard.unguard(stored)
-    state = {key: {n: codes.each(unguard, v) for n, v in state[key].items()} for key in STREAMS}
+    stored = (
+        t for key in STREAMS for own in state[key].values() for t in quantization.tensors_of(own)
+    )
+    unguard = dcp.unguard(stored)
+    state = {
+        key: {n: quantization.each(unguard, v) for n, v in state[key].items()} for key in STREAMS
+    }
     wanted = [
         slots_for(param, {key: _saved(state, key, name, param, fits) for key in STREAMS}, compact)
         for name, param in zip(constants, params, strict=True)
@@ -128,7 +134,7 @@ def unpack(
     return Unpacked(found, layers, strength, tasks, notes)
 
 
-def _first_fault(terms: list[Term], saved: list[codes.Stored]) -> tuple[int, bool] | None:
+def _first_fault(terms: list[Term], saved: list[quantization.Stored]) -> tuple[int, bool] | None:
     """Codes have no way to show a faulty importance, so there the saved one is checked."""
 
     def find(weights: list[Tensor], importances: list[Any]) -> tuple[int, bool] | None:
@@ -136,19 +142,19 @@ def _first_fault(terms: list[Term], saved: list[codes.Stored]) -> tuple[int, boo
             Table("Faults").gather([{"params": weights}], (), grads=importances), "auto"
         )
 
-    coded = [codes.is_coded(term["importance"]) for term in terms]
+    coded = [quantization.is_coded(term["importance"]) for term in terms]
     for position in compress(range(len(terms)), coded):
-        importance = codes.decoded(saved[position], "importance").real.float()
-        if find([importance], [shards.local(importance)]):
+        importance = quantization.decoded(saved[position], "importance").real.float()
+        if find([importance], [sharding.local(importance)]):
             return position, False
-    plain = [None if c else shards.local(t.importance) for t, c in zip(terms, coded, strict=True)]
+    plain = [None if c else sharding.local(t.importance) for t, c in zip(terms, coded, strict=True)]
     return find([term.anchor for term in terms], plain)
 
 
 def _layer_term(
     saved: Mapping[str, Any], layer: Any, name: str, live: LayerTerm | None
 ) -> LayerTerm:
-    adapters.check_layer(layer, name)
+    peft.check_layer(layer, name)
     own = [tensor for part in (live.parts if live else ()) for tensor in part.tensors]
     label = f"the saved curvature of {name!r}"
     parts = [
@@ -165,10 +171,15 @@ def _layer_term(
 
 def _saved(
     state: Mapping[str, Any], key: str, name: str, param: Tensor, fits: Callable[..., bool]
-) -> codes.Stored:
+) -> quantization.Stored:
     tensor = state[key].get(name)
-    coded, shape = key == "importance" and codes.is_coded(tensor), codes.shape_of(tensor)
-    if not all(isinstance(t, Tensor) for t in (codes.tensors_of(tensor) if coded else [tensor])):
+    coded, shape = (
+        key == "importance" and quantization.is_coded(tensor),
+        quantization.shape_of(tensor),
+    )
+    if not all(
+        isinstance(t, Tensor) for t in (quantization.tensors_of(tensor) if coded else [tensor])
+    ):
         problem = (
             "is missing. With torch.distributed.checkpoint, load the penalty in its optimizer's "
             "state, with the same frozen parameters and compact= as when it was saved, and without "

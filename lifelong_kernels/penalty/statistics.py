@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import private
+from .._compat.modules import module_buffers
 from .names import Names
 
 KEYS = ("running_mean", "running_var")
@@ -25,7 +25,7 @@ Records = dict[nn.Module, Record]
 
 def _live(layer: nn.Module) -> list[Tensor]:
     """Its buffers in the order of KEYS, or none."""
-    own = private.buffers(layer)
+    own = module_buffers(layer)
     found = [own[key] for key in KEYS] if KEYS[0] in own and KEYS[1] in own else []
     usable = (t is not None and not (nn.parameter.is_lazy(t) or t.is_meta) for t in found)
     return found if all(usable) else []

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import shards
+from ..distributed import sharding
 from .terms import Term, importance_of
 
 
@@ -36,13 +36,15 @@ def summarize(
     sums: list[Any] = [*layers]
     for param, term, tensors in terms:
         weight, importance, anchor = map(
-            shards.local, (param, importance_of(tensors), tensors["anchor"])
+            sharding.local, (param, importance_of(tensors), tensors["anchor"])
         )
         protected = importance != 0
         gap = (weight.to(torch.promote_types(anchor.dtype, torch.float32)) - anchor).abs()
         parts = (importance.real, protected, gap.mul_(protected).square_())
         local = torch.stack([part.sum(dtype=torch.float64) for part in parts])
-        sums.append((term.place.name, param.numel(), *shards.Home.of(param).reduce(local).tolist()))
+        sums.append(
+            (term.place.name, param.numel(), *sharding.Home.of(param).reduce(local).tolist())
+        )
     whole = sum(row[2] for row in sums) or 1.0
     rows = {
         name: Row(b / whole, 1 - n / (size or 1), (gap / (n or 1)) ** 0.5)

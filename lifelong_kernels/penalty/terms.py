@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import buffers, codes
-from ..table import Entry
+from .._native import buffers, quantization
+from .._native.table import Entry
 from .names import Names, Place
 
 STREAMS = {"importance": "importance", "anchor": "anchor"}  # a table's keys for a store of terms
 
 
 def importance_of(entry: Mapping[str, Any]) -> Tensor:
-    return codes.decoded(entry["importance"], "importance")
+    return quantization.decoded(entry["importance"], "importance")
 
 
 class Term(Entry):
@@ -50,7 +50,7 @@ def is_trained(param: Tensor) -> bool:
 
 
 def slots_for(
-    param: Tensor, held: Mapping[str, Any], compact: codes.Compact
+    param: Tensor, held: Mapping[str, Any], compact: quantization.Compact
 ) -> dict[str, buffers.Slot]:
     """An anchor is never coarser than its weight, so it equals the weight when it is set."""
     dtype = buffers.state_dtype(param, compact)
@@ -60,7 +60,9 @@ def slots_for(
     }
 
 
-def refitted(terms: Terms, params: Iterable[Tensor], compact: codes.Compact) -> dict[Tensor, Entry]:
+def refitted(
+    terms: Terms, params: Iterable[Tensor], compact: quantization.Compact
+) -> dict[Tensor, Entry]:
     """New tensors for the terms of those `params` that have moved, grown or changed their dtype."""
     wanted = {}
     for param in params:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import buffers, codes, private
-from ..registry import _C
+from .._compat.modules import MEMBER_KEYS
+from .._native import buffers, quantization
+from .._native.extension import _C
 from . import identity, statistics
 from .kronecker import Layers
 from .names import Names
@@ -87,7 +88,7 @@ class Tracker:
         return self._terms, self._layers
 
     def _look(self) -> None:
-        if not (self._watch.changed(self._watched, private.MEMBERS) or self._lost):
+        if not (self._watch.changed(self._watched, MEMBER_KEYS) or self._lost):
             return
         names, terms, missing = Names(self.model), {}, []
         taken = set(self._terms)
@@ -99,7 +100,9 @@ class Tracker:
             taken.update(heirs)
             terms[heirs[0]] = term
             for heir in heirs[1:]:
-                terms[heir] = Term({key: codes.each(torch.clone, own) for key, own in term.items()})
+                terms[heir] = Term(
+                    {key: quantization.each(torch.clone, own) for key, own in term.items()}
+                )
                 terms[heir].constant = term.constant
         gone: list[Any] = [term for _, term in missing]
         for layer, own in self._layers.items():
@@ -117,7 +120,7 @@ class Tracker:
         modules = dict.fromkeys(module for path in paths for module, _ in path)
         self._watched = [*map(vars, modules)]
         self._watch = _C.Watch()
-        self._watch.changed(self._watched, private.MEMBERS)
+        self._watch.changed(self._watched, MEMBER_KEYS)
         self._terms, self._layers, self._lost = terms, layers, [*missing]
         self._named = {term.place.name: param for param, term in terms.items()}
         self._groups = [{"params": [*terms], "maximize": False}]

@@ -9,12 +9,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from . import registry, shards
+from ..distributed import sharding
+from . import extension
 
 Compact = bool | Literal["8bit"]
 Stored = Any  # a tensor, or such a dict
 PARTS = ("codes", "scales")
-_GROUP = registry._C.group
+_GROUP = extension._C.group
 _LONG_VECTOR = 1 << 18  # elements: more than any bias or norm has
 
 
@@ -28,10 +29,10 @@ def check_compact(compact: Any) -> Compact:
 
 def suit(param: Any) -> bool:
     """Whether its groups are the same in memory, in a checkpoint, and on any number of ranks."""
-    if not shards.local(param).is_contiguous():
+    if not sharding.local(param).is_contiguous():
         return False
     if param.dim() < 2:
-        return param.numel() > _LONG_VECTOR and not shards.is_sharded(param)
+        return param.numel() > _LONG_VECTOR and not sharding.is_sharded(param)
     by_rows = all(p.is_replicate() or p.is_shard(0) for p in getattr(param, "placements", ()))
     return by_rows and param.shape[1:].numel() >= _GROUP
 
@@ -66,7 +67,7 @@ def shape_of(value: Stored) -> Any:
 
 def encode(values: Tensor, coded: Stored, stream: str) -> None:
     """Rounds this rank's part to nearest."""
-    registry.encode_([values], *([shards.local(coded[part])] for part in PARTS), stream, "auto")
+    extension.encode_([values], *([sharding.local(coded[part])] for part in PARTS), stream, "auto")
 
 
 def decoded(value: Stored, stream: str) -> Tensor:
@@ -74,7 +75,7 @@ def decoded(value: Stored, stream: str) -> Tensor:
     if not is_coded(value):
         return value
     # torch.optim casts all state to its parameter's dtype, which holds any byte exactly.
-    parts = [[shards.local(value[part]).to(torch.uint8).contiguous()] for part in PARTS]
+    parts = [[sharding.local(value[part]).to(torch.uint8).contiguous()] for part in PARTS]
     values = torch.empty_like(parts[0][0], dtype=torch.float32)
-    registry.decode_([values], *parts, stream, "auto")
-    return shards.sharded_like(values, value["codes"])
+    extension.decode_([values], *parts, stream, "auto")
+    return sharding.sharded_like(values, value["codes"])

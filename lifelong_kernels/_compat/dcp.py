@@ -17,7 +17,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .private import local_tensor
+from .dtensor import local_tensor
 
 # For each alias, the tensor whose memory it shares, or None once DCP has loaded into the alias.
 _originals = WeakIdKeyDictionary()

@@ -1,53 +1,16 @@
-"""All that the optimizers and the penalty take from torch beyond its public interface.
-
-Each use has a test in tests/test_private.py, and none can break `import`.
-"""
+"""The internals of `torch.optim.Optimizer`."""
 
 from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def local_tensor(tensor: Any) -> Tensor:
-    """A DTensor's part, or any other tensor itself. `to_local` is public, but far slower."""
-    return getattr(tensor, "_local_tensor", tensor)
-
-
-MEMBERS = ("_modules", "_parameters")  # in `vars(module)`
-
-
-def members(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The very dicts that hold a module's children and its parameters."""
-    children, params = module._modules, module._parameters
-    if isinstance(children, dict):
-        return children, params
-    return dict(children.items()), dict(params.items())  # TorchScript has views
-
-
-def buffers(module: nn.Module) -> Any:
-    """Its own, by name. `named_buffers` is public, but far slower."""
-    return module._buffers
-
-
-def uncompiled(function: Function) -> Function:
-    """`torch.compiler.disable`, which costs no import and no time outside a compiled function."""
-    disabled = getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
-
-    @wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return (disabled if torch.compiler.is_compiling() else function)(*args, **kwargs)
-
-    # The compiler keeps what it learns with the code, which must therefore not be shared.
-    own = cast(Any, wrapper)
-    own.__code__ = own.__code__.replace(co_name=function.__name__)
-    return own
+from .compiler import uncompiled
+from .dtensor import local_tensor
 
 
 def lean_step(step: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import shards
+from ..distributed import sharding
 
 _PREFIX = "base_model.model."
 _REWRITING = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -46,9 +46,9 @@ def base_model(model: Any) -> Any:
 
 def tuned_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
     """By their names in the base model."""
-    for name, module in shards.unwrap(model).named_modules():
+    for name, module in sharding.unwrap(model).named_modules():
         if is_tuned(module):
-            yield base_name(shards.without_wrappers(name)), module
+            yield base_name(sharding.without_wrappers(name)), module
 
 
 def factors(layer: Any) -> list[Tensor]:
@@ -95,7 +95,7 @@ def like(layer: Any) -> Tensor:
     param = next(layer.lora_A.parameters(), None)
     if param is None:  # its adapters were deleted
         return torch.empty(0, device=next(layer.parameters()).device)
-    device = param.device_mesh.device_type if shards.is_sharded(param) else param.device
+    device = param.device_mesh.device_type if sharding.is_sharded(param) else param.device
     return torch.empty(0, dtype=torch.promote_types(param.dtype, torch.float32), device=device)
 
 

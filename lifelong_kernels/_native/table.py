@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import shards
-from .registry import _C
+from ..distributed import sharding
+from .extension import _C
 
-Sums = list[tuple[Tensor, shards.Home | None, Any]]
+Sums = list[tuple[Tensor, sharding.Home | None, Any]]
 
 
 class Table(_C.Table):
@@ -54,7 +54,7 @@ def stream_set(*names: str) -> int:
 
 def total(sums: Sums) -> Tensor:
     """The sum over all rows and ranks, on the device of the first row."""
-    return shards.total([home.reduce(value) if home else value for value, home, _ in sums])
+    return sharding.total([home.reduce(value) if home else value for value, home, _ in sums])
 
 
 def each(sums: Sums) -> dict[int, float]:
@@ -68,12 +68,12 @@ def each(sums: Sums) -> dict[int, float]:
 
 # What follows is called from csrc/table.
 
-local, part_for, ranks = shards.local, shards.part_for, shards.Home.of
+local, part_for, ranks = sharding.local, sharding.part_for, sharding.Home.of
 increment_version = torch.autograd.graph.increment_version
 
 
 def classify(param: Tensor) -> tuple[bool, bool]:
-    return isinstance(param, torch.nn.Parameter), shards.is_sharded(param)
+    return isinstance(param, torch.nn.Parameter), sharding.is_sharded(param)
 
 
 @torch.no_grad()
@@ -83,7 +83,7 @@ def own_grad(param: Tensor, fresh: bool) -> Tensor:
     grad = param.grad
     if grad is None:
         param.grad = torch.zeros_like(param)
-    elif fresh or not shards.same_sharding(grad, param):
+    elif fresh or not sharding.same_sharding(grad, param):
         param.grad = torch.empty_like(param, dtype=grad.dtype)
         local(param.grad).copy_(part_for(grad, param).to_dense())
     return local(param.grad)

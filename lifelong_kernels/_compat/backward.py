@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from .private import uncompiled
+from .compiler import uncompiled
 
 ddp_wrappers: WeakSet[DistributedDataParallel] = WeakSet()
 # A callback for each running backward pass of a scaled loss. Autograd holds the only reference to

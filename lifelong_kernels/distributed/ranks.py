@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import shards
+from . import sharding
 
 _FAILED, _IDLE = -1, 1 << 62
 
@@ -94,7 +94,7 @@ class Ranks:
 
     def _reduce(self, tensor: Tensor, how: str) -> Tensor:
         for group in self._groups:
-            shards.all_reduce(tensor, how, [group], self._carrier(group, tensor.device))
+            sharding.all_reduce(tensor, how, [group], self._carrier(group, tensor.device))
         return tensor
 
     def _carrier(self, group: Any, device: torch.device) -> torch.device:
@@ -107,14 +107,14 @@ def _groups(model: nn.Module, group: Any) -> list[Any]:
     fsdp1 = any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules())
     if fsdp1 or any(hasattr(param, "ds_id") for param in model.parameters()):
         raise ValueError("the estimators support DDP and FSDP2, but neither FSDP1 nor ZeRO-3")
-    sharded: list[Any] = [param for param in model.parameters() if shards.is_sharded(param)]
+    sharded: list[Any] = [param for param in model.parameters() if sharding.is_sharded(param)]
     if not sharded:
         replicated = (
             m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)
         )
         return [group] if group is not None else [m.process_group for m in replicated][:1]
     mesh = sharded[0].device_mesh
-    if not shards.fsdp_modules(model) or any(
+    if not sharding.fsdp_modules(model) or any(
         param.device_mesh != mesh or sum(not how.is_replicate() for how in param.placements) > 1
         for param in sharded
     ):

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import codes, shards
-from .codes import Compact, Stored
-from .registry import _C
+from ..distributed import sharding
+from . import quantization
+from .extension import _C
+from .quantization import Compact, Stored
 
 ALIGNMENT = 64  # bytes: a cache line, and an AVX-512 register
 # Bytes. Smaller tensors share buffers of up to this size, so that dropping one that is larger, or a
@@ -28,9 +29,9 @@ class Slot(NamedTuple):
 
     def parts(self) -> list["Slot"]:
         """For codes and for their scales. Each has a value only if that can be copied as it is."""
-        same = codes.is_coded(self.value) and self.value["codes"].shape == self.like.shape
-        values = codes.tensors_of(self.value) if same else (None, None)
-        likes = self.like, codes.scales_like(self.like)
+        same = quantization.is_coded(self.value) and self.value["codes"].shape == self.like.shape
+        values = quantization.tensors_of(self.value) if same else (None, None)
+        likes = self.like, quantization.scales_like(self.like)
         return [Slot(like, self.dtype, value) for like, value in zip(likes, values, strict=True)]
 
     def is_met(self) -> bool:
@@ -44,12 +45,12 @@ class Slot(NamedTuple):
             self.like.shape,
         ):
             return False
-        own, like = shards.local(tensor), shards.local(self.like)
+        own, like = sharding.local(tensor), sharding.local(self.like)
         return (
             own.device == like.device
             and not (own.is_sparse or own.is_conj() or own.is_neg())
             and own.stride() == dense_strides(like)
-            and shards.same_sharding(tensor, self.like)
+            and sharding.same_sharding(tensor, self.like)
         )
 
 
@@ -60,7 +61,7 @@ def _expanded(slot: Slot) -> list[Slot]:
 def state_dtype(param: Tensor, compact: Compact) -> torch.dtype:
     if param.dtype == torch.float64 or param.is_complex():
         return param.dtype
-    if compact == "8bit" and codes.suit(param):
+    if compact == "8bit" and quantization.suit(param):
         return torch.uint8
     return torch.bfloat16 if compact else torch.float32
 
@@ -112,15 +113,17 @@ def allocate(slots: Sequence[Slot]) -> list[Stored]:
     expanded = [*map(_expanded, slots)]
     tensors, made = iter(_tensors([part for parts in expanded for part in parts])), list[Stored]()
     for slot, parts in zip(slots, expanded, strict=True):
-        made.append(next(tensors) if len(parts) == 1 else {k: next(tensors) for k in codes.PARTS})
+        made.append(
+            next(tensors) if len(parts) == 1 else {k: next(tensors) for k in quantization.PARTS}
+        )
         if parts[0].value is None and slot.value is not None:
-            values = torch.empty_like(shards.local(slot.like), dtype=torch.float32)
-            codes.encode(_filled(values, slot), made[-1], slot.stream)
+            values = torch.empty_like(sharding.local(slot.like), dtype=torch.float32)
+            quantization.encode(_filled(values, slot), made[-1], slot.stream)
     return made
 
 
 def _tensors(slots: Sequence[Slot]) -> list[Tensor]:
-    likes = [shards.local(slot.like) for slot in slots]
+    likes = [sharding.local(slot.like) for slot in slots]
     by_device: dict[torch.device, list[int]] = {}
     for i, like in enumerate(likes):
         by_device.setdefault(like.device, []).append(i)
@@ -130,24 +133,24 @@ def _tensors(slots: Sequence[Slot]) -> list[Tensor]:
         for i, storage in zip(positions, _storages(sizes, device), strict=True):
             part = torch.empty(0, dtype=slots[i].dtype, device=device)
             part.set_(storage, 0, likes[i].shape, dense_strides(likes[i]))
-            made[i] = shards.sharded_like(_filled(part, slots[i]), slots[i].like)
+            made[i] = sharding.sharded_like(_filled(part, slots[i]), slots[i].like)
     return [made[i] for i in range(len(slots))]
 
 
 def _filled(part: Tensor, slot: Slot) -> Tensor:
     if slot.value is None:
         return part.zero_()
-    value = codes.decoded(slot.value, slot.stream)
+    value = quantization.decoded(slot.value, slot.stream)
     value = value.to_dense() if value.is_sparse else value
     if value.shape != slot.like.shape:
-        old = shards.whole(value)
+        old = sharding.whole(value)
         value = old.new_zeros(slot.like.shape)
         value[tuple(map(slice, old.shape))] = old
-    return part.copy_(shards.part_for(value, slot.like))
+    return part.copy_(sharding.part_for(value, slot.like))
 
 
 def _same(a: Stored, b: Stored) -> bool:
-    return [*map(id, codes.tensors_of(a))] == [*map(id, codes.tensors_of(b))]
+    return [*map(id, quantization.tensors_of(a))] == [*map(id, quantization.tensors_of(b))]
 
 
 def conform(

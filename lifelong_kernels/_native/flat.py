@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from . import buffers, shards
+from ..distributed import sharding
+from . import buffers
 
 
 class FlatParameters:
@@ -65,7 +66,7 @@ def flatten(parameters: Iterable[Tensor]) -> FlatParameters:
     if not params:
         raise ValueError("parameters has no trainable tensor")
     for index, param in enumerate(params):
-        if shards.is_sharded(param):
+        if sharding.is_sharded(param):
             raise ValueError(f"parameter {index} is sharded and must stay where it is")
         if (param.dtype, param.device) != (params[0].dtype, params[0].device):
             raise ValueError(

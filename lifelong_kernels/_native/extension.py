@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 try:
-    from . import _C as _C  # torch must be loaded first
+    from .. import _C as _C  # torch must be loaded first
 except ImportError as error:
     raise ImportError(
         "lifelong_kernels' compiled extension is missing or did not load. "

@@ -11,9 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from . import private
+from .._compat.dtensor import local_tensor
+from .._compat.modules import module_members
 
-local = private.local_tensor  # this rank's part, sharing memory with the tensor
+local = local_tensor  # this rank's part, sharing memory with the tensor
 WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
@@ -124,7 +125,7 @@ def reshard(model: nn.Module) -> None:
 def unwrap(model: nn.Module) -> nn.Module:
     """The module inside DDP, DataParallel and torch.compile."""
     replicators = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-    while isinstance(model, replicators) or "_orig_mod" in private.members(model)[0]:
+    while isinstance(model, replicators) or "_orig_mod" in module_members(model)[0]:
         model = next(model.children())
     return model
 
