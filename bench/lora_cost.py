@@ -57,7 +57,7 @@ def at_scale(args: Any, out: report.Report) -> None:
     penalty, layers = protected(args.blocks, args.device)
     rows = [
         (
-            *peft.active(layer, name)[0][1:],
+            *peft.active_adapters(layer, name)[0][1:],
             torch.rand(layer.out_features, layer.in_features, device=args.device),
         )
         for name, layer in layers.items()

@@ -30,7 +30,7 @@ class Lab:
         config = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
         self.model: Any = get_peft_model(base, config).eval()
         named = self.model.named_modules()
-        self.layers: dict[str, Any] = {n: m for n, m in named if peft.is_tuned(m)}
+        self.layers: dict[str, Any] = {n: m for n, m in named if peft.is_adapter_layer(m)}
         self.params: list[Tensor] = [
             param for param in self.model.parameters() if param.requires_grad
         ]
@@ -129,7 +129,7 @@ def dense(lab: Lab, strength: float, damping: float = 0) -> Extra:
 
     def extra(step: int) -> None:
         for name, layer in lab.layers.items():
-            ((_, up, down, scale),) = peft.active(layer, name)
+            ((_, up, down, scale),) = peft.active_adapters(layer, name)
             add_dense_gradient(up, down, scale, fisher[name], strength)
 
     return extra

@@ -33,7 +33,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
 import lifelong_kernels as lk
-from lifelong_kernels.distributed.sharding import Home, is_sharded, whole
+from lifelong_kernels.distributed.sharding import ShardGroup, full_tensor, is_sharded
 
 
 def build():
@@ -64,7 +64,7 @@ def train(model, optimizer, seeds, rank=None):
 
 
 def gathered(tensors):
-    return [whole(tensor).detach() for tensor in tensors]
+    return [full_tensor(tensor).detach() for tensor in tensors]
 
 
 def make_attached(model, penalty):
@@ -205,7 +205,7 @@ def check_only_what_nccl_takes_is_reduced(rank, folder):
 
     for wire in ("meta", "cpu"):
         with mock.patch.object(dist, "all_reduce", all_reduce), suppress(InterruptedError):
-            Home(torch.device("cpu"), (dist.group.WORLD,), wire).reduce(torch.ones(4)[::2])
+            ShardGroup(torch.device("cpu"), (dist.group.WORLD,), wire).reduce(torch.ones(4)[::2])
     assert sent == [("meta", True), ("cpu", True)]
 
 
@@ -274,7 +274,7 @@ def check_eight_bits(rank, folder):
         return lk.AdamW(model.parameters(), 0.05, penalty=penalty, compact="8bit")
 
     def snapshot(model, optimizer):
-        state = tree_map(whole, optimizer.state_dict()["state"])
+        state = tree_map(full_tensor, optimizer.state_dict()["state"])
         return copy.deepcopy([gathered(model.parameters()), state])
 
     def run(model, inside):

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import lifelong_kernels as lk
-from lifelong_kernels.distributed.sharding import is_sharded, whole
+from lifelong_kernels.distributed.sharding import full_tensor, is_sharded
 from lifelong_kernels.importance import sharded
 
 METHODS = (lk.ewc, lk.mas, lk.scp, partial(lk.scp, slices=2), partial(lk.ewc, labels="expected"))
@@ -88,7 +88,7 @@ def own(batches):
 
 
 def gathered(importance):
-    return {name.removeprefix("module."): whole(total) for name, total in importance.items()}
+    return {name.removeprefix("module."): full_tensor(total) for name, total in importance.items()}
 
 
 def compare(method, plain, model, batches, mine, tolerance=1e-9, **options):

@@ -27,16 +27,16 @@ def base_name(name: str) -> str:
     return before + after if found and (not before or before.endswith(".")) else name
 
 
-def kinds(item: Any, package: str = "peft") -> set[str]:
+def class_names(item: Any, package: str = "peft") -> set[str]:
     """The names of its classes that come from that package."""
     return {
         kind.__name__ for kind in type(item).__mro__ if kind.__module__.startswith(f"{package}.")
     }
 
 
-def is_tuned(module: nn.Module) -> bool:
+def is_adapter_layer(module: nn.Module) -> bool:
     """Whether PEFT has put it in a layer's place, for an adapter of any kind."""
-    return "BaseTunerLayer" in kinds(module)
+    return "BaseTunerLayer" in class_names(module)
 
 
 def base_model(model: Any) -> Any:
@@ -44,33 +44,33 @@ def base_model(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "peft_type") else model
 
 
-def tuned_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
+def adapter_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
     """By their names in the base model."""
     for name, module in sharding.unwrap(model).named_modules():
-        if is_tuned(module):
-            yield base_name(sharding.without_wrappers(name)), module
+        if is_adapter_layer(module):
+            yield base_name(sharding.strip_wrappers(name)), module
 
 
-def factors(layer: Any) -> list[Tensor]:
+def lora_parameters(layer: Any) -> list[Tensor]:
     """The parameters of A and B, for each adapter of a LoRA layer."""
     return [*layer.lora_A.parameters(), *layer.lora_B.parameters()]
 
 
-def check_layer(layer: Any, name: str) -> None:
-    if not is_tuned(layer):
+def check_lora_layer(layer: Any, name: str) -> None:
+    if not is_adapter_layer(layer):
         raise ValueError(
             f"the layer {name!r} carries no adapter; add one, or leave it out of the curvature"
         )
     base = layer.get_base_layer()
     linear = isinstance(base, nn.Linear) or type(base).__name__ == "Conv1D"
-    if not (linear and "LoraLayer" in kinds(layer)) or "ParamWrapper" in kinds(layer):
+    if not (linear and "LoraLayer" in class_names(layer)) or "ParamWrapper" in class_names(layer):
         raise ValueError(
             f"{name!r} is a {type(layer).__module__}.{type(layer).__name__} on a "
             f"{type(base).__name__}, and a Kronecker term describes only LoRA on a linear layer"
         )
 
 
-def active(layer: Any, name: str) -> list[Adapter]:
+def active_adapters(layer: Any, name: str) -> list[Adapter]:
     """The adapters that a layer's forward pass adds."""
     if layer.merged_adapters:
         raise ValueError(f"the adapter of {name!r} is merged; call unmerge_adapter() first")
@@ -90,7 +90,7 @@ def active(layer: Any, name: str) -> list[Adapter]:
     return found
 
 
-def like(layer: Any) -> Tensor:
+def compute_like(layer: Any) -> Tensor:
     """An empty tensor of the dtype and on the device that a layer's term is worked out in."""
     param = next(layer.lora_A.parameters(), None)
     if param is None:  # its adapters were deleted
@@ -99,7 +99,7 @@ def like(layer: Any) -> Tensor:
     return torch.empty(0, dtype=torch.promote_types(param.dtype, torch.float32), device=device)
 
 
-def rewriting(model: nn.Module) -> set[str]:
+def base_rewriting_adapters(model: nn.Module) -> set[str]:
     """The adapters whose making took their start out of the base weights, as PiSSA's does."""
     configs: Any = next(
         filter(None, (getattr(m, "peft_config", None) for m in model.modules())), {}

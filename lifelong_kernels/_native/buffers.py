@@ -143,10 +143,10 @@ def _filled(part: Tensor, slot: Slot) -> Tensor:
     value = quantization.decoded(slot.value, slot.stream)
     value = value.to_dense() if value.is_sparse else value
     if value.shape != slot.like.shape:
-        old = sharding.whole(value)
+        old = sharding.full_tensor(value)
         value = old.new_zeros(slot.like.shape)
         value[tuple(map(slice, old.shape))] = old
-    return part.copy_(sharding.part_for(value, slot.like))
+    return part.copy_(sharding.matching_shard(value, slot.like))
 
 
 def _same(a: Stored, b: Stored) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..distributed import sharding
 from .extension import _C
 
-Sums = list[tuple[Tensor, sharding.Home | None, Any]]
+Sums = list[tuple[Tensor, sharding.ShardGroup | None, Any]]
 
 
 class Table(_C.Table):
@@ -54,7 +54,7 @@ def stream_set(*names: str) -> int:
 
 def total(sums: Sums) -> Tensor:
     """The sum over all rows and ranks, on the device of the first row."""
-    return sharding.total([home.reduce(value) if home else value for value, home, _ in sums])
+    return sharding.sum_scalars([home.reduce(value) if home else value for value, home, _ in sums])
 
 
 def each(sums: Sums) -> dict[int, float]:
@@ -68,7 +68,7 @@ def each(sums: Sums) -> dict[int, float]:
 
 # What follows is called from csrc/table.
 
-local, part_for, ranks = sharding.local, sharding.part_for, sharding.Home.of
+local, part_for, ranks = sharding.local, sharding.matching_shard, sharding.ShardGroup.of
 increment_version = torch.autograd.graph.increment_version
 
 

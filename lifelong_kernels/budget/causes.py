@@ -45,7 +45,7 @@ def in_the_penalty(penalty: BasePenalty, off_anchor: bool) -> Iterator[str]:
 
 def unprotected(penalty: BasePenalty) -> list[str]:
     terms, layers = penalty.held
-    covered = {*terms, *(param for layer in layers for param in peft.factors(layer))}
+    covered = {*terms, *(param for layer in layers for param in peft.lora_parameters(layer))}
     places = Names(penalty.model).places
     return [place.name for p, place in places.items() if is_trained(p) and p not in covered]
 
@@ -61,7 +61,7 @@ def has_free_weights(penalty: BasePenalty) -> bool:
     """Whether the diagonal terms lack a floor. All ranks must call it."""
     terms, total, least = penalty.follow(), 0.0, torch.inf
     for param, term in terms.items():
-        home, own = sharding.Home.of(param), sharding.local(term.importance).real
+        home, own = sharding.ShardGroup.of(param), sharding.local(term.importance).real
         total += home.reduce(own.sum().double()).item()
         lowest = own.min() if own.numel() else own.new_full((), torch.inf)
         least = min(least, home.reduce(lowest.double(), "MIN").item())

@@ -22,7 +22,7 @@ def is_sharded(tensor: Tensor) -> bool:
     return local(tensor) is not tensor
 
 
-def whole(tensor: Any) -> Tensor:
+def full_tensor(tensor: Any) -> Tensor:
     """All of it. Every rank must call this."""
     if not is_sharded(tensor):
         return tensor
@@ -49,31 +49,33 @@ def same_sharding(a: Any, b: Any) -> bool:
     return is_sharded(a) == is_sharded(b)
 
 
-def part_for(value: Any, like: Any) -> Tensor:
+def matching_shard(value: Any, like: Any) -> Tensor:
     """The elements of `value` that pair with this rank's part of `like`."""
     if type(value) is Tensor and type(like) is nn.Parameter:  # the usual case, told quickly
         return value
     if same_sharding(value, like):
         return local(value)
     if not is_sharded(like):
-        return whole(value)
+        return full_tensor(value)
     from torch.distributed.tensor import distribute_tensor
 
     split = distribute_tensor(
-        whole(value).detach(), like.device_mesh, like.placements, src_data_rank=None
+        full_tensor(value).detach(), like.device_mesh, like.placements, src_data_rank=None
     )
     return local(split).to(local(like).device)
 
 
-class Home(NamedTuple):
+class ShardGroup(NamedTuple):
     """A device, and the process groups over which a tensor there is split."""
 
     device: torch.device
     groups: tuple[Any, ...] = ()
-    wire: str = "cpu"  # the type of device that the groups take, which for NCCL is not the CPU
+    comm_device: str = (
+        "cpu"  # the type of device that the groups take, which for NCCL is not the CPU
+    )
 
     @classmethod
-    def of(cls, tensor: Any) -> "Home":
+    def of(cls, tensor: Any) -> "ShardGroup":
         if not is_sharded(tensor):
             return cls(tensor.device)
         split = [dim for dim, how in enumerate(tensor.placements) if not how.is_replicate()]
@@ -82,28 +84,28 @@ class Home(NamedTuple):
 
     def reduce(self, value: Tensor, how: str = "SUM") -> Tensor:
         """Combines each rank's `value`, in place."""
-        return all_reduce(value, how, self.groups, self.wire)
+        return all_reduce(value, how, self.groups, self.comm_device)
 
 
-def all_reduce(value: Tensor, how: str, groups: Iterable[Any], wire: Any) -> Tensor:
-    """In place, by way of the device `wire`: NCCL takes only contiguous tensors on the GPU."""
+def all_reduce(value: Tensor, how: str, groups: Iterable[Any], comm_device: Any) -> Tensor:
+    """In place, by way of `comm_device`: NCCL takes only contiguous tensors on the GPU."""
     for group in groups:
-        sent = (value if value.device.type == wire else value.to(wire)).contiguous()
+        sent = (value if value.device.type == comm_device else value.to(comm_device)).contiguous()
         dist.all_reduce(sent, getattr(dist.ReduceOp, how), group)
         if sent is not value:
             value.copy_(sent)
     return value
 
 
-def by_home(tensors: Iterable[Tensor]) -> dict[Home, list[int]]:
+def by_shard_group(tensors: Iterable[Tensor]) -> dict[ShardGroup, list[int]]:
     """The positions of the tensors that can share one op call."""
-    homes: dict[Home, list[int]] = {}
+    positions: dict[ShardGroup, list[int]] = {}
     for position, tensor in enumerate(tensors):
-        homes.setdefault(Home.of(tensor), []).append(position)
-    return homes
+        positions.setdefault(ShardGroup.of(tensor), []).append(position)
+    return positions
 
 
-def total(parts: Iterable[Tensor]) -> Tensor:
+def sum_scalars(parts: Iterable[Tensor]) -> Tensor:
     """The sum of 0-dim tensors, on the device of the first."""
     result, *others = list(parts) or [torch.zeros((), dtype=torch.float64)]
     for other in others:
@@ -130,6 +132,6 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model
 
 
-def without_wrappers(name: str, *others: str) -> str:
+def strip_wrappers(name: str, *others: str) -> str:
     """A name without what torch.compile and activation checkpointing put into it."""
     return ".".join(part for part in name.split(".") if part not in (*WRAPPERS, *others))

@@ -22,10 +22,12 @@ def consolidate(penalty: Penalty, batches: list[Any], **options: Any) -> None:
     """
     model = penalty.model
     sharding.reshard(model)
-    layers = dict(peft.tuned_layers(model))
+    layers = dict(peft.adapter_layers(model))
     skip = [name for name, layer in layers.items() if not _is_plain_lora(layer, name)]
     plain = (layers[name] for name in layers.keys() - skip)
-    factors = {param for layer in plain for param in peft.factors(layer) if is_trained(param)}
+    factors = {
+        param for layer in plain for param in peft.lora_parameters(layer) if is_trained(param)
+    }
     found: dict[str, Any] = {}
     if factors:
         found |= kronecker(model, batches, labels="sampled", damping=DAMPING, skip=skip, **options)
@@ -42,8 +44,8 @@ def consolidate(penalty: Penalty, batches: list[Any], **options: Any) -> None:
 
 def _is_plain_lora(layer: nn.Module, name: str) -> bool:
     try:
-        peft.check_layer(layer, name)
-        peft.active(layer, name)
+        peft.check_lora_layer(layer, name)
+        peft.active_adapters(layer, name)
     except ValueError:
         return False
     return True

@@ -78,7 +78,7 @@ class Source:
             self._tokens_after(self._starts, tokens)
         elif starts is not None:
             raise ValueError("prompts are for writing old data; pass them or old_data, not both")
-        elif peft.kinds(trainer, "trl") and not _is_sft(trainer):
+        elif peft.class_names(trainer, "trl") and not _is_sft(trainer):
             raise ValueError(
                 f"a {type(trainer).__name__}'s data is no plain text; pass prompts, not old_data"
             )
@@ -209,7 +209,7 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 def _is_sft(trainer: Any) -> bool:
-    return "SFTTrainer" in peft.kinds(trainer, "trl")
+    return "SFTTrainer" in peft.class_names(trainer, "trl")
 
 
 def _text(ids: Tensor, labels: Tensor) -> Text:

@@ -84,11 +84,11 @@ def kronecker(
 def _layers(model: nn.Module, skip: list[str]) -> dict[str, nn.Module]:
     sharding.reshard(model)
     found = {}
-    for name, module in peft.tuned_layers(model):
+    for name, module in peft.adapter_layers(model):
         if not any(f".{own}." in f".{name}." for own in skip):
             try:
-                peft.check_layer(module, name)
-                peft.active(module, name)  # what the penalty would refuse is refused now
+                peft.check_lora_layer(module, name)
+                peft.active_adapters(module, name)  # what the penalty would refuse is refused now
             except ValueError as error:
                 raise ValueError(f"{error}. To leave the layer out, name it in skip=") from None
             if len(module.lora_A):
@@ -100,7 +100,7 @@ def _layers(model: nn.Module, skip: list[str]) -> dict[str, nn.Module]:
 
 class _Factors:
     def __init__(self, layer: Any, rank: int) -> None:
-        like = peft.like(layer)
+        like = peft.compute_like(layer)
         self.inputs = Sketch(layer.in_features, rank, like.dtype, like.device)
         self.outputs = Sketch(layer.out_features, rank, like.dtype, like.device)
 

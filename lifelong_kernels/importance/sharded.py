@@ -196,7 +196,7 @@ class ShardedWeights(Weights):
         for param in layer.params:
             whole = self._whole[param]
             part = sharding.local(param).detach().to(whole.device, whole.dtype)
-            values = sharding.whole(sharding.sharded_like(part, param))
+            values = sharding.full_tensor(sharding.sharded_like(part, param))
             if layer in self._held:
                 if not whole.untyped_storage().nbytes():
                     whole.untyped_storage().resize_(whole.nbytes)

@@ -152,7 +152,7 @@ class Contents:
     def verify(self) -> None:
         """After `restore`, raises if a pass that was not watched has changed a tensor."""
         changes = [(name, _checksum(t) != before) for name, t, before in self._checksums or ()]
-        if changes and sharding.total(
+        if changes and sharding.sum_scalars(
             changed for _, changed in changes
         ):  # one host synchronization
             raise RuntimeError(

@@ -79,7 +79,9 @@ class _Attached(Protected):
 def _peak(terms: Terms, params: list[Tensor]) -> float:
     """The largest importance of these parameters, over all ranks."""
     params, peak = [param for param in params if param in terms], 0.0
-    for home, positions in sharding.by_home(terms[param]["anchor"] for param in params).items():
+    for home, positions in sharding.by_shard_group(
+        terms[param]["anchor"] for param in params
+    ).items():
         parts = (sharding.local(importance_of(terms[params[i]])).real for i in positions)
         peaks = [part.max().double() for part in parts if part.numel()]
         own = torch.stack([torch.zeros((), dtype=torch.float64, device=home.device), *peaks]).max()

@@ -59,7 +59,7 @@ def embed(optimizer: Protected, packed: Packed, riders: Container[Any], ids: lis
     manifest = {key: header.pop(key) for key in ("format", "constants")}
     whose, layers = [*tensors["anchor"]], header.pop("kronecker", {})
     stored = (own[name] for name in whose for own in tensors.values())
-    others = [sharding.whole(t) for value in stored for t in quantization.tensors_of(value)]
+    others = [sharding.full_tensor(t) for value in stored for t in quantization.tensors_of(value)]
     others += [part[key] for own in layers.values() for part in own["parts"] for key in KEYS]
     header["others"] = tuple(
         t.as_subclass(_PickledOnHost) if t.is_cuda and riders else t for t in others

@@ -144,7 +144,9 @@ class BasePenalty(Tracker):
         if self._layers:
             layers = lowrank.value(self.model, self._layers).mul_(strength)
             return (
-                sharding.total([self._diagonal_value(terms, strength), layers]) if terms else layers
+                sharding.sum_scalars([self._diagonal_value(terms, strength), layers])
+                if terms
+                else layers
             )
         return self._diagonal_value(terms, strength)
 

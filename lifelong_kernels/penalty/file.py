@@ -36,7 +36,7 @@ def write(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
             return [described(own, f"{name}/{index}") for index, own in enumerate(item)]
         if not isinstance(item, Tensor):
             return item
-        whole = sharding.whole(item)
+        whole = sharding.full_tensor(item)
         if not writes:
             return None
         real = torch.view_as_real(whole) if whole.is_complex() else whole

@@ -34,7 +34,9 @@ def read(
                 f"importance[{name!r}] has shape {tuple(tensor.shape)} but the parameter has "
                 f"{tuple(param.shape)}"
             )
-        found[param] = sharding.part_for(tensor.to_dense() if tensor.is_sparse else tensor, param)
+        found[param] = sharding.matching_shard(
+            tensor.to_dense() if tensor.is_sparse else tensor, param
+        )
         if len(found) + len(factors) < count:
             raise ValueError(f"importance names one parameter twice, once as {name!r}")
     return found, factors
@@ -43,7 +45,7 @@ def read(
 def mean(additions: Mapping[Tensor, Any]) -> float:
     """Over all their elements, on all ranks."""
     params, total = [*additions], 0.0
-    for home, positions in sharding.by_home(params).items():
+    for home, positions in sharding.by_shard_group(params).items():
         parts = (additions[params[position]] for position in positions)
         sums = [b.sum(dtype=torch.promote_types(b.dtype, torch.float32)) for b in parts]
         total += home.reduce(torch.stack([s.to(home.device) for s in sums]).double().sum()).item()

@@ -61,7 +61,7 @@ def _successors(path: Path, names: Names) -> Iterator[tuple[Tensor, bool]]:
         module = siblings.get(key) if parent in names.modules else None
         if module is None or module is child or (key.isdigit() and child in siblings.values()):
             continue  # nothing has replaced it, or a list has only shifted
-        prefix = sharding.without_wrappers("".join(f"{key}." for _, key in path[depth:-1]))
+        prefix = sharding.strip_wrappers("".join(f"{key}." for _, key in path[depth:-1]))
         new, old = _parameters(module), dict(owner.named_parameters(recurse=False))
         if (occupant := new.get(prefix + slot)) is None:
             continue
@@ -75,9 +75,7 @@ def _successors(path: Path, names: Names) -> Iterator[tuple[Tensor, bool]]:
 def _parameters(module: nn.Module) -> dict[str, Tensor]:
     """By the names that they would have without PEFT."""
     named = module.named_parameters(remove_duplicate=False)
-    return {
-        sharding.without_wrappers(name, "base_layer", _ORIGINAL): param for name, param in named
-    }
+    return {sharding.strip_wrappers(name, "base_layer", _ORIGINAL): param for name, param in named}
 
 
 def _peft_copies(path: Path) -> Iterator[Tensor]:
@@ -105,7 +103,7 @@ def _has_values(param: Tensor) -> bool:
 
 @torch.no_grad()
 def _is_constant(param: Tensor) -> bool:
-    values = sharding.whole(param).flatten() if _has_values(param) else torch.empty(0)
+    values = sharding.full_tensor(param).flatten() if _has_values(param) else torch.empty(0)
     return bool((values == values[:1]).all())
 
 
@@ -116,5 +114,5 @@ def _carries(new: Tensor | None, old: Tensor) -> bool:
         _has_values(new) and _has_values(old) and buffers.fits_in(old.shape, new.shape)
     ):
         return False
-    start = sharding.whole(new)[tuple(map(slice, old.shape))]
-    return torch.equal(start, sharding.whole(old).to(start))
+    start = sharding.full_tensor(new)[tuple(map(slice, old.shape))]
+    return torch.equal(start, sharding.full_tensor(old).to(start))

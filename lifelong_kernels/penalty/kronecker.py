@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import peft
-from .._compat.peft import like
+from .._compat.peft import compute_like
 from ..distributed import sharding
 from ..importance.spectrum import FACTORS, Spectrum
 from .names import Place
@@ -57,7 +57,7 @@ def read(
     """Checked copies of a part's tensors, except that those in `own` need no copy."""
     if not isinstance(given, Mapping) or not all(isinstance(given.get(k), Tensor) for k in keys):
         raise ValueError(f"{label} is incomplete: it must have the tensors {', '.join(keys)}")
-    found, target = [], like(layer)
+    found, target = [], compute_like(layer)
     for key in keys:
         tensor, diagonal = given[key], key.endswith("diagonal")
         width = (
@@ -83,11 +83,11 @@ def read(
 
 def anchor(layer: Any, name: str) -> tuple[Tensor, Tensor]:
     """The adapters' product now, which for a new one is zero and takes no memory."""
-    target = like(layer)
+    target = compute_like(layer)
     ups, downs = [target.new_empty(0, layer.out_features)], [target.new_empty(0, layer.in_features)]
-    for adapter in peft.active(layer, name):
-        ups.append(sharding.whole(adapter.up).to(target).T * adapter.scale)
-        downs.append(sharding.whole(adapter.down).to(target))
+    for adapter in peft.active_adapters(layer, name):
+        ups.append(sharding.full_tensor(adapter.up).to(target).T * adapter.scale)
+        downs.append(sharding.full_tensor(adapter.down).to(target))
     up, down = torch.cat(ups), torch.cat(downs)
     if not (up.isfinite().all() and down.isfinite().all()):
         raise ValueError(f"the adapter of {name!r} contains NaN or inf")
@@ -103,13 +103,13 @@ def consolidated(
     floor: float,
 ) -> Layers:
     """The terms after a task that has these factors, by layer. `old` is left as it is."""
-    layers, rewriting = dict(old), peft.rewriting(model)
+    layers, rewriting = dict(old), peft.base_rewriting_adapters(model)
     layer: Any
     for layer in {**old, **new} if decay != 1 or online else new:
         name = new[layer][0] if layer in new else old[layer].place.name
-        peft.check_layer(layer, name)
+        peft.check_lora_layer(layer, name)
         earlier = old[layer].parts if layer in old and (decay or layer not in new) else []
-        parts = [part.to(like(layer)) for part in earlier]
+        parts = [part.to(compute_like(layer)) for part in earlier]
         if decay != 1:
             parts = [
                 p._replace(outputs=Spectrum.sum([p.outputs], [decay]), floor=decay * p.floor)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import peft
-from .._compat.peft import Adapter, like
+from .._compat.peft import Adapter, compute_like
 from .._native.table import Entry
 from ..distributed import sharding
 from .kronecker import Layers, LayerTerm, Part
@@ -55,17 +55,17 @@ class Stack(NamedTuple):
 
 
 def _stacked(tensors: list[Tensor]) -> Tensor:
-    return sharding.whole(torch.stack(tensors) if len(tensors) > 1 else tensors[0][None])
+    return sharding.full_tensor(torch.stack(tensors) if len(tensors) > 1 else tensors[0][None])
 
 
 def stacks(model: nn.Module, layers: Layers) -> Iterator[Stack]:
     if not layers:
         return
     sharding.reshard(model)
-    rewriting = peft.rewriting(model)
+    rewriting = peft.base_rewriting_adapters(model)
     groups: dict[tuple[object, ...], list[tuple[nn.Module, LayerTerm, list[Adapter]]]] = {}
     for layer, term in layers.items():
-        active = peft.active(layer, term.place.name)
+        active = peft.active_adapters(layer, term.place.name)
         if rewriting and (new := rewriting.intersection(layer.lora_A) - term.rewriting):  # type: ignore[arg-type]
             raise ValueError(
                 f"making the adapter {new.pop()!r} rewrote the base weight of {term.place.name!r} "
@@ -79,7 +79,7 @@ def stacks(model: nn.Module, layers: Layers) -> Iterator[Stack]:
         groups.setdefault(key, []).append((layer, term, active))
 
     for group in groups.values():
-        target, first = like(group[0][0]), group[0][1].parts[0]
+        target, first = compute_like(group[0][0]), group[0][1].parts[0]
         size = first.inputs.top.numel() + first.outputs.top.numel()
         count = max(_STACK.get(target.device.type, _GPU_STACK) // size, 1)
         for start in range(0, len(group), count):
@@ -114,7 +114,7 @@ def value(model: nn.Module, layers: Layers) -> Tensor:
     for stack in stacks(model, layers):
         with _exactly(stack):
             values += [_values(*_grams(*each)[2:]).sum() for each in stack.parts()]
-    return sharding.total(values)
+    return sharding.sum_scalars(values)
 
 
 @torch.no_grad()
@@ -197,7 +197,10 @@ def _pulls(stack: Stack) -> tuple[list[Tensor], list[Tensor]]:
 
 def _joined(param: Tensor, importance: Tensor, anchor: Tensor, own: Entry | None) -> Entry:
     """This rank's part, folded with the term that the factor has already, if any."""
-    importance, anchor = sharding.part_for(importance, param), sharding.part_for(anchor, param)
+    importance, anchor = (
+        sharding.matching_shard(importance, param),
+        sharding.matching_shard(anchor, param),
+    )
     if own is not None:
         b, a = (sharding.local(t).to(anchor) for t in (importance_of(own), own["anchor"]))
         anchor, importance = a + (anchor - a) * (importance / (importance + b)), importance + b

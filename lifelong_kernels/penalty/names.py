@@ -65,7 +65,7 @@ class Names:
     def find(self, given: str, argument: str) -> Tensor:
         if given in self._known:
             return self._known[given]
-        name = given if given in self.params else sharding.without_wrappers(str(given))
+        name = given if given in self.params else sharding.strip_wrappers(str(given))
         while name not in self.params and name.startswith(_PREFIXES):
             name = name.removeprefix(next(filter(name.startswith, _PREFIXES)))
         if name not in self.params:

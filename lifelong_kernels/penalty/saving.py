@@ -154,7 +154,7 @@ def _first_fault(terms: list[Term], saved: list[quantization.Stored]) -> tuple[i
 def _layer_term(
     saved: Mapping[str, Any], layer: Any, name: str, live: LayerTerm | None
 ) -> LayerTerm:
-    peft.check_layer(layer, name)
+    peft.check_lora_layer(layer, name)
     own = [tensor for part in (live.parts if live else ()) for tensor in part.tensors]
     label = f"the saved curvature of {name!r}"
     parts = [

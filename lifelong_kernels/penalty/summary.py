@@ -43,7 +43,7 @@ def summarize(
         parts = (importance.real, protected, gap.mul_(protected).square_())
         local = torch.stack([part.sum(dtype=torch.float64) for part in parts])
         sums.append(
-            (term.place.name, param.numel(), *sharding.Home.of(param).reduce(local).tolist())
+            (term.place.name, param.numel(), *sharding.ShardGroup.of(param).reduce(local).tolist())
         )
     whole = sum(row[2] for row in sums) or 1.0
     rows = {
