@@ -103,7 +103,8 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="empty"):
         lk.Penalty(network(), 1.0).save(tmp_path / "a")
     monkeypatch.setattr(
-        "lifelong_kernels.penalty.file.save_file", lambda _, path, __: path.write_text("half") / 0
+        "lifelong_kernels.checkpoint.safetensors_file.save_file",
+        lambda _, path, __: path.write_text("half") / 0,
     )
     with pytest.raises(ZeroDivisionError):
         penalty.save(tmp_path / "a")

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.state_dict import (
 from training import OPTIMIZERS, mlp, protected, random_importance, train, weights
 
 import lifelong_kernels as lk
-from lifelong_kernels.optim.riding import _PickledOnHost
+from lifelong_kernels.checkpoint.optimizer_state import _PickledOnHost
 
 each_kind = pytest.mark.parametrize("kind", [lk.AdamW, torch.optim.AdamW])
 

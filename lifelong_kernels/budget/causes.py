@@ -7,9 +7,9 @@ import torch
 from .._compat import peft
 from ..distributed import sharding
 from ..penalty import BasePenalty
+from ..penalty.diagonal import is_trained
 from ..penalty.kronecker import LayerTerm
 from ..penalty.names import Names
-from ..penalty.terms import is_trained
 
 _FREE = 1e-3  # of the mean importance. Any useful floor lies above it.
 LEARNING_RATE = "the learning rate is too high for any strength to hold the weights; lower it"

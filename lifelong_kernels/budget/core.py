@@ -9,8 +9,8 @@ from .._compat.compiler import uncompiled
 from .._native.extension import _C
 from ..importance.forwards import Forward
 from ..penalty import BasePenalty
+from ..penalty.diagonal import check_number
 from ..penalty.saving import FORMAT, check_format
-from ..penalty.terms import check_number
 from . import causes
 from .control import START, Control, Reading
 from .ratio import Ratio

@@ -9,7 +9,7 @@ from .._compat import peft
 from ..distributed import sharding
 from ..importance import ewc, kronecker
 from ..optim import Penalty
-from ..penalty.terms import is_trained
+from ..penalty.diagonal import is_trained
 
 FLOOR, DAMPING = 0.05, 0.3
 

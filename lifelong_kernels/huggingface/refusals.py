@@ -5,7 +5,7 @@ from typing import Any
 from transformers import Trainer
 
 from .._compat import peft
-from ..optim.link import innermost
+from ..optim.penalized import innermost
 
 _IN_HOOKS = ("lomo", "layerwise")  # in the names of optimizers that step in backward
 

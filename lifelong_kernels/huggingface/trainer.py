@@ -20,7 +20,7 @@ from ..distributed.ranks import Ranks
 from ..importance import forwards
 from ..importance.state import Randomness
 from ..optim import AdamW, Penalty
-from ..optim.link import innermost
+from ..optim.penalized import innermost
 from . import curvature, refusals
 from .old_data import Recipe, Source
 

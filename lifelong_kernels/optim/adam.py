@@ -1,6 +1,6 @@
 import torch
 
-from .base import FusedOptimizer, Group
+from .fused import FusedOptimizer, Group
 from .state import STEP, Needs
 
 _NEEDS = Needs(("exp_avg", "exp_avg_sq"), step=True)

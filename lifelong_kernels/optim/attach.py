@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from .._compat.compiler import uncompiled
 from .._compat.optimizers import is_priming_step
 from .._native.table import Entry, Table
+from ..checkpoint.optimizer_state import FORMAT_KEY, embed, extract
 from ..distributed import sharding
 from ..penalty import BasePenalty
-from ..penalty.terms import STREAMS, importance_of
-from .link import Packed, Protected
-from .riding import FORMAT_KEY, embed, extract
+from ..penalty.diagonal import STREAMS, importance_of
+from .penalized import Packed, Protected
 
 Terms = Mapping[Tensor, Entry]
 _STIFFEST = 1e20  # the square of a larger pull can overflow an optimizer's state

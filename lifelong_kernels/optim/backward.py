@@ -12,7 +12,7 @@ from .._compat import backward
 from .._compat.optimizers import is_priming_step
 from .._native.table import Entry, Table
 from ..distributed import sharding
-from ..penalty.terms import is_trained
+from ..penalty.diagonal import is_trained
 
 
 def refusal(obstacle: str) -> RuntimeError:

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from ..penalty import BasePenalty
 from . import attach
-from .link import Protected, innermost
+from .penalized import Protected, innermost
 
 
 class Penalty(BasePenalty):

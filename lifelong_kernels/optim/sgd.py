@@ -1,6 +1,6 @@
 import torch
 
-from .base import FusedOptimizer, Group
+from .fused import FusedOptimizer, Group
 from .state import Needs
 
 _PLAIN = Needs((), step=False)

@@ -13,12 +13,13 @@ from .._compat.compiler import uncompiled
 from .._native import buffers, quantization, table
 from .._native.extension import _C
 from .._native.table import Entry, Table
+from ..checkpoint import safetensors_file
 from ..distributed import sharding
-from . import file, folding, kronecker, lowrank, saving, statistics
+from . import folding, kronecker, kronecker_math, running_statistics, saving
+from .diagonal import STREAMS, Term, Terms, check_number, is_trained, placed, refitted, slots_for
 from .names import Names
 from .summary import Summary, summarize
-from .terms import STREAMS, Term, Terms, check_number, is_trained, placed, refitted, slots_for
-from .tracker import Tracker
+from .term_set import Tracker
 
 
 class BasePenalty(Tracker):
@@ -108,7 +109,7 @@ class BasePenalty(Tracker):
             settings["uniform"] = floor * folding.mean(additions)
         check_number("the floor's importance", settings["uniform"], 1e38)
         records = self._records if self.holds_statistics else {}
-        records = statistics.recorded(self.model, names) | records
+        records = running_statistics.recorded(self.model, names) | records
 
         tasks, kept = self.tasks + 1, 0.0 if online else settings["decay"]
         constants = {id(param): term.constant for param, term in terms.items()}
@@ -142,7 +143,7 @@ class BasePenalty(Tracker):
         """The value at this strength, less the constant that no move of the weights can change."""
         terms = self.follow()
         if self._layers:
-            layers = lowrank.value(self.model, self._layers).mul_(strength)
+            layers = kronecker_math.value(self.model, self._layers).mul_(strength)
             return (
                 sharding.sum_scalars([self._diagonal_value(terms, strength), layers])
                 if terms
@@ -172,8 +173,10 @@ class BasePenalty(Tracker):
 
     def summary(self) -> Summary:
         """For each tensor: its share of the importance, the share unprotected, and its drift."""
-        terms, layers = self._read(), lowrank.sums(self.model, self._layers)
-        return summarize(terms, layers, statistics.drifts(self._records), self.holds_statistics)
+        terms, layers = self._read(), kronecker_math.sums(self.model, self._layers)
+        return summarize(
+            terms, layers, running_statistics.drifts(self._records), self.holds_statistics
+        )
 
     def state_dict(self) -> dict[str, Any]:
         state, guard = self.pack(), dcp.guard()
@@ -200,11 +203,11 @@ class BasePenalty(Tracker):
         """Writes one safetensors file. All ranks of a sharded model must call it."""
         if not self.terms:
             raise ValueError("the penalty is empty; consolidate before you save it")
-        file.write(self.pack(), path)
+        safetensors_file.write(self.pack(), path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replaces the penalty by what `save` wrote. If it raises, nothing has changed."""
-        self.restore(self.unpack(file.read(path), grown=False))
+        self.restore(self.unpack(safetensors_file.read(path), grown=False))
 
     # What follows is for the code that applies the penalty.
 
@@ -224,7 +227,7 @@ class BasePenalty(Tracker):
                 self.prepare([(param, 0)])
             return terms.get(param)
 
-        return {**terms, **lowrank.tangents(self.model, self._layers, own, stiff)}
+        return {**terms, **kronecker_math.tangents(self.model, self._layers, own, stiff)}
 
     def prepare(self, rows: Iterable[tuple[Tensor, int]]) -> None:
         """Converts the terms of a table's rows to suit parameters that have moved or grown."""

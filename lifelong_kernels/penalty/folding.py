@@ -11,8 +11,8 @@ from .._native import buffers, table
 from .._native.extension import _C
 from .._native.table import Table
 from ..distributed import sharding
+from .diagonal import STREAMS, Terms
 from .names import Names
-from .terms import STREAMS, Terms
 
 _MIXABLE = {torch.float32, torch.bfloat16, torch.float16}
 

@@ -13,11 +13,11 @@ from .._native import buffers, quantization
 from .._native.extension import _C
 from .._native.table import Table
 from ..distributed import sharding
-from . import kronecker, statistics
+from . import kronecker, running_statistics
+from .diagonal import STREAMS, Term, Terms, check_number, placed, slots_for
 from .folding import first_fault
 from .kronecker import KEYS, Layers, LayerTerm, Part
 from .names import Names
-from .terms import STREAMS, Term, Terms, check_number, placed, slots_for
 
 FORMAT = 3
 _NOTES = "."  # their name among the constants, which no parameter or layer can have
@@ -26,7 +26,7 @@ _NOTES = "."  # their name among the constants, which no parameter or layer can 
 class Notes(NamedTuple):
     """What a penalty knows beside its terms."""
 
-    records: statistics.Records
+    records: running_statistics.Records
     held: bool
     budget_steps: int | None
 
@@ -69,7 +69,7 @@ def pack(
     constants: list[Any] = [(term.place.name, term.constant) for term in every]
     if constants and notes != ({}, False, None):
         own = {"held": notes.held, "budget_steps": notes.budget_steps}
-        constants.append((_NOTES, {"statistics": statistics.pack(notes.records), **own}))
+        constants.append((_NOTES, {"statistics": running_statistics.pack(notes.records), **own}))
     return {
         "format": FORMAT,
         "strength": strength,
@@ -98,7 +98,7 @@ def unpack(
     constants = dict(state["constants"])
     notes, fits = Notes({}, False, None), buffers.fits_in if grown else eq
     if (own := constants.pop(_NOTES, None)) is not None:
-        records = statistics.unpack(own["statistics"], names, fits)
+        records = running_statistics.unpack(own["statistics"], names, fits)
         notes = Notes(records, own["held"], own["budget_steps"])
     constants = {name: check_number("a saved constant", c) for name, c in constants.items()}
     layers = {}

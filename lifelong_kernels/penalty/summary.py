@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..distributed import sharding
-from .terms import Term, importance_of
+from .diagonal import Term, importance_of
 
 
 class Row(NamedTuple):

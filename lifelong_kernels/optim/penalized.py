@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 from .._native.table import Entry
 from ..distributed import sharding
 from ..penalty import BasePenalty
+from ..penalty.diagonal import is_trained
 from ..penalty.names import Names
-from ..penalty.terms import is_trained
 
 Packed = dict[str, Any]
 

@@ -14,8 +14,8 @@ from .._compat import peft
 from .._compat.peft import Adapter, compute_like
 from .._native.table import Entry
 from ..distributed import sharding
+from .diagonal import importance_of
 from .kronecker import Layers, LayerTerm, Part
-from .terms import importance_of
 
 # Elements that are stacked at a time: what a CPU keeps in cache, and what keeps a GPU busy.
 _STACK = {"cpu": 1 << 20}

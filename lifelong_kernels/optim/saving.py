@@ -8,10 +8,10 @@ from torch import Tensor
 
 from .._native import buffers, quantization
 from .._native.table import Entry
+from ..checkpoint.optimizer_state import FORMAT_KEY, embed, extract
 from ..distributed import sharding
 from ..penalty.saving import FORMAT, check_format
-from .link import Packed, numbered
-from .riding import FORMAT_KEY, embed, extract
+from .penalized import Packed, numbered
 from .state import CORRECTION, STEP, Needs, slots_for
 
 

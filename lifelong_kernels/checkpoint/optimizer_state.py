@@ -15,12 +15,12 @@ from torch import Tensor, uint8
 from .._compat import dcp
 from .._native import buffers, quantization
 from ..distributed import sharding
+from ..optim.penalized import Packed, Protected, numbered
 from ..penalty import BasePenalty
+from ..penalty.diagonal import STREAMS, slots_for
 from ..penalty.kronecker import KEYS
 from ..penalty.names import Names
 from ..penalty.saving import FORMAT, check_format
-from ..penalty.terms import STREAMS, slots_for
-from .link import Packed, Protected, numbered
 
 FORMAT_KEY, _WITH_PENALTY = "lifelong_format", " with a penalty"
 

@@ -12,13 +12,13 @@ from .._compat import backward
 from .._compat.optimizers import is_priming_step, lean_step
 from .._native import buffers, quantization, table
 from .._native.table import Entry, Table
+from ..checkpoint.optimizer_state import FORMAT_KEY
+from ..penalty.diagonal import STREAMS, check_number
 from ..penalty.saving import FORMAT
-from ..penalty.terms import STREAMS, check_number
-from . import checkpoint
+from . import saving
 from .backward import StepInBackward, check_rivals
-from .link import Packed, Protected
+from .penalized import Packed, Protected
 from .penalty import Penalty
-from .riding import FORMAT_KEY
 from .state import CORRECTION, STEP, STREAM_OF, Needs, slots_for
 
 Group = dict[str, Any]
@@ -165,14 +165,14 @@ class FusedOptimizer(Protected):
 
     def state_dict(self) -> Packed:
         """torch.optim's format, with the penalty in it."""
-        with self.register_state_dict_post_hook(checkpoint.complete, prepend=True):
+        with self.register_state_dict_post_hook(saving.complete, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: Packed) -> None:
         """Loads our checkpoints and torch.optim's. If it raises, nothing has changed."""
         if not isinstance(state_dict, dict):
             raise ValueError(f"this is no saved optimizer: it is a {type(state_dict).__name__}")
-        load = checkpoint.Load()
+        load = saving.Load()
         with (
             self.register_load_state_dict_pre_hook(load.stage),
             self.register_load_state_dict_post_hook(load.commit, prepend=True),

@@ -9,10 +9,10 @@ from torch import nn
 from .._compat.modules import MEMBER_KEYS
 from .._native import buffers, quantization
 from .._native.extension import _C
-from . import identity, statistics
+from . import replacements, running_statistics
+from .diagonal import Term, Terms, lost, placed
 from .kronecker import Layers
 from .names import Names
-from .terms import Term, Terms, lost, placed
 
 
 class Tracker:
@@ -22,7 +22,7 @@ class Tracker:
         self.model = model
         self.revision = 0  # changes whenever the terms do
         self.holds_statistics = False
-        self._records: statistics.Records = {}
+        self._records: running_statistics.Records = {}
         self._hold({}, {})
 
     @property
@@ -63,17 +63,17 @@ class Tracker:
         self._look()
         records = self._records
         if hold and not records and (self._terms or self._layers):  # formats 1 and 2 have none
-            records = statistics.recorded(self.model, Names(self.model))
+            records = running_statistics.recorded(self.model, Names(self.model))
         if not hold:  # whichever penalty has held them
-            statistics.let_go(self.model.modules(), self.model.training)
+            running_statistics.let_go(self.model.modules(), self.model.training)
         self._keep(records, bool(hold))
 
-    def _keep(self, records: statistics.Records, hold: bool) -> None:
+    def _keep(self, records: running_statistics.Records, hold: bool) -> None:
         if self.holds_statistics:
-            statistics.let_go(self._records, self.model.training)
+            running_statistics.let_go(self._records, self.model.training)
         self._records, self.holds_statistics = records, hold
         if hold:
-            statistics.hold(records)
+            running_statistics.hold(records)
 
     def follow(self) -> Terms:
         """The terms, under today's parameters. It raises if one has lost its parameter."""
@@ -93,7 +93,7 @@ class Tracker:
         names, terms, missing = Names(self.model), {}, []
         taken = set(self._terms)
         for param, term in self._terms.items():
-            heirs = identity.heirs(param, term.place, names, taken)
+            heirs = replacements.heirs(param, term.place, names, taken)
             if not heirs or not all(buffers.fits_in(term.anchor.shape, p.shape) for p in heirs):
                 missing.append((param, term))
                 continue
@@ -111,7 +111,7 @@ class Tracker:
             else:
                 gone.append(own)
         self._hold(placed(terms, names) | dict(missing), self._layers, gone)
-        self._keep(statistics.followed(self._records, names), self.holds_statistics)
+        self._keep(running_statistics.followed(self._records, names), self.holds_statistics)
 
     def _hold(self, terms: Terms, layers: Layers, missing: Iterable[Any] = ()) -> None:
         """Makes these the terms, and watches the way to each of them through the model."""
