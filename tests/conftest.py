@@ -8,11 +8,10 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from targets import TARGETS
-
 from lifelong_kernels import _C
 from lifelong_kernels.importance import loop
 from tests.support import global_state
+from tests.support.targets import TARGETS
 
 
 @pytest.fixture(autouse=True)

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from architectures import VOCABULARY, llama_model
-from oracle import assert_same
-from trainers import arguments, base, rows
-from training import weights
 from transformers import Trainer
 
 from lifelong_kernels.timing import Timing, ratio
+from tests.support.architectures import VOCABULARY, llama_model
+from tests.support.oracle import assert_same
+from tests.support.trainers import arguments, base, rows
+from tests.support.training import weights
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted({*ROOT.glob("docs/*.md")} - {ROOT / "docs/recipes.md"})]

@@ -1,0 +1,111 @@
+"""`penalty.save` and `penalty.load`."""
+
+import os
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import lifelong_kernels as lk
+from tests.support.lora import adapted, curvature_of, llama, wander
+from tests.support.oracle import assert_same
+from tests.support.training import random_importance
+
+
+def network(dtype=torch.float32, width=40):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Linear(width, 6)
+    return nn.Sequential(*layers).to(dtype).to(memory_format=torch.channels_last)
+
+
+def two_tasks(model, **options):
+    penalty = lk.Penalty(model, 0.7, **options)
+    for _ in range(2):
+        penalty.consolidate(random_importance(model))
+        wander(model)
+    return penalty
+
+
+def tensors(penalty):
+    return [penalty.state_dict()[key] for key in ("importance", "anchor")]
+
+
+@pytest.mark.filterwarnings("ignore:Complex modules")
+@pytest.mark.parametrize("compact", [False, True, "8bit"])
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex128],
+    ids=str,
+)
+def test_every_storage_comes_back_whole(device, dtype, compact, tmp_path):
+    model = (nn.Linear(40, 3, dtype=dtype) if dtype.is_complex else network(dtype)).to(device)
+    penalty, loaded = two_tasks(model, compact=compact), lk.Penalty(model, 0.0, compact=compact)
+    penalty.save(tmp_path / "a"), loaded.load(str(tmp_path / "a"))
+    (tmp_path / "a").write_bytes(b"")  # nothing is still mapped
+    assert_same(tensors(loaded), tensors(penalty))
+    assert (loaded.value(), loaded.tasks, loaded.summary()) == (
+        penalty.value(),
+        2,
+        penalty.summary(),
+    )
+
+
+def test_another_storage_converts_it_and_any_reader_opens_it(tmp_path):
+    model = network()
+    penalty, loaded = two_tasks(model, compact="8bit"), lk.Penalty(model, 0.0)
+    penalty.save(tmp_path / "a"), loaded.load(tmp_path / "a")
+    assert loaded.value().item() == pytest.approx(penalty.value().item())
+    assert load_file(tmp_path / "a")["importance/2.weight/codes"].dtype == torch.uint8
+    (tmp_path / "b").touch()
+    assert os.stat(tmp_path / "a").st_mode == os.stat(tmp_path / "b").st_mode
+
+
+def test_kronecker_terms_come_back_with_their_floors(tmp_path):
+    model = adapted(llama())
+    penalty, loaded = lk.Penalty(model, 0.7), lk.Penalty(model, 0.0)
+    for seed in range(2):
+        penalty.consolidate(curvature_of(model, seed), floor=0.5)
+        wander(model)
+    penalty.save(tmp_path / "a"), loaded.load(tmp_path / "a")
+    assert loaded.value() == penalty.value() > 0
+
+
+DAMAGE = {
+    "truncated": lambda path: path.write_bytes(path.read_bytes()[:-1]),
+    "no saved penalty": lambda path: torch.save({}, path),
+    "holds no penalty": lambda path: save_file({"weight": torch.ones(1)}, path),
+    "damaged": lambda path: path.write_bytes(path.read_bytes()[:-8] + bytes(8)),
+    "has shape": lambda path: two_tasks(network(width=32)).save(path),
+    "no parameter": lambda path: two_tasks(nn.Linear(2, 2)).save(path),
+    "upgrade": lambda path: path.write_bytes(
+        path.read_bytes().replace(b'format\\": 3', b'format\\": 4')
+    ),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_bad_file_is_refused_with_nothing_changed(message, tmp_path):
+    penalty = two_tasks(network())
+    penalty.save(tmp_path / "a")
+    DAMAGE[message](tmp_path / "a")
+    penalty.consolidate(1.0)
+    value = penalty.value()
+    with pytest.raises(ValueError, match=message):
+        penalty.load(tmp_path / "a")
+    assert (penalty.value(), penalty.tasks) == (value, 3)
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    penalty = two_tasks(network())
+    penalty.save(tmp_path / "a")
+    before = (tmp_path / "a").read_bytes()
+    with pytest.raises(ValueError, match="empty"):
+        lk.Penalty(network(), 1.0).save(tmp_path / "a")
+    monkeypatch.setattr(
+        "lifelong_kernels.checkpoint.safetensors_file.save_file",
+        lambda _, path, __: path.write_text("half") / 0,
+    )
+    with pytest.raises(ZeroDivisionError):
+        penalty.save(tmp_path / "a")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]

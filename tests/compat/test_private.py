@@ -1,0 +1,96 @@
+"""Each thing that lifelong_kernels/private.py takes from torch, and the package's own order."""
+
+import ast
+from graphlib import TopologicalSorter
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+import lifelong_kernels as lk
+from lifelong_kernels._compat.compiler import uncompiled
+from lifelong_kernels._compat.modules import module_buffers, module_members
+from lifelong_kernels._compat.optimizers import lean_step
+from tests.support.training import mlp, protected, train
+
+
+def test_members_are_the_live_dicts():
+    model = nn.Module()
+    children, params = module_members(model)
+    model.child, model.weight = nn.Identity(), nn.Parameter(torch.ones(1))
+    assert children == {"child": model.child} and params["weight"] is model.weight
+
+
+def test_buffers_are_a_modules_own():
+    layer = nn.BatchNorm1d(2)
+    assert module_buffers(layer)["running_var"] is layer.running_var
+    assert not module_buffers(nn.Sequential(layer))
+
+
+def test_an_uncompiled_function_runs_eagerly():
+    seen = []
+    eager = uncompiled(lambda: seen.append(torch.compiler.is_compiling()))
+    torch.compile(lambda x: (eager(), x + 1), backend="eager")(torch.ones(1))
+    assert seen == [False]
+
+
+def test_step_hooks_and_the_profiler_see_the_step():
+    model = mlp()
+    optimizer, calls = lk.SGD(model.parameters()), []
+    with optimizer.register_step_post_hook(lambda *_: calls.append("own")):
+        train(model, optimizer, 1)
+    with register_optimizer_step_pre_hook(lambda *_: calls.append("global")):
+        train(model, optimizer, 1)
+    with torch.autograd.profiler.profile() as profile:
+        train(model, optimizer, 1)
+    assert calls == ["own", "global"]
+    assert "Optimizer.step#SGD.step" in {event.name for event in profile.function_events}
+
+
+def test_a_step_can_do_without_torchs_private_names(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr(torch.autograd, "_profiler_enabled")
+        patch.delattr(torch, "_disable_dynamo")
+
+        class Plain(torch.optim.SGD):
+            step = lean_step(lambda self: "stepped")
+
+    optimizer, calls = Plain(mlp().parameters()), []
+    optimizer.register_step_post_hook(lambda *_: calls.append("hook"))
+    assert optimizer.step() == "stepped" and calls == ["hook"]
+
+
+@pytest.mark.parametrize("kind", [lk.AdamW, torch.optim.AdamW])
+def test_the_step_that_primes_a_checkpoint_keeps_the_penalty_out_of_the_moments(kind):
+    model, penalty, *_ = protected()
+    optimizer = kind(model.parameters())
+    penalty.attach(optimizer)
+    state = get_optimizer_state_dict(model, optimizer)["state"]
+    assert len(state) == 4 and not any(entry["exp_avg"].any() for entry in state.values())
+
+
+def test_imports_run_one_way():
+    root = Path(lk.__file__).parent
+    files = {
+        ".".join(f.relative_to(root.parent).with_suffix("").parts): f for f in root.rglob("*.py")
+    }
+    graph = {}
+    for name, file in files.items():
+        own = graph[name.removesuffix(".__init__")] = set()
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                base = resolve_name("." * node.level + (node.module or ""), name.rpartition(".")[0])
+                for alias in node.names:
+                    inner = f"{base}.{alias.name}"
+                    own.add(
+                        inner
+                        if {inner, f"{inner}.__init__"} & files.keys() or alias.name == "_C"
+                        else base
+                    )
+    assert len([*TopologicalSorter(graph).static_order()]) > 20  # it raises on a circle
+    below = [target for name, targets in graph.items() if ".penalty." in name for target in targets]
+    assert not any(".optim" in target for target in below)

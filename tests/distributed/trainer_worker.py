@@ -1,0 +1,128 @@
+"""Checks of Budget, the penalty file and Trainer, which each of two ranks runs."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers as hf
+from accelerate.state import AcceleratorState
+from accelerate.utils import DistributedType
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+import lifelong_kernels as lk
+from lifelong_kernels.distributed.sharding import is_sharded
+from lifelong_kernels.huggingface import protect
+from tests.support.distributed import build, data, gathered, shard, train
+from tests.support.lora import adapted
+from tests.support.oracle import assert_same
+from tests.support.ranks import run_checks
+from tests.support.trainers import SMALL, arguments, base, rows
+
+
+def everyones(own):
+    both = [None, None]
+    dist.all_gather_object(both, own)
+    return both
+
+
+def check_budget(rank, folder):
+    """The ranks hold three batches and none. A Penalty on the bare model is told of no ranks."""
+    alone, batches = dist.new_subgroups(1)[0], [data(seed) for seed in (20, 21, 22)]
+
+    def run(wrap, own, **options):
+        model = build()
+        penalty = lk.Penalty(model, 1.0)
+        wrapped = wrap(model)
+        penalty.consolidate(
+            {name: p.detach().abs() for name, p in model.named_parameters()}, floor=0.1
+        )
+        optimizer = lk.AdamW(wrapped.parameters(), 0.02, penalty=penalty)
+        budget = lk.Budget(penalty, own, kl=0.003, every=2, **options)
+        for seed in range(16):
+            train(wrapped, optimizer, [seed], None if options else rank)
+            budget.step()
+        return budget
+
+    plain = run(lambda model: model, batches, group=alone)
+    for wrap in (DistributedDataParallel, shard):
+        budget = run(wrap, [] if rank else batches)
+        assert everyones(budget.history) == [budget.history] * 2
+        assert_close(budget.history, plain.history, rtol=1e-5, atol=1e-9)
+        plain_twin = run(lambda model: model, [data(0)], group=alone)
+        plain_twin.load_state_dict(budget.state_dict())
+        plain_twin.penalty.model.load_state_dict(plain.penalty.model.state_dict())
+        assert plain_twin.measure() == pytest.approx(budget.measure(), 1e-5)
+
+
+def check_hand_off(rank, folder):
+    def wide():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(40, 7), torch.nn.Linear(7, 1))
+
+    for compact in (False, "8bit"):
+        penalties = [
+            lk.Penalty(m, 0.5, compact=compact) for m in (shard(wide()), wide(), shard(wide()))
+        ]
+        penalties[0].consolidate({name: p.abs() for name, p in wide().named_parameters()})
+        for penalty in penalties:
+            if not penalty.terms:
+                penalty.load(folder / "penalty")
+            penalty.save(folder / "penalty")
+            dist.barrier()
+        for key in ("importance", "anchor"):
+            first, *others = (
+                gathered(getattr(t, key) for t in p.terms.values()) for p in penalties
+            )
+            assert_same(others, [first] * 2)
+        assert all(is_sharded(term.anchor) for term in penalties[2].terms.values())
+    with pytest.raises(OSError):
+        penalties[0].save(folder / "no such folder/penalty")
+
+
+def check_trainer(rank, folder):
+    def run(name, model, checkpoint=None, fsdp=None, old=None, **changes):
+        if fsdp:
+            changes |= {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": fsdp}}
+        trainer = hf.Trainer(model(), arguments(folder / name, **changes), train_dataset=rows())
+        penalty = protect(trainer, old, budget=0.01, **SMALL)
+        trainer.train(checkpoint and str(folder / checkpoint))
+        assert everyones(penalty.strength) == [penalty.strength] * 2 and penalty.value() > 0
+        assert any(map(is_sharded, trainer.model.parameters())) == bool(fsdp)
+        return gathered(trainer.model.parameters())
+
+    def lora():
+        return adapted(base(), torch.float32)
+
+    for model in (base, lora):
+        replicated = run(model.__name__, model)
+        assert_same(*everyones(replicated))
+        assert_same(run("again", model, f"{model.__name__}/checkpoint-3"), replicated)
+        with pytest.MonkeyPatch.context() as patch:
+            shard_on_the_cpu(patch)
+            for kind in ("FULL_STATE_DICT", "SHARDED_STATE_DICT"):
+                name = f"{model.__name__} {kind}"
+                sharded = run(name, model, fsdp=kind)
+                assert_close(sharded, replicated, atol=1e-3, rtol=0)
+                assert_same(run("again", model, f"{name}/checkpoint-3", kind), sharded)
+    given = run("given", base, old=rows(13, seed=1))
+    assert_same(run("again", base, "given/checkpoint-3", old=rows(13, seed=1)), given)
+    run("weights", base, old=rows(9, seed=1), save_only_model=True)
+
+
+def shard_on_the_cpu(patch):
+    """accelerate does so only on accelerators, though nothing in it needs one."""
+    initialize = AcceleratorState.__init__
+
+    def sharding(self, *args, fsdp_plugin=None, **kwargs):
+        initialize(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        self.fsdp_plugin = fsdp_plugin or getattr(self, "fsdp_plugin", None)
+        if self.fsdp_plugin:
+            self.distributed_type = DistributedType.FSDP
+
+    patch.setattr(AcceleratorState, "__init__", sharding)
+
+
+CHECKS = [check_budget, check_hand_off, check_trainer]
+
+if __name__ == "__main__":
+    run_checks(CHECKS)

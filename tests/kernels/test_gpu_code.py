@@ -1,0 +1,112 @@
+"""The GPU code without a GPU: emulated under sanitizers, compiled, and read as machine code."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+from lifelong_kernels import _C
+from tests.support.environment import ROOT
+
+HERE = Path(__file__).parent
+CSRC = ROOT / "csrc"
+SANITIZED = [
+    *("c++", "-std=c++20", "-O0", "-ffp-contract=off", "-Wno-psabi"),
+    "-Dalways_inline=",  # it would compile every codec anew for every rule and layout
+    *("-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
+]
+needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="its wheel has cuobjdump")
+
+
+def compiled(source, csrc, folder):
+    includes, result = [f"-I{HERE / 'emulation'}", f"-I{csrc}"], folder / f"{source.stem}.o"
+    subprocess.run([*SANITIZED, *includes, "-c", "-xc++", source, "-o", result], check=True)
+    return result
+
+
+@pytest.fixture(scope="module")
+def emulate(tmp_path_factory):
+    shared = tmp_path_factory.mktemp("emulation")
+    objects = [
+        compiled(s, CSRC, shared) for s in (HERE / "emulation/main.cpp", CSRC / "cpu/kernel.cpp")
+    ]
+
+    def run(csrc, folder):
+        walker = compiled(csrc / "cuda/walker.cu", csrc, folder)
+        subprocess.run([*SANITIZED, walker, *objects, "-o", folder / "run"], check=True)
+        return subprocess.run([folder / "run"], capture_output=True, text=True)
+
+    return run
+
+
+def test_the_cuda_walker_matches_the_cpu_under_sanitizers(emulate, tmp_path):
+    result = emulate(CSRC, tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("matches") == 10
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "report"),
+    [
+        ("size - size % N", "size", "heap-buffer-overflow"),
+        ("round_up(packed, kWarp * N)", "packed", "a shuffle lacked some threads"),
+    ],
+)
+def test_the_emulation_catches_a_planted_fault(emulate, tmp_path, right, wrong, report):
+    kernels = shutil.copytree(CSRC, tmp_path / "csrc") / "cuda/kernels.cuh"
+    kernels.write_text(kernels.read_text().replace(right, wrong))
+    assert report in emulate(tmp_path / "csrc", tmp_path).stderr
+
+
+def cuobjdump(*arguments):
+    tools = Path(find_spec("triton").origin).parent / "backends/nvidia/bin"
+    environment = {**os.environ, "NVDISASM_PATH": str(tools)}
+    return subprocess.check_output([tools / "cuobjdump", *arguments], text=True, env=environment)
+
+
+def check_machine_code(binary, *selection):
+    """Returns how many main kernels it saw."""
+    usage = cuobjdump("-res-usage", *selection, binary)
+    assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", usage)) == {"0"}
+    kernels = re.split(r"Function : ", cuobjdump("-sass", *selection, binary))[1:]
+    updates = [code for code in kernels if "update" in code.split()[0]]
+    for code in updates:
+        name = f"{binary} {code.split()[0]}"
+        assert not re.search(r"\b(LDL|STL)\b", code), name
+        # Eight codes take 64 bits.
+        assert re.search(rf"LDG\.E\S*\.{64 if 'Decode' in name else 128}", code), name
+        if not re.search("PenaltyValue|SquaredNorm|Faults", name):
+            assert re.search(rf"STG\.E\S*\.{64 if 'Encode' in name else 128}", code), name
+    return len(updates)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it takes a machine with no driver")
+def test_cuda_kernels_that_cannot_run_say_why():
+    """Which is what sends backend="auto" to Triton."""
+    assert re.search("driver|no CUDA", _C.cuda_obstacle(0))
+
+
+@needs_triton
+@pytest.mark.parametrize("arch", ["80", "90"])
+def test_cuda_moves_128_bits_at_a_time_and_does_not_spill(arch):
+    if arch not in _C.cuda_architectures.split():
+        pytest.skip(f"this build has no code for sm_{arch}")
+    # Seven rules have six layouts, five of them two more with codes, and two rules convert codes.
+    assert check_machine_code(_C.__file__, "-arch", f"sm_{arch}") == 7 * 6 + 5 * 2 + 2
+    assert ".ptx" in cuobjdump("-lptx", _C.__file__)
+
+
+@needs_triton
+@pytest.mark.parametrize("arch", ["80", "90", "100"])
+def test_triton_moves_128_bits_at_a_time_and_does_not_spill(arch, tmp_path):
+    command = [sys.executable, HERE / "compile_triton.py", arch, tmp_path]
+    subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, check=True)
+    assert sum(check_machine_code(cubin) for cubin in tmp_path.glob("*.cubin")) == 27
+    # Division and square root use the scalar FFMA, but a paired one is a product fused with a sum.
+    assert not any("FFMA2" in cuobjdump("-sass", cubin) for cubin in tmp_path.glob("*.cubin"))

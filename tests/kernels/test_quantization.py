@@ -1,0 +1,390 @@
+"""8-bit state: its codes on every back end, and what they must not do to training."""
+
+import copy
+import gc
+import io
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import lifelong_kernels as lk
+from lifelong_kernels._native import extension, quantization
+from tests.support import oracle
+from tests.support.checkpoints import FIXTURES
+from tests.support.global_state import instruction_set, thread_count
+from tests.support.oracle import assert_same, wide
+
+F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+KINDS = {
+    "SGD": (lk.SGD, {"lr": 0.01, "momentum": 0.9, "nesterov": True}),
+    "AdamW": (lk.AdamW, {"lr": 0.01}),
+}
+FIXTURE = FIXTURES / "format_2_8bit.pt"
+
+
+def layers(*shapes, dtype=F32, device="cpu"):
+    return nn.ParameterList(torch.randn(shape).to(device, dtype) for shape in shapes)
+
+
+def build(model, kind="AdamW", compact="8bit", terms=None, strength=1.0, **options):
+    backend = options.get("backend", "auto")
+    penalty = lk.Penalty(
+        model, strength, compact=compact if terms is None else terms, backend=backend
+    )
+    make, settings = KINDS[kind]
+    return make(model.parameters(), **settings | options, penalty=penalty, compact=compact)
+
+
+def drawn(model, draw=torch.rand):
+    return {name: draw(p.shape).to(p.device) for name, p in model.named_parameters()}
+
+
+def train(optimizer, seeds):
+    for seed in seeds:
+        generator = torch.Generator().manual_seed(seed)
+        for param in optimizer.param_groups[0]["params"]:
+            param.grad = torch.randn(param.shape, generator=generator).to(param)
+        optimizer.step()
+
+
+def snapshot(optimizer):
+    return copy.deepcopy([[*optimizer.penalty.model], optimizer.state_dict()["state"]])
+
+
+def round_trip(values, stream, target):
+    values, result = values.to(target.device), torch.empty_like(values, device=target.device)
+    parts = [torch.empty_like(values, dtype=torch.uint8)], [quantization.scales_like(values)]
+    extension.encode_([values], *parts, stream, target.backend)
+    extension.decode_([result], *parts, stream, target.backend)
+    return result.cpu()
+
+
+@pytest.mark.parametrize(
+    ("stream", "decades", "error"),
+    [("momentum", 3, 0.07), ("variance", 9, 1 / 16), ("importance", 10, 0.072)],
+)
+def test_codes_keep_their_precision_over_their_range_in_any_group(target, stream, decades, error):
+    values = 10 ** (torch.rand(40, 45) * decades + torch.linspace(-30, 25, 40)[:, None])
+    if stream == "momentum":
+        values *= torch.randn(40, 45).sign()
+    kept = round_trip(values, stream, target)
+    assert (kept / values - 1).abs().max() < error
+    if stream != "momentum":  # whose steps shift a little with the floor
+        torch.testing.assert_close(round_trip(kept, stream, target), kept, rtol=1e-6, atol=0)
+
+
+def test_an_importance_is_zero_only_if_it_was(target):
+    values = torch.tensor([[0.0, -0.0, 1e-45, 1e-30, 1.0, 1e37] * 3, [1e-45, 0.0] * 9])
+    kept = round_trip(values, "importance", target)
+    assert torch.equal(kept > 0, values > 0) and kept.isfinite().all()
+
+
+def run_everything(backend, device, dtype, kind, compact, terms):
+    """Whole, padded and misaligned groups, from subnormal to overflowing gradients."""
+    torch.manual_seed(1)
+    model = layers((70, 32), (9, 83), (2, 3, 16), (5,), dtype=dtype, device=device)
+    optimizer = build(model, kind, compact, terms, backend=backend, max_grad_norm=None)
+    penalty, sums = optimizer.penalty, []
+    for task in range(2):
+        penalty.consolidate(
+            drawn(model, lambda s: 10 ** (torch.rand(s) * 20 - 16) * (torch.rand(s) > 0.1))
+        )
+        for index, param in enumerate(model):
+            grad = torch.randn(param.numel() + 1)
+            grad[:200] *= 10 ** (torch.rand(len(grad[:200])) * 48 - 45)
+            param.grad = grad.to(param)[index // 2 :][: param.numel()].view_as(param)
+        if task:
+            sums.append(penalty.value().cpu())
+            model[0].grad[50, :3] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+        optimizer.step()
+    return snapshot(optimizer), sums
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        (BF16, "AdamW", "8bit", "8bit"),
+        (BF16, "SGD", "8bit", "8bit"),
+        (F32, "AdamW", "8bit", False),
+        (F16, "SGD", False, "8bit"),
+    ],
+    ids=str,
+)
+def test_all_back_ends_give_the_same_bits(target, case):
+    actual, sums = run_everything(target.backend, target.device, *case)
+    with instruction_set("baseline"):
+        expected, expected_sums = run_everything("native", "cpu", *case)
+    assert_same(actual, expected)
+    torch.testing.assert_close(sums, expected_sums, rtol=1e-12, atol=0)
+
+
+def test_threads_do_not_change_the_bits():
+    results = []
+    for count in (1, 3):
+        torch.manual_seed(0)
+        with thread_count(count):
+            optimizer = build(layers((301, 250), (300_001,), dtype=BF16), max_grad_norm=1.0)
+            optimizer.penalty.consolidate(0.5), train(optimizer, range(2))
+        results.append(snapshot(optimizer))
+    assert_same(*results)
+    assert all(quantization.is_coded(entry["exp_avg"]) for entry in results[0][1].values())
+
+
+def test_a_step_follows_the_formula_from_the_decoded_state(device):
+    model = layers((300, 250), device=device)
+    optimizer = build(model, max_grad_norm=1e9)
+    optimizer.penalty.consolidate(drawn(model)), train(optimizer, range(3))
+    (param,), (term,) = model, optimizer.penalty.terms.values()
+
+    def moments():
+        entry = optimizer.state[param]
+        return quantization.decoded(entry["exp_avg"], "momentum"), quantization.decoded(
+            entry["exp_avg_sq"], "variance"
+        )
+
+    settings = {"lr": 0.01, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
+    theta, *expected = oracle.adamw(
+        param, param.grad, *moments(), term.importance, term.anchor, t=4, strength=1.0, **settings
+    )
+    value = (wide(term.importance) * (wide(param) - wide(term.anchor)) ** 2).sum()
+    assert optimizer.penalty.value().item() == pytest.approx(value.item(), rel=1e-6)
+    optimizer.step()
+    assert optimizer.grad_norm.item() == pytest.approx(wide(param.grad).norm().item(), rel=1e-6)
+    oracle.assert_near(param, theta)
+    for actual, exact in zip(moments(), expected, strict=True):
+        error = (wide(actual) - exact) / (exact.abs() + 1e-3 * exact.abs().max())
+        assert error.abs().max() < 1 / 8 and (error * exact.sign()).mean().abs() < 5e-4
+
+
+def test_a_skipped_step_changes_no_code(target):
+    optimizer = build(layers((3, 40), device=target.device), backend=target.backend)
+    train(optimizer, [0])
+    before = snapshot(optimizer)
+    optimizer.grad_scale, optimizer.found_inf = torch.tensor([2.0, 1.0], device=target.device)
+    train(optimizer, [1])
+    assert_same(snapshot(optimizer), before)
+
+
+def test_nine_bytes_a_weight():
+    (param,) = model = layers((64, 256), dtype=BF16)
+    optimizer = build(model)
+    optimizer.penalty.consolidate(1.0), train(optimizer, [0])
+    (entry,) = optimizer.state_dict()["state"].values()
+    kept = [
+        param,
+        param.grad,
+        *(t for value in entry.values() for t in quantization.tensors_of(value)),
+    ]
+    assert sum(t.untyped_storage().nbytes() for t in kept) == 9.1875 * param.numel() + 8
+
+
+def displacements(grad_at, importance, kind="AdamW", steps=200):
+    """Of a table of weights, with float32 state and with 8-bit state."""
+    found = []
+    for compact in (False, "8bit"):
+        torch.manual_seed(0)
+        (param,) = model = layers((64, 32))
+        optimizer, start = build(model, kind, compact, weight_decay=0.0), param.detach().clone()
+        optimizer.penalty.consolidate({"0": importance})
+        for step in range(steps):
+            param.grad = grad_at(step)
+            optimizer.step()
+        found.append(param.detach() - start)
+    return found
+
+
+def test_sparse_embedding_gradients_do_not_throw_their_neighbours():
+    def grad_at(step):
+        grad = torch.randn(64, 32) * torch.logspace(-4, 0, 32)[torch.arange(32) * 7 % 32]
+        return (grad * (torch.rand(64, 1) < 0.05) * (torch.arange(32) > 0)).to_sparse()
+
+    exact, coded = displacements(grad_at, torch.zeros(64, 32))
+    assert (coded - exact).norm() < 0.1 * exact.norm() and not coded[:, 0].any()
+    assert (coded - exact).abs().max() < 0.3 * exact.abs().max()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("stiffness", [1e4, 1e8, 1e30])
+def test_one_stiff_weight_does_not_throw_its_neighbours(kind, stiffness):
+    importance = torch.zeros(64, 32)
+    importance[:, ::16] = stiffness
+    moves = displacements(lambda _: torch.randn(64, 32) + 0.2, importance, kind)
+    exact, coded = (move[importance == 0] for move in moves)
+    assert moves[1][:, ::16].abs().max() < 0.02
+    assert coded.abs().max() < 1.2 * exact.abs().max()
+    if kind == "SGD" or stiffness < 1e6:  # beyond the codes' range, Adam's neighbours slow down
+        assert (coded - exact).norm() < 0.1 * exact.norm()
+
+
+def test_the_second_moment_decays_and_idle_momentum_ends():
+    (param,) = model = layers((64, 64))
+    optimizer = build(model)
+    train(optimizer, [0])
+    start = quantization.decoded(optimizer.state[param]["exp_avg_sq"], "variance")
+    param.grad.zero_()
+    for _ in range(2000):
+        optimizer.step()
+    ratios = quantization.decoded(optimizer.state[param]["exp_avg_sq"], "variance") / start
+    assert ratios.mean().item() == pytest.approx(0.999**2000, rel=0.05)
+    assert not quantization.decoded(optimizer.state[param]["exp_avg"], "momentum").any()
+
+
+def test_a_hundred_small_tasks_count_beside_a_large_one():
+    (param,) = model = layers((64, 64), dtype=BF16)
+    penalty, start = lk.Penalty(model, 1.0, compact="8bit"), param.detach().clone()
+    penalty.consolidate(1.0)
+    assert torch.equal(penalty.terms["0"].anchor, param)
+    param.data += 1
+    for _ in range(100):
+        penalty.consolidate(0.002)
+    term = penalty.terms["0"]
+    assert term.importance.mean().item() == pytest.approx(1.2, abs=0.01)
+    assert (term.anchor - start).float().mean().item() == pytest.approx(0.2 / 1.2, abs=0.015)
+
+
+def test_consolidating_keeps_nothing_of_an_estimate():
+    model = nn.Linear(32, 4).bfloat16()
+    penalty = lk.Penalty(model, 1.0, compact="8bit")
+    importance = lk.ewc(model, [(torch.randn(8, 32).bfloat16(), torch.randint(4, (8,)))])
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in importance.values()]
+    gc.disable()
+    try:
+        penalty.consolidate(importance)
+        del importance
+        assert not any(storage() for storage in storages)
+    finally:
+        gc.enable()
+
+
+def trained(kind="AdamW", compact="8bit", dtype=BF16):
+    torch.manual_seed(0)
+    model = layers((5, 40), (4, 2, 16), (3,), (2, 16), dtype=dtype)
+    optimizer = build(model, kind, compact)
+    optimizer.penalty.consolidate(drawn(model))
+    model[3].requires_grad_(False)
+    train(optimizer, range(3))
+    return optimizer
+
+
+def reloaded(optimizer, kind="AdamW", compact="8bit", saved=None):
+    torch.save(optimizer.state_dict() if saved is None else saved, file := io.BytesIO())
+    other = build(copy.deepcopy(optimizer.penalty.model), kind, compact, strength=0.0)
+    other.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    return other
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_training_resumes_bit_for_bit(kind):
+    optimizer = trained(kind)
+    others = reloaded(optimizer, kind), copy.deepcopy(optimizer)
+    for each in (optimizer, *others):
+        train(each, range(3, 6)), each.penalty.consolidate(0.1)
+    for other in others:
+        assert_same(
+            [snapshot(other), other.penalty.value()],
+            [snapshot(optimizer), optimizer.penalty.value()],
+        )
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_checkpoints_load_into_the_other_storages_and_back(compact):
+    optimizer = trained()
+    other = reloaded(optimizer, compact=compact)
+    for each in (other, reloaded(other)):
+        for (_, own), (_, theirs) in zip(optimizer.state.items(), each.state.items(), strict=False):
+            for key, stream in ("exp_avg", "momentum"), ("exp_avg_sq", "variance"):
+                pair = (quantization.decoded(entry[key], stream).float() for entry in (own, theirs))
+                torch.testing.assert_close(*pair, rtol=0.004, atol=1e-5)
+        torch.testing.assert_close(
+            each.penalty.value(), optimizer.penalty.value(), rtol=0.004, atol=0
+        )
+        train(each, [3])
+
+
+def test_loading_its_own_state_moves_nothing():
+    optimizer = trained()
+    entry = optimizer.state[optimizer.penalty.model[0]]["exp_avg"]
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.state[optimizer.penalty.model[0]]["exp_avg"]["codes"] is entry["codes"]
+
+
+def test_the_saved_format_still_opens():
+    saved = torch.load(FIXTURE, weights_only=True)
+    optimizer = reloaded(trained(), compact=False, saved=saved["optimizer"])
+    assert_same(optimizer.state_dict()["state"], saved["as float32"])
+    assert_same(
+        reloaded(trained(), saved=saved["optimizer"]).state_dict()["state"],
+        saved["optimizer"]["state"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("compact", "damage", "message"),
+    [
+        (
+            False,
+            lambda entry: entry["importance"].fill_(torch.nan),
+            "importance of '0' contains NaN",
+        ),
+        (False, lambda entry: entry["importance"].neg_(), "negative"),
+        (
+            "8bit",
+            lambda entry: entry["importance"]["scales"].fill_(250),
+            "importance of '0' contains",
+        ),
+        (
+            "8bit",
+            lambda entry: entry["importance"].update(scales=torch.zeros(3)),
+            "scales that do not",
+        ),
+        (
+            "8bit",
+            lambda entry: entry["exp_avg"].pop("scales"),
+            "no exp_avg of the parameter's shape",
+        ),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused(compact, damage, message):
+    optimizer, saved = trained(), copy.deepcopy(trained(compact=compact).state_dict())
+    before = snapshot(optimizer)
+    damage(saved["state"][0])
+    with pytest.raises(ValueError, match=message):
+        optimizer.load_state_dict(saved)
+    assert_same(snapshot(optimizer), before)
+
+
+def test_codes_follow_a_parameter_that_grows_or_changes_its_layout():
+    (param,) = model = layers((2, 4, 2, 3))
+    optimizer = build(model)
+    optimizer.penalty.consolidate(drawn(model)), train(optimizer, [0])
+    importance = optimizer.penalty.terms["0"].importance
+    param.grad, param.data = None, torch.cat([param.data, param.data], 1)
+    train(optimizer, [1])
+    grown = optimizer.penalty.terms["0"].importance
+    torch.testing.assert_close(grown, torch.cat([importance, 0 * importance], 1), rtol=1e-4, atol=0)
+    model.to(memory_format=torch.channels_last), train(optimizer, [2])
+    assert_same(optimizer.penalty.terms["0"]["importance"], grown.bfloat16())
+
+
+def test_an_8_bit_penalty_serves_any_optimizer():
+    (param,) = model = layers((4, 20))
+    penalty = lk.Penalty(model, 0.5, compact="8bit")
+    penalty.consolidate(drawn(model))
+    param.data += 1
+    expected = param.detach() - 0.1 * penalty.terms["0"].importance
+    penalty.attach(optimizer := torch.optim.SGD(model.parameters(), 0.1))
+    optimizer.step()
+    torch.testing.assert_close(param.detach(), expected)
+    assert penalty.summary()["0"].importance_share == 1
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(ValueError, match="False, True or '8bit', not '4bit'"):
+        lk.AdamW(layers((2, 16)), compact="4bit")
+    param, byte = torch.ones(2, 16), torch.ones(2, 16, dtype=torch.uint8)
+    with pytest.raises(RuntimeError, match=r"accums\[0\] is uint8"):
+        lk.ops.apply_momentum_(param, param.clone(), byte, lr=0.1, momentum=0.9)
+    with pytest.raises(RuntimeError, match="needs 2 contiguous uint8 scales"):
+        extension.encode_([param], [byte], [byte[0, :1].clone()], "momentum", "auto")

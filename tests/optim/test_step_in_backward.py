@@ -1,0 +1,216 @@
+"""`optimizer.step_in_backward()` against the ordinary step."""
+
+import copy
+import subprocess
+import sys
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import lifelong_kernels as lk
+from tests.support import lora
+from tests.support.oracle import assert_same
+from tests.support.training import OPTIMIZERS, weights
+
+
+class Model(nn.Module):
+    """Tied weights, a checkpointed layer that runs twice, and a layer that is sometimes idle."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(7, 24), nn.Linear(24, 7)
+        self.twice, self.idle = nn.Sequential(nn.Linear(24, 24), nn.Tanh()), nn.Linear(24, 24)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, seed):
+        ids = torch.randint(7, (8,), generator=torch.Generator().manual_seed(seed))
+        x = self.embedding(ids.to(self.head.weight.device))
+        for _ in range(2):
+            x = checkpoint(self.twice, x, use_reentrant=False)
+        return self.head(self.idle(x) if seed % 2 else x).float().square().mean()
+
+
+def build(kind="AdamW", compact="8bit", device="cpu", **options):
+    torch.manual_seed(0)
+    model = Model().to(device, torch.bfloat16)
+    penalty = lk.Penalty(model, 1.0, compact=compact)
+    penalty.consolidate(0.5)
+    make, _, settings = OPTIMIZERS[kind]
+    params = [*model.parameters()]
+    groups = [{"params": params[:2], "lr": 0.003}, {"params": params[2:]}]
+    return model, make(groups, **settings, penalty=penalty, compact=compact, **options)
+
+
+def train(model, optimizer, seeds):
+    for seed in seeds:
+        model(seed).backward()
+        optimizer.step(), optimizer.zero_grad()
+        optimizer.param_groups[1]["lr"] *= 0.9
+
+
+@pytest.mark.parametrize("compact", [False, True, "8bit"])
+@pytest.mark.parametrize("kind", ["SGD", "AdamW"])
+def test_it_gives_the_bits_of_the_ordinary_step(device, kind, compact):
+    runs = (model, optimizer), (twin, ordinary) = [build(kind, compact, device) for _ in range(2)]
+    with optimizer.step_in_backward():
+        for run in runs:
+            train(*run, range(4))
+            run[1].penalty.consolidate(0.2)
+            run[1].load_state_dict(copy.deepcopy(run[1].state_dict()))
+            run[1].step(lambda model=run[0]: model(4).backward()), run[1].zero_grad()
+    for run in runs:
+        train(*run, [5])
+    assert_same(weights(model), weights(twin))
+    assert_same(optimizer.state_dict()["state"], ordinary.state_dict()["state"])
+
+
+def test_no_gradient_outlives_its_step():
+    model, optimizer = build()
+    optimizer.step_in_backward()
+    held = []
+    for param in model.parameters():
+        param.register_post_accumulate_grad_hook(
+            lambda _: held.append(sum(p.grad is not None for p in model.parameters()))
+        )
+    model(1).backward()
+    assert held == [0] * 6
+
+
+def test_parameters_that_thaw_later_and_a_removal_before_the_step():
+    runs = (model, optimizer), (twin, _) = build(), build()
+    for each, _ in runs:
+        each.idle.requires_grad_(False)
+    handle = optimizer.step_in_backward()
+    for each, own in runs:
+        each.idle.requires_grad_(True)
+        train(each, own, [1])
+        each(3).backward()
+    assert model.idle.weight.grad is None
+    handle.remove()
+    for _, own in runs:
+        own.step()
+    assert_same(weights(model), weights(twin))
+
+
+def test_a_second_gradient_is_refused_when_it_arrives():
+    model, optimizer = build()
+    with optimizer.step_in_backward():
+        model(0).backward()
+        before = weights(model)
+        with pytest.raises(RuntimeError, match="second gradient"):
+            model(0).backward()
+        with pytest.raises(RuntimeError, match="already"):
+            optimizer.step_in_backward()
+    assert_same(weights(model), before)
+
+
+def test_clipping_and_loss_scaling_are_refused_before_a_weight_moves():
+    with pytest.raises(RuntimeError, match="max_grad_norm"):
+        build(max_grad_norm=1.0)[1].step_in_backward()
+    model, optimizer = build()
+    before = weights(model)
+    optimizer.step_in_backward()
+    scaler = torch.amp.GradScaler("cpu")
+    with pytest.raises(RuntimeError, match="GradScaler"):
+        scaler.scale(model(0)).backward()
+    assert_same(weights(model), before)
+
+
+@pytest.mark.parametrize("kind", ["SGD", "AdamW"])
+def test_kronecker_terms_are_taken_before_any_factor_moves(kind):
+    results = []
+    for inside in (False, True):
+        torch.manual_seed(0)
+        model = lora.adapted(lora.llama(), torch.float32)
+        penalty = lk.Penalty(model, 1.0, compact="8bit")
+        penalty.consolidate(lora.curvature_of(model)), penalty.consolidate(0.1)
+        make, _, settings = OPTIMIZERS[kind]
+        optimizer = make(model.parameters(), **settings, penalty=penalty, compact="8bit")
+        with optimizer.step_in_backward() if inside else nullcontext():
+            lora.learn(model, optimizer, range(3))
+        results.append(weights(model))
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("how", ["leave", "load"])
+def test_a_pass_that_raised_does_not_shorten_the_next_step(how):
+    model, optimizer = build()
+    saved = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+    handle = optimizer.step_in_backward()
+    with pytest.raises(ZeroDivisionError), handle if how == "leave" else nullcontext():
+        model(1).backward()
+        raise ZeroDivisionError
+    handle.remove()
+    model.load_state_dict(saved[0])
+    optimizer.load_state_dict(saved[1]) if how == "load" else optimizer.state.clear()
+    twin, other = build()
+    train(model, optimizer, [1]), train(twin, other, [1])
+    assert_same(weights(model), weights(twin))
+
+
+def test_a_second_optimizer_and_aliased_weights_are_refused():
+    model, optimizer = build()
+    with optimizer.step_in_backward():
+        for call in ("step", "step_in_backward"):
+            with pytest.raises(RuntimeError, match="another optimizer"):
+                getattr(lk.SGD(model.parameters()), call)()
+    model.idle.weight.data = model.twice[0].weight.data
+    with pytest.raises(RuntimeError, match="share memory"):
+        optimizer.step_in_backward()
+
+
+@pytest.mark.parametrize("made", ["after a step", "before the handle"])
+@pytest.mark.parametrize("several", [False, True])
+def test_a_scaled_loss_is_refused_whenever_its_scaler_was_made(made, several):
+    model, optimizer = build()
+    if made == "after a step":
+        handle = optimizer.step_in_backward()
+        train(model, optimizer, [0])
+    before, scaler = weights(model), torch.amp.GradScaler("cpu")
+    loss = scaler.scale([model(1)])[0] if several else scaler.scale(model(1))
+    if made == "before the handle":
+        handle = optimizer.step_in_backward()
+    with handle:
+        with pytest.raises(RuntimeError, match="GradScaler"):
+            (loss / 2).backward()
+        assert_same(weights(model), before)
+        train(model, optimizer, [1])  # the refusal ends with its backward pass
+    assert not torch.equal(weights(model)[0], before[0])
+
+
+def test_a_scaler_of_another_model_or_a_disabled_one_is_no_obstacle():
+    (model, optimizer), (twin, ordinary), (other, _) = build(), build(), build()
+    with optimizer.step_in_backward():
+        scaled = torch.amp.GradScaler("cpu").scale(other(0))
+        scaled.backward()
+        torch.amp.GradScaler("cpu", enabled=False).scale(model(0)).backward()
+        optimizer.step()
+    twin(0).backward(), ordinary.step()
+    assert_same(weights(model), weights(twin))
+
+
+DDP_FIRST = """
+import sys, pytest, torch, torch.distributed as dist
+dist.init_process_group("gloo", f"file://{sys.argv[1]}", world_size=1, rank=0)
+early = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+import lifelong_kernels as lk
+
+late = torch.nn.Linear(2, 2)
+for model, wrap in (early, lambda m: m), (late, torch.nn.parallel.DistributedDataParallel):
+    before = [param.detach().clone() for param in model.parameters()]
+    with lk.SGD(model.parameters(), 1.0).step_in_backward():
+        wrapped = wrap(model)
+        with pytest.raises(RuntimeError, match="DDP"):
+            wrapped(torch.ones(2)).sum().backward()
+    assert all(map(torch.equal, model.parameters(), before))
+unwrapped = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2)).module
+lk.SGD(unwrapped.parameters()).step_in_backward()
+dist.destroy_process_group()
+"""
+
+
+def test_ddp_is_refused_whether_it_came_before_the_import_or_after_the_handle(tmp_path):
+    subprocess.run([sys.executable, "-c", DDP_FIRST, tmp_path / "store"], check=True)

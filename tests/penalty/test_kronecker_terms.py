@@ -1,0 +1,260 @@
+"""Kronecker terms in a Penalty, beside the dense formula in the loss."""
+
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.testing import assert_close
+
+import lifelong_kernels as lk
+from tests.support.checkpoints import FIXTURES, resume, save, through_a_file
+from tests.support.lora import (
+    DenseInLoss,
+    adapted,
+    assert_equals_in_loss,
+    change,
+    curvature_of,
+    formed,
+    gpt2,
+    layers_of,
+    learn,
+    llama,
+    wander,
+)
+from tests.support.oracle import assert_same
+from tests.support.training import attached, mlp, weights
+
+STARTS = {
+    "plain": {},
+    "patterns": {
+        "use_rslora": True,
+        "rank_pattern": {"v_proj": 3},
+        "alpha_pattern": {"up_proj": 7},
+    },
+    "not zero": {"init_lora_weights": False},
+    "pissa": {"init_lora_weights": "pissa"},
+}
+
+
+def protected(model, strength=0.01):
+    penalty, in_loss = lk.Penalty(model, strength), DenseInLoss(model, strength)
+    for each in (penalty, in_loss):
+        each.consolidate(curvature_of(model))
+    return penalty, in_loss
+
+
+@pytest.mark.parametrize("options", STARTS.values(), ids=STARTS)
+def test_value_and_gradient_over_several_tasks(device, options):
+    model = adapted(llama(), **options).to(device)
+    penalty, in_loss = protected(model)
+    assert penalty.value() == 0
+    for task, decay in enumerate((1.0, 0.5), 1):
+        wander(model)
+        assert_equals_in_loss(model, penalty, in_loss)
+        for each in (penalty, in_loss):
+            each.consolidate(curvature_of(model, task, rank=2 + task), decay=decay)
+    wander(model)
+    assert_equals_in_loss(model, penalty, in_loss)
+
+
+def test_float32_is_accurate_near_a_start_that_is_not_zero():
+    model = adapted(gpt2(), torch.float32, init_lora_weights=False)
+    penalty, twin = protected(model, 1e6)[0], copy.deepcopy(model).double()
+    in_loss = DenseInLoss(twin, 1e6)
+    in_loss.consolidate(curvature_of(model))
+    wander(model, size=1e-4)
+    twin.load_state_dict(model.state_dict())
+    with torch.autocast("cpu"):
+        assert_close(penalty.value(), in_loss(), rtol=2e-3, atol=0)
+        penalty.add_to_grads()
+    in_loss().backward()
+    for param, other in zip(model.parameters(), twin.parameters(), strict=True):
+        assert param.grad is None or (param.grad - other.grad).norm() < 5e-3 * other.grad.norm()
+
+
+def test_the_term_follows_whichever_adapters_are_active():
+    model = adapted(llama(), init_lora_weights=False)
+    penalty, in_loss = protected(model)
+    model.add_adapter("b", LoraConfig(r=5, target_modules=["q_proj", "down_proj"]))
+    for active in (["default", "b"], ["b"]):
+        model.double().base_model.set_adapter(active)
+        wander(model)
+        assert_equals_in_loss(model, penalty, in_loss)
+    model.float().add_adapter(
+        "c", LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights="pissa")
+    )
+    with pytest.raises(ValueError, match="rewrote the base weight"):
+        penalty.value()
+    penalty.consolidate(curvature_of(model), decay=0.0)
+    assert penalty.value() == 0
+
+
+def test_a_factor_may_be_shared_between_layers():
+    model = adapted(llama())
+    first, second, *_ = layers_of(model).values()
+    second.lora_A.default.weight = first.lora_A.default.weight
+    penalty, in_loss = protected(model)
+    wander(model)
+    assert_equals_in_loss(model, penalty, in_loss)
+
+
+KINDS = {
+    "SGD": (lk.SGD, torch.optim.SGD, {"lr": 1e-3, "momentum": 0.9, "nesterov": True}),
+    "AdamW": (lk.AdamW, torch.optim.AdamW, {"lr": 0.01, "eps": 1e-4}),
+    "attached SGD": (torch.optim.SGD, torch.optim.SGD, {"lr": 1e-3}),
+    "attached RMSprop": (torch.optim.RMSprop, torch.optim.RMSprop, {"lr": 1e-3, "eps": 1e-4}),
+}
+
+
+@pytest.mark.parametrize(("ours", "theirs", "settings"), KINDS.values(), ids=KINDS)
+def test_training_equals_the_penalty_in_the_loss(device, ours, theirs, settings):
+    """With diagonal terms beside it: on a head that trains in full, and on one of the factors."""
+    model = adapted(gpt2(), modules_to_save=["ln_f"]).to(device)
+    twin = copy.deepcopy(model)
+    names = [n for n, p in model.named_parameters() if p.requires_grad]
+    diagonal = {
+        n: torch.rand(model.get_parameter(n).shape).double().to(device)
+        for n in (names[0], names[-1])
+    }
+    anchors = {name: twin.get_parameter(name).detach().clone() for name in diagonal}
+    penalty, in_loss = lk.Penalty(model, 0.02), DenseInLoss(twin, 0.02)
+    penalty.consolidate(curvature_of(model) | diagonal), in_loss.consolidate(curvature_of(model))
+
+    def extra():
+        gaps = ((b, twin.get_parameter(name) - anchors[name]) for name, b in diagonal.items())
+        return in_loss() + 0.02 * sum((b * gap**2).sum() for b, gap in gaps)
+
+    wander(model, twin, size=0.02)
+    learn(model, attached(ours, model, penalty, **settings), range(4))
+    learn(twin, theirs(twin.parameters(), **settings), range(4), extra)
+    assert_close([weights(model), penalty.value()], [weights(twin), extra()], rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("strength", [1e2, 1e6, 1e12, 1e30])
+@pytest.mark.parametrize("start", ["plain", "not zero"])
+@pytest.mark.parametrize("kind", [lk.SGD, lk.AdamW])
+def test_no_strength_makes_it_diverge(kind, start, strength):
+    model = adapted(gpt2(), torch.float32, **STARTS[start])
+    penalty, _ = protected(model, strength)
+    wander(model, size=0.5)
+    before = penalty.value()
+    options = {"lr": 0.1, "momentum": 0.9, "nesterov": True} if kind is lk.SGD else {"lr": 0.03}
+    learn(model, kind(model.parameters(), **options, penalty=penalty), range(40))
+    assert penalty.value() < 0.2 * before and max(w.abs().max() for w in weights(model)) < 5
+
+
+def test_a_stock_sgd_that_would_diverge_is_refused():
+    model = adapted(gpt2())
+    with pytest.raises(RuntimeError, match=r"lk\.SGD"):
+        learn(model, attached(torch.optim.SGD, model, protected(model, 1e6)[0], lr=0.1), [0])
+
+
+def test_online_keeps_one_part_with_the_sum_of_g_and_the_weighted_mean_of_c():
+    model = adapted(gpt2())
+    penalty, tasks = lk.Penalty(model, 1.0), []
+    for seed in range(2):
+        wander(model)
+        tasks.append(curvature_of(model, seed, rank=99))
+        penalty.consolidate(tasks[-1], decay=0.5, online=True)
+    assert penalty.value() == 0
+    for name, term in penalty.state_dict()["kronecker"].items():
+        ((c1, g1), (c2, g2)), (part,) = (formed(task)[name] for task in tasks), term["parts"]
+        share = g2.trace() / (0.5 * g1.trace() + g2.trace())
+        assert_close(formed({name: part})[name], (c1.lerp(c2, share), 0.5 * g1 + g2))
+
+
+def test_a_saved_curvature_serves_a_new_adapter_after_a_merge():
+    model = adapted(llama())
+    saved, penalty = through_a_file(curvature_of(model)), protected(model)[0]
+    wander(model)
+    model = get_peft_model(model.merge_and_unload(), LoraConfig(r=5, target_modules="all-linear"))
+    with pytest.raises(ValueError, match="release"):
+        penalty.value()
+    penalty.release(*penalty.lost)
+    in_loss = DenseInLoss(model.double(), penalty.strength)
+    penalty.consolidate(saved), in_loss.consolidate(saved)
+    wander(model)
+    assert_equals_in_loss(model, penalty, in_loss)
+
+
+def test_summary_and_release():
+    model = adapted(gpt2())
+    penalty, _ = protected(model)
+    wander(model)
+    summary, (name, layer) = penalty.summary(), next(iter(layers_of(model).items()))
+    assert summary.keys() == layers_of(model).keys()
+    assert sum(row.importance_share for row in summary.values()) == pytest.approx(1)
+    assert summary[name].drift == pytest.approx(change(layer).square().mean().sqrt().item())
+    penalty.release(name)
+    penalty.add_to_grads()
+    assert layer.lora_B.default.weight.grad is None
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize("how", ["file", "alone", "sharded", "full", "copy"])
+@pytest.mark.parametrize("kind", [lk.AdamW, torch.optim.AdamW])
+def test_every_kind_of_checkpoint_resumes_bit_for_bit(kind, how, steps, tmp_path):
+    model = adapted(gpt2(), torch.float32)
+    penalty, _ = protected(model)
+    wander(model)
+    penalty.consolidate(curvature_of(model, 1))
+    optimizer = attached(kind, model, penalty)
+    learn(model, optimizer, range(steps)), model.zero_grad()
+    twin = copy.deepcopy(model)
+    other = attached(kind, twin, lk.Penalty(twin, 0.0))
+    if how == "sharded":
+        save(model, optimizer, tmp_path), resume(twin, other, tmp_path)
+    elif how == "full":
+        options = StateDictOptions(full_state_dict=True)
+        saved = get_optimizer_state_dict(model, optimizer, options=options)
+        set_optimizer_state_dict(twin, other, through_a_file(saved), options=options)
+    else:
+        other.load_state_dict(through_a_file(optimizer.state_dict()))
+    if how == "alone":
+        other.penalty.release(*other.penalty.terms)
+        other.penalty.load_state_dict(through_a_file(penalty.state_dict()))
+    if how == "copy" and kind is lk.AdamW:
+        twin, other = copy.deepcopy((model, optimizer))
+    learn(model, optimizer, [5, 6]), learn(twin, other, [5, 6])
+    assert_same([weights(twin), other.penalty.value()], [weights(model), penalty.value()])
+
+
+DAMAGE = {
+    "no layer of the model": lambda c, name: c.update(elsewhere=c[name]),
+    "carries no adapter": lambda c, name: c.update(lm_head=c[name]),
+    "incomplete": lambda c, name: c[name].pop("outputs"),
+    "for a width of": lambda c, name: c[name].update(inputs=torch.ones(2, 3)),
+    "NaN": lambda c, name: c[name]["inputs"].fill_(torch.nan),
+    "negative diagonal": lambda c, name: c[name]["input_diagonal"].fill_(-1),
+    "float16": lambda c, name: c[name].update(outputs=c[name]["outputs"].half()),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_bad_curvature_changes_nothing(message):
+    model = adapted(gpt2())
+    penalty, curvature = protected(model)[0], curvature_of(model)
+    wander(model)
+    value = penalty.value()
+    DAMAGE[message](curvature, [*curvature][-1])
+    with pytest.raises(ValueError, match=message):
+        penalty.consolidate(curvature, decay=0.5)
+    assert penalty.value() == value and penalty.tasks == 1
+
+
+def test_format_2_opens_whole_with_kronecker_terms():
+    """The fixture is frozen. It holds saved states, and the penalty's value and gradient then."""
+    saved = torch.load(FIXTURES / "format_2_kronecker.pt", weights_only=True)
+    model = adapted(mlp(), target_modules=["0", "2"])
+    model.load_state_dict(saved["model"])
+    alone, optimizer = lk.Penalty(model, 0.0), attached(lk.AdamW, model, lk.Penalty(model, 0.0))
+    alone.load_state_dict(saved["penalty"]), optimizer.load_state_dict(saved["optimizer"])
+    alone.add_to_grads()
+    assert_close([p.grad for p in model.parameters()], saved["grads"])
+    assert_close([alone.value(), optimizer.penalty.value()], [saved["value"]] * 2)

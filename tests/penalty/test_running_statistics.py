@@ -1,0 +1,109 @@
+"""Running statistics: their drift, and holding them."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import lifelong_kernels as lk
+from tests.support.checkpoints import resume, save, through_a_file
+from tests.support.oracle import assert_same
+
+X = torch.randn(16, 3, generator=torch.Generator().manual_seed(0))
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+
+
+def drifted():
+    """The model, its penalty, and what it predicted when it was consolidated."""
+    model = network()
+    model(X)
+    penalty = lk.Penalty(model, 1.0)
+    penalty.consolidate(1.0)
+    before = model.eval()(X)
+    model.train()(X + 5)
+    return model, penalty, before
+
+
+def is_held(model, before):
+    model.train()(X + 5)
+    return model.train()(X).equal(before)
+
+
+def test_the_summary_shows_the_drift_and_holding_undoes_it():
+    model, penalty, before = drifted()
+    row = penalty.summary()["1.running_mean"]
+    assert row.drift > 0.1 and row.unprotected_share == 1 and not is_held(model, before)
+    penalty.hold_statistics()
+    assert is_held(model, before) and penalty.summary()["1.running_var"] == (0, 0, 0)
+    model(X).sum().backward()
+    assert model[1].weight.grad.any() and model.training and model[0].training
+    penalty.hold_statistics(False)
+    assert model[1].training and not is_held(model, before)
+
+
+def test_update_bn_cannot_wipe_them_and_another_penalty_can_let_go():
+    model, penalty, before = drifted()
+    penalty.hold_statistics()
+    torch.optim.swa_utils.update_bn([X + 5], model)
+    assert is_held(model, before)
+    lk.Penalty(model, 1.0).hold_statistics(False)
+    assert not is_held(model, before)
+
+
+def test_holding_may_come_first_and_outlasts_tasks_and_estimators():
+    model = network()
+    penalty, before = lk.Penalty(model, 1.0), model.eval()(X)
+    penalty.hold_statistics()
+    for _ in range(2):
+        penalty.consolidate(lk.mas(model, [X]))
+        assert is_held(model, before)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_holds_its_own(clone):
+    model, penalty, before = drifted()
+    penalty.hold_statistics()
+    twin, other = clone((model, penalty))
+    assert is_held(twin, before)
+    other.hold_statistics(False)
+    assert is_held(model, before) and not is_held(twin, before)
+
+
+def test_a_converted_layer_stays_held_and_a_fresh_one_is_free():
+    model, penalty, before = drifted()
+    penalty.hold_statistics()
+    nn.SyncBatchNorm.convert_sync_batchnorm(model).train()(X + 5)
+    penalty.value()
+    assert is_held(model, before)
+    model[1] = nn.BatchNorm1d(4)
+    penalty.release(*penalty.lost)
+    assert model.train()[1].training and "1.running_mean" not in penalty.summary()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("held", [False, True])
+@pytest.mark.parametrize("way", ["own", "file", "optimizer", "distributed"])
+def test_every_checkpoint_carries_them(way, held, tmp_path):
+    (model, penalty, before), fresh = drifted(), network()
+    penalty.hold_statistics(held)
+    loaded = lk.Penalty(fresh, 0.0)
+    if way == "own":
+        loaded.load_state_dict(through_a_file(penalty.state_dict()))
+    elif way == "file":
+        penalty.save(tmp_path / "a"), loaded.load(tmp_path / "a")
+    else:
+        old, new = (lk.AdamW(own.model.parameters(), penalty=own) for own in (penalty, loaded))
+        if way == "optimizer":
+            new.load_state_dict(through_a_file(old.state_dict()))
+        else:
+            save(model, old, tmp_path), resume(fresh, new, tmp_path)
+    assert loaded.holds_statistics == held == (not fresh.train()[1].training)
+    loaded.hold_statistics(), penalty.hold_statistics()
+    assert_same([*fresh.buffers()][:2], [*model.buffers()][:2])
+    assert is_held(fresh, before)

@@ -1,0 +1,53 @@
+"""A small model, its data and its optimizers, for the workers that run as several ranks."""
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import lifelong_kernels as lk
+from lifelong_kernels.distributed.sharding import full_tensor
+
+
+def build():
+    """Over two ranks, 7 rows make uneven shards and 1 row an empty one."""
+    torch.manual_seed(0)
+    layers = nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 1), nn.Linear(1, 3)
+    return nn.Sequential(*layers).double()
+
+
+def shard(model):
+    mesh = init_device_mesh("cpu", (2,))
+    fully_shard(model[0], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def data(seed):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(8, 5, generator=generator).double(), torch.randint(
+        3, (8,), generator=generator
+    )
+
+
+def train(model, optimizer, seeds, rank=None):
+    for seed in seeds:
+        x, y = data(seed) if rank is None else (t.chunk(2)[rank] for t in data(seed))
+        nn.functional.cross_entropy(model(x.to(next(model.parameters()).dtype)), y).backward()
+        optimizer.step(), optimizer.zero_grad()
+
+
+def gathered(tensors):
+    return [full_tensor(tensor).detach() for tensor in tensors]
+
+
+def make_attached(model, penalty):
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9)
+    penalty.attach(optimizer)
+    return optimizer
+
+
+MAKERS = {
+    "SGD": lambda m, p: lk.SGD(m.parameters(), 0.05, 0.9, 0.1, penalty=p, max_grad_norm=0.1),
+    "AdamW": lambda m, p: lk.AdamW(m.parameters(), 0.05, penalty=p, max_grad_norm=0.1),
+    "attached": make_attached,
+}

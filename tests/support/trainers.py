@@ -1,0 +1,57 @@
+"""Tiny models, tokenizers and data for the real Trainers."""
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast, Trainer, TrainingArguments
+
+from lifelong_kernels.huggingface import protect
+from tests.support.lora import WORDS, llama
+
+SMALL = {"samples": 12, "tokens": 6}
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}> {{ m.content }} </s> {% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+USER, ASSISTANT, END = 3, 4, 2
+
+
+def tokenizer(template=None):
+    special = ["<pad>", "<s>", "</s>", "<user>", "<assistant>"]
+    words = [*special, *"abcdefghijklmnopqrstuvwxyz"[: WORDS - len(special)]]
+    core = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "a"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>",
+        extra_special_tokens=special[3:], chat_template=template,
+    )  # fmt: skip
+
+
+def base():
+    torch.manual_seed(0)
+    return llama()
+
+
+def rows(count=32, seed=0):
+    """Of few words, so that there is something to learn and to forget."""
+    ids = torch.randint(5, 9, (count, 6), generator=torch.Generator().manual_seed(seed))
+    return [{"input_ids": row, "labels": row} for row in ids]
+
+
+def arguments(folder, kind=TrainingArguments, **changes):
+    settings = {
+        "max_steps": 6, "save_steps": 3, "logging_steps": 1, "learning_rate": 1e-2, "bf16": False,
+        "per_device_train_batch_size": 4, "disable_tqdm": True, "dataloader_pin_memory": False,
+        "use_cpu": not torch.cuda.is_available(),
+    }  # fmt: skip
+    return kind(str(folder), **settings | changes)
+
+
+def protected(folder, model=None, protection=(), trainer=(), **changes):
+    own = Trainer(
+        model or base(), arguments(folder, **changes), train_dataset=rows(), **dict(trainer)
+    )
+    return own, protect(own, **SMALL | dict(protection))
+
+
+def logged(trainer, key):
+    return [row[f"protect/{key}"] for row in trainer.state.log_history if "loss" in row]

@@ -1,0 +1,82 @@
+"""Small models and loops that several test files share."""
+
+import copy
+
+import torch
+from torch import nn
+
+import lifelong_kernels as lk
+
+SGD = {"lr": 0.05, "momentum": 0.9, "nesterov": True}
+ADAM = {"lr": 0.01}
+# Ours, torch's, and settings for both.
+OPTIMIZERS = {
+    "SGD": (lk.SGD, torch.optim.SGD, SGD),
+    "Adam": (lk.Adam, torch.optim.Adam, {**ADAM, "weight_decay": 0.1}),
+    "AdamW": (lk.AdamW, torch.optim.AdamW, ADAM),
+}
+
+
+def mlp(dtype=torch.float64, device="cpu"):
+    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3)).to(device, dtype)
+
+
+def twins(dtype=torch.float64, device="cpu"):
+    model = mlp(dtype, device)
+    return model, copy.deepcopy(model)
+
+
+def loss_of(model, seed):
+    x = torch.randn(8, 5, generator=torch.Generator().manual_seed(seed))
+    return (model(x.to(next(model.parameters()))) - 1).square().mean()
+
+
+def train(model, optimizer, steps, extra=lambda: 0):
+    for seed in range(steps) if isinstance(steps, int) else steps:
+        optimizer.zero_grad()
+        (loss_of(model, seed) + extra()).backward()
+        optimizer.step()
+
+
+def random_importance(model):
+    return {name: torch.rand(p.shape).to(p.device) for name, p in model.named_parameters()}
+
+
+def weights(model):
+    return [p.detach().clone() for p in model.parameters()]
+
+
+def assert_close(model, other, **tolerances):
+    torch.testing.assert_close(weights(model), weights(other), **tolerances)
+
+
+class InLoss:
+    """The penalty as people write it: every task kept, and summed under autograd."""
+
+    def __init__(self, model, strength):
+        self.model, self.strength, self.tasks = model, strength, []
+
+    def consolidate(self, importance):
+        params = dict(self.model.named_parameters())
+        self.tasks += [(params[n], b, params[n].detach().clone()) for n, b in importance.items()]
+
+    def __call__(self):
+        return self.strength * sum((b * (p - anchor) ** 2).sum() for p, b, anchor in self.tasks)
+
+
+def protected(dtype=torch.float64, device="cpu", **options):
+    """A model with a Penalty, and its twin with the same in the loss, off their anchor."""
+    model, twin = twins(dtype, device)
+    penalty, in_loss = lk.Penalty(model, 0.7, **options), InLoss(twin, 0.7)
+    importance = random_importance(model)
+    penalty.consolidate(importance), in_loss.consolidate(importance)
+    with torch.no_grad():
+        for param in (*model.parameters(), *twin.parameters()):
+            param.mul_(1.25)
+    return model, penalty, twin, in_loss
+
+
+def attached(kind, model, penalty, **settings):
+    optimizer = kind([p for p in model.parameters() if p.requires_grad], **settings)
+    penalty.attach(optimizer)
+    return optimizer
