@@ -13,7 +13,7 @@ from transformers import Trainer
 from lifelong_kernels.timing import Timing, ratio
 from tests.support.architectures import VOCABULARY, llama_model
 from tests.support.oracle import assert_same
-from tests.support.trainers import arguments, base, rows
+from tests.support.trainers import seeded_llama, training_arguments, training_rows
 from tests.support.training import weights
 
 ROOT = Path(__file__).parent.parent
@@ -27,8 +27,15 @@ def blocks(text):
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p.read_text())], ids=lambda p: p.name)
 def test_a_pages_blocks_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {"model": base(), "new_data": rows(), "folder": "out", "checkpoint": None}
-    names["trainer"] = Trainer(base(), arguments("own"), train_dataset=rows())
+    names = {
+        "model": seeded_llama(),
+        "new_data": training_rows(),
+        "folder": "out",
+        "checkpoint": None,
+    }
+    names["trainer"] = Trainer(
+        seeded_llama(), training_arguments("own"), train_dataset=training_rows()
+    )
     for block in blocks(page.read_text()):
         exec(block, names)
     assert "lk" in names or names["penalty"].value() > 0

@@ -13,8 +13,8 @@ from torch import nn
 
 import lifelong_kernels as lk
 from lifelong_kernels.budget import reference
-from tests.support.checkpoints import FIXTURES, through_a_file
-from tests.support.lora import llama, texts
+from tests.support.checkpoints import FIXTURES, saved_and_loaded
+from tests.support.lora import llama, text_batch
 from tests.support.oracle import assert_same
 from tests.support.training import weights
 
@@ -195,7 +195,7 @@ def meter(model, batches, **options):
 
 
 def test_the_kl_of_a_language_model_is_a_mean_over_labelled_tokens(device):
-    model, batches = llama().to(device), [texts(5), texts(2, 9, seed=1)]
+    model, batches = llama().to(device), [text_batch(5), text_batch(2, 9, seed=1)]
 
     def rows():
         for batch in batches:
@@ -290,7 +290,7 @@ def interrupted(steps):
     )
     learn(model, optimizer, range(steps), budget)
     parts = model, optimizer, budget
-    return *parts, through_a_file([part.state_dict() for part in parts])
+    return *parts, saved_and_loaded([part.state_dict() for part in parts])
 
 
 @pytest.mark.filterwarnings("error")
@@ -306,7 +306,7 @@ def test_a_resume_is_bit_for_bit_whatever_batches_it_is_made_with(steps):
 
 def test_state_without_batches_loads_only_beside_the_same_ones():
     _, _, budget, saved = interrupted(20)
-    state = through_a_file(budget.state_dict(batches=False))
+    state = saved_and_loaded(budget.state_dict(batches=False))
     with pytest.raises(ValueError, match="same batches"):
         resumed(saved, HELD_OUT[1:])[2].load_state_dict(state)
     second = resumed(saved, HELD_OUT[::-1])[2]
@@ -346,7 +346,7 @@ class Sample:
 
 def test_batches_of_any_class_pass_through_a_file():
     model, batches = nn.Linear(2, 3), [Sample(torch.randn(4, 2), np.arange(4))]
-    saved = through_a_file(meter(model, batches, forward=lambda m, b: m(b.x)).state_dict())
+    saved = saved_and_loaded(meter(model, batches, forward=lambda m, b: m(b.x)).state_dict())
     nudge(model, 0.1)
     budget = meter(model, batches, forward=lambda m, b: m(b.x))
     budget.load_state_dict(saved)

@@ -16,13 +16,13 @@ from torch.distributed.checkpoint.state_dict import (
 
 import lifelong_kernels as lk
 from lifelong_kernels.checkpoint.optimizer_state import _PickledOnHost
-from tests.support.checkpoints import FIXTURES, resume, save, through_a_file
+from tests.support.checkpoints import FIXTURES, dcp_resume, dcp_save, saved_and_loaded
 from tests.support.oracle import assert_same
 from tests.support.training import (
     OPTIMIZERS,
-    attached,
+    attached_optimizer,
     mlp,
-    protected,
+    protected_mlp,
     random_importance,
     train,
     weights,
@@ -43,11 +43,11 @@ def test_parameters_in_another_order_are_matched_by_name(kind, options, steps):
     model = squares(torch.bfloat16)
     penalty = lk.Penalty(model, 1.0)
     penalty.consolidate(random_importance(model))
-    optimizer = attached(kind, model, penalty, lr=0.01, **options)
+    optimizer = attached_optimizer(kind, model, penalty, lr=0.01, **options)
     train(model, optimizer, steps)
     twin, other = model, optimizer
     for order in (-1, -1, 1):  # the rounding noise follows each row through any number of resumes
-        saved, twin = through_a_file(other.state_dict()), copy.deepcopy(twin)
+        saved, twin = saved_and_loaded(other.state_dict()), copy.deepcopy(twin)
         other = kind([*twin.parameters()][::order], **options)
         lk.Penalty(twin, 0.0).attach(other)
         other.load_state_dict(saved)
@@ -56,7 +56,7 @@ def test_parameters_in_another_order_are_matched_by_name(kind, options, steps):
 
 
 def test_groups_in_another_order_keep_their_settings():
-    model, penalty, *_ = protected()
+    model, penalty, *_ = protected_mlp()
     body, head = [*model[0].parameters()], [*model[2].parameters()]
     saved = lk.SGD(
         [{"params": body, "lr": 1.0}, {"params": head}], 2.0, penalty=penalty
@@ -70,27 +70,27 @@ def test_groups_in_another_order_keep_their_settings():
 
 
 def test_an_attached_optimizers_checkpoint_opens_in_a_plain_one():
-    model, penalty, *_ = protected()
+    model, penalty, *_ = protected_mlp()
     model.idle = nn.Parameter(torch.ones(1))
     optimizer, plain = (
-        attached(torch.optim.AdamW, model, penalty),
+        attached_optimizer(torch.optim.AdamW, model, penalty),
         torch.optim.AdamW(model.parameters()),
     )
     model(torch.ones(5).double()).sum().backward()
     optimizer.step()
-    plain.load_state_dict(through_a_file(optimizer.state_dict()))
+    plain.load_state_dict(saved_and_loaded(optimizer.state_dict()))
     assert len(plain.state) == 4
 
 
 @pytest.mark.parametrize("steps", [0, 2])
 def test_bitsandbytes_resumes_with_its_penalty(steps):
-    model, penalty, *_ = protected(torch.float32)
+    model, penalty, *_ = protected_mlp(torch.float32)
     options = {"lr": 0.01, "min_8bit_size": 1}
-    optimizer = attached(bitsandbytes.optim.AdamW8bit, model, penalty, **options)
+    optimizer = attached_optimizer(bitsandbytes.optim.AdamW8bit, model, penalty, **options)
     train(model, optimizer, steps)
     twin = copy.deepcopy(model)
-    other = attached(bitsandbytes.optim.AdamW8bit, twin, lk.Penalty(twin, 0.0), **options)
-    other.load_state_dict(through_a_file(optimizer.state_dict()))
+    other = attached_optimizer(bitsandbytes.optim.AdamW8bit, twin, lk.Penalty(twin, 0.0), **options)
+    other.load_state_dict(saved_and_loaded(optimizer.state_dict()))
     train(model, optimizer, 2), train(twin, Accelerator(cpu=True).prepare(other), 2)
     assert_same(weights(twin), weights(model))
     assert other.penalty.value() == penalty.value() > 0
@@ -109,24 +109,24 @@ def test_state_that_was_cast_to_float16_is_refused():
 
 @pytest.mark.parametrize(("ours", "theirs", "settings"), OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_a_penalty_that_rode_along_in_torch_does_not_replace_the_live_one(ours, theirs, settings):
-    model, penalty, *_ = protected()
+    model, penalty, *_ = protected_mlp()
     optimizer, stock = (
         ours(model.parameters(), **settings, penalty=penalty),
         theirs(model.parameters()),
     )
     train(model, optimizer, 1)
-    stock.load_state_dict(through_a_file(optimizer.state_dict()))
+    stock.load_state_dict(saved_and_loaded(optimizer.state_dict()))
     train(model, stock, 5)
     penalty.consolidate(1.0)
     penalty.strength = 3.0
     value = penalty.value()
-    optimizer.load_state_dict(through_a_file(stock.state_dict()))
+    optimizer.load_state_dict(saved_and_loaded(stock.state_dict()))
     assert (penalty.value(), penalty.strength, penalty.tasks) == (value, 3.0, 2)
     assert not any("anchor" in entry for entry in optimizer.state.values())
 
 
 def test_what_schedulers_and_wrappers_leave_in_a_checkpoint_loads():
-    model, _, twin, _ = protected()
+    model, _, twin, _ = protected_mlp()
     stock = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(stock, 0.1, 5, anneal_strategy="linear")
     for _ in range(5):
@@ -136,7 +136,7 @@ def test_what_schedulers_and_wrappers_leave_in_a_checkpoint_loads():
     stock.state[model[0].bias].update(slow=torch.ones(7), step=5)
     stock.state[model[2].bias].clear()
     optimizer = lk.Adam(twin.parameters())
-    optimizer.load_state_dict(through_a_file(stock.state_dict()))
+    optimizer.load_state_dict(saved_and_loaded(stock.state_dict()))
     saved = optimizer.state_dict()["state"]
     assert saved["k"] == 1 and saved[1]["slow"].sum() == 7 and saved[1]["step"] == 5
     optimizer.param_groups[0]["lr"] = stock.param_groups[0]["lr"] = 0.1
@@ -149,8 +149,8 @@ def test_what_schedulers_and_wrappers_leave_in_a_checkpoint_loads():
 @pytest.mark.parametrize("steps", [0, 1])
 @each_kind
 def test_accelerates_round_trip_copies_nothing(kind, steps):
-    model, penalty, *_ = protected()
-    optimizer = attached(kind, model, penalty)
+    model, penalty, *_ = protected_mlp()
+    optimizer = attached_optimizer(kind, model, penalty)
     train(model, optimizer, steps)
 
     def held():
@@ -173,33 +173,36 @@ def test_a_round_trip_leaves_a_new_optimizer_without_state():
 @pytest.mark.parametrize("frozen", [False, True])
 @each_kind
 def test_a_full_distributed_state_dict_resumes(kind, frozen):
-    model, penalty, twin, _ = protected()
+    model, penalty, twin, _ = protected_mlp()
     for net in (model, twin):
         net[0].bias.requires_grad_(not frozen)
-    optimizer, other = attached(kind, model, penalty), attached(kind, twin, lk.Penalty(twin, 0.0))
+    optimizer, other = (
+        attached_optimizer(kind, model, penalty),
+        attached_optimizer(kind, twin, lk.Penalty(twin, 0.0)),
+    )
     train(model, optimizer, 2), model.zero_grad()
     twin.load_state_dict(model.state_dict())
     options = StateDictOptions(full_state_dict=True)
-    saved = through_a_file(get_optimizer_state_dict(model, optimizer, options=options))
+    saved = saved_and_loaded(get_optimizer_state_dict(model, optimizer, options=options))
     set_optimizer_state_dict(twin, other, saved, options=options)
     train(model, optimizer, 2), train(twin, other, 2)
     assert_same([weights(twin), other.penalty.value()], [weights(model), penalty.value()])
 
 
 def test_a_distributed_checkpoint_needs_a_penalty_to_receive_its_own(tmp_path):
-    model, penalty, *_ = protected()
-    save(model, lk.AdamW(model.parameters(), penalty=penalty), tmp_path)
+    model, penalty, *_ = protected_mlp()
+    dcp_save(model, lk.AdamW(model.parameters(), penalty=penalty), tmp_path)
     with pytest.raises(ValueError, match="would be lost"):
-        resume(model, lk.AdamW(model.parameters()), tmp_path)
+        dcp_resume(model, lk.AdamW(model.parameters()), tmp_path)
 
 
 @each_kind
 def test_an_empty_distributed_checkpoint_does_not_touch_a_full_penalty(kind, tmp_path):
-    model, penalty, *_ = protected()
-    save(model, attached(kind, model, lk.Penalty(model, 1.0)), tmp_path)
+    model, penalty, *_ = protected_mlp()
+    dcp_save(model, attached_optimizer(kind, model, lk.Penalty(model, 1.0)), tmp_path)
     value = penalty.value()
     with pytest.raises(dcp.CheckpointException, match="penalty"):
-        resume(model, attached(kind, model, penalty), tmp_path)
+        dcp_resume(model, attached_optimizer(kind, model, penalty), tmp_path)
     assert penalty.value() == value > 0
 
 
@@ -216,13 +219,13 @@ def test_format_1_opens_as_a_distributed_checkpoint(consolidated, tmp_path):
     penalty = lk.Penalty(model, 0.0)
     if consolidated:
         penalty.consolidate(1.0)
-    resume(model, attached(lk.AdamW, model, penalty), tmp_path)
+    dcp_resume(model, attached_optimizer(lk.AdamW, model, penalty), tmp_path)
     assert penalty.value().item() == pytest.approx(saved["value"], rel=1e-12)
 
 
 def test_a_tensor_for_the_header_is_pickled_and_copied_as_a_plain_one():
     wrapped = torch.arange(3.0).as_subclass(_PickledOnHost)
-    for other in (through_a_file((wrapped,))[0], copy.deepcopy(wrapped)):
+    for other in (saved_and_loaded((wrapped,))[0], copy.deepcopy(wrapped)):
         assert type(other) is torch.Tensor and other.tolist() == [0, 1, 2]
 
 
@@ -248,14 +251,14 @@ def test_a_partial_load_of_an_empty_penalty_leaves_the_terms_intact(kind, compac
     penalty, empty = (lk.Penalty(model, 1.0, compact=compact) for _ in range(2))
     penalty.consolidate(random_importance(model))
     before = terms_of(penalty)
-    save(model, attached(kind, model, empty), tmp_path)
+    dcp_save(model, attached_optimizer(kind, model, empty), tmp_path)
     with pytest.raises(ValueError, match="would erase"):
-        resume_partially(model, attached(kind, model, penalty), tmp_path)
+        resume_partially(model, attached_optimizer(kind, model, penalty), tmp_path)
     assert_same(terms_of(penalty), before)
 
 
 def test_a_partial_load_of_an_empty_penalty_alone_leaves_the_terms_intact(tmp_path):
-    model, penalty, *_ = protected()
+    model, penalty, *_ = protected_mlp()
     dcp.save(lk.Penalty(model, 1.0).state_dict(), checkpoint_id=tmp_path, no_dist=True)
     before, state = terms_of(penalty), penalty.state_dict()
     load_partially(state, tmp_path)
@@ -265,22 +268,22 @@ def test_a_partial_load_of_an_empty_penalty_alone_leaves_the_terms_intact(tmp_pa
 
 
 @each_kind
-@pytest.mark.parametrize("load", [resume, resume_partially])
+@pytest.mark.parametrize("load", [dcp_resume, resume_partially])
 def test_a_load_with_another_parameter_frozen_leaves_the_terms_intact(kind, load, tmp_path):
-    (source, saved, *_), (model, penalty, *_) = protected(), protected()
-    save(source, attached(kind, source, saved), tmp_path)
+    (source, saved, *_), (model, penalty, *_) = protected_mlp(), protected_mlp()
+    dcp_save(source, attached_optimizer(kind, source, saved), tmp_path)
     model[0].bias.requires_grad_(False)
     before = terms_of(penalty)
     with pytest.raises(ValueError, match=r"'0\.bias' is missing"):
-        load(model, attached(kind, model, penalty), tmp_path)
+        load(model, attached_optimizer(kind, model, penalty), tmp_path)
     assert_same(terms_of(penalty), before)
 
 
 def test_a_partial_load_takes_the_saved_term_of_a_parameter_that_has_thawed(tmp_path):
-    (source, saved, *_), (model, penalty, *_) = protected(), protected()
+    (source, saved, *_), (model, penalty, *_) = protected_mlp(), protected_mlp()
     source[0].bias.requires_grad_(False)
-    save(source, attached(lk.AdamW, source, saved), tmp_path)
-    resume_partially(model, attached(lk.AdamW, model, penalty), tmp_path)
+    dcp_save(source, attached_optimizer(lk.AdamW, source, saved), tmp_path)
+    resume_partially(model, attached_optimizer(lk.AdamW, model, penalty), tmp_path)
     assert_same(terms_of(penalty), terms_of(saved))
 
 
@@ -290,16 +293,16 @@ def test_a_partial_load_of_another_storage_is_refused(consolidated, tmp_path):
     saved, penalty = lk.Penalty(model, 1.0, compact="8bit"), lk.Penalty(model, 1.0)
     for each in (saved, penalty)[: 1 + consolidated]:
         each.consolidate(random_importance(model))
-    save(model, attached(lk.AdamW, model, saved), tmp_path)
+    dcp_save(model, attached_optimizer(lk.AdamW, model, saved), tmp_path)
     before = terms_of(penalty)
     with pytest.raises(ValueError, match="importance of 'weight' is missing"):
-        resume_partially(model, attached(lk.AdamW, model, penalty), tmp_path)
+        resume_partially(model, attached_optimizer(lk.AdamW, model, penalty), tmp_path)
     assert_same(terms_of(penalty), before)
 
 
 @each_kind
 def test_a_distributed_checkpoint_replaces_a_penalty_that_has_tasks(kind, tmp_path):
-    (source, saved, *_), (model, penalty, *_) = protected(), protected()
-    save(source, attached(kind, source, saved), tmp_path)
-    resume(model, attached(kind, model, penalty), tmp_path)
+    (source, saved, *_), (model, penalty, *_) = protected_mlp(), protected_mlp()
+    dcp_save(source, attached_optimizer(kind, source, saved), tmp_path)
+    dcp_resume(model, attached_optimizer(kind, model, penalty), tmp_path)
     assert_same(terms_of(penalty), terms_of(saved))

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import lifelong_kernels as lk
-from tests.support.lora import adapted, curvature_of, llama, wander
+from tests.support.lora import curvature_of, llama, perturb, with_lora
 from tests.support.oracle import assert_same
 from tests.support.training import random_importance
 
@@ -23,7 +23,7 @@ def two_tasks(model, **options):
     penalty = lk.Penalty(model, 0.7, **options)
     for _ in range(2):
         penalty.consolidate(random_importance(model))
-        wander(model)
+        perturb(model)
     return penalty
 
 
@@ -62,11 +62,11 @@ def test_another_storage_converts_it_and_any_reader_opens_it(tmp_path):
 
 
 def test_kronecker_terms_come_back_with_their_floors(tmp_path):
-    model = adapted(llama())
+    model = with_lora(llama())
     penalty, loaded = lk.Penalty(model, 0.7), lk.Penalty(model, 0.0)
     for seed in range(2):
         penalty.consolidate(curvature_of(model, seed), floor=0.5)
-        wander(model)
+        perturb(model)
     penalty.save(tmp_path / "a"), loaded.load(tmp_path / "a")
     assert loaded.value() == penalty.value() > 0
 

@@ -9,14 +9,14 @@ import pytest
 import torch
 
 import lifelong_kernels as lk
-from tests.support.checkpoints import FIXTURES, through_a_file
+from tests.support.checkpoints import FIXTURES, saved_and_loaded
 from tests.support.oracle import assert_same
 from tests.support.training import (
     OPTIMIZERS,
-    assert_close,
-    attached,
+    assert_weights_close,
+    attached_optimizer,
     mlp,
-    protected,
+    protected_mlp,
     random_importance,
     train,
     weights,
@@ -24,10 +24,10 @@ from tests.support.training import (
 
 
 def two_tasks(kind, dtype=torch.float32, device="cpu", **settings):
-    model, penalty, *_ = protected(dtype, device, compact=settings.get("compact", False))
+    model, penalty, *_ = protected_mlp(dtype, device, compact=settings.get("compact", False))
     penalty.consolidate(random_importance(model))
     model[0].bias.requires_grad_(False)  # protected, but outside the optimizer
-    optimizer = attached(kind, model, penalty, **settings)
+    optimizer = attached_optimizer(kind, model, penalty, **settings)
     train(model, optimizer, 3)
     return model, penalty, optimizer
 
@@ -44,11 +44,11 @@ def two_tasks(kind, dtype=torch.float32, device="cpu", **settings):
 )
 def test_a_resume_into_an_empty_penalty_is_bit_identical(device, kind, dtype, settings):
     model, penalty, optimizer = two_tasks(kind, dtype, device, lr=0.01, **settings)
-    saved = through_a_file([model.state_dict(), optimizer.state_dict()])
+    saved = saved_and_loaded([model.state_dict(), optimizer.state_dict()])
     fresh = mlp(dtype, device)
     fresh[0].bias.requires_grad_(False)
     empty = lk.Penalty(fresh, 0.0, compact=penalty.compact)
-    resumed = attached(kind, fresh, empty, **settings)
+    resumed = attached_optimizer(kind, fresh, empty, **settings)
     fresh.load_state_dict(saved[0]), resumed.load_state_dict(saved[1])
     train(model, optimizer, 3), train(fresh, resumed, 3)
     assert_same([weights(fresh), empty.value()], [weights(model), penalty.value()])
@@ -67,7 +67,7 @@ torch.save(model.state_dict(), sys.argv[1])
 
 
 def test_a_resume_in_a_new_process(tmp_path):
-    model, penalty, *_ = protected(torch.bfloat16)
+    model, penalty, *_ = protected_mlp(torch.bfloat16)
     optimizer = lk.AdamW(model.parameters(), 0.01, penalty=penalty)
     train(model, optimizer, 3)
     torch.save([model.state_dict(), optimizer.state_dict()], tmp_path / "run.pt")
@@ -86,7 +86,7 @@ def test_every_format_opens_whole(name, version):
     model.load_state_dict(saved["model"])
     alone, riding = lk.Penalty(model, 0.0), lk.Penalty(model, 0.0)
     alone.load_state_dict(saved["penalty"])
-    optimizer = attached(getattr(lk, name), model, riding)
+    optimizer = attached_optimizer(getattr(lk, name), model, riding)
     optimizer.load_state_dict(saved["optimizer"])
     assert alone.value() == riding.value() == pytest.approx(saved["value"], rel=1e-12)
     for param, grad in zip(model.parameters(), saved["grads"], strict=True):
@@ -103,15 +103,15 @@ def test_checkpoints_pass_to_torch_and_back(device, ours, theirs, settings, firs
     optimizer = ours(model.parameters(), **settings, penalty=lk.Penalty(model, 1.0))
     train(model, optimizer, first_steps)
     for kind, seeds in ((theirs, range(first_steps, 4)), (ours, range(4, 6))):
-        saved, optimizer = through_a_file(optimizer.state_dict()), kind(model.parameters())
+        saved, optimizer = saved_and_loaded(optimizer.state_dict()), kind(model.parameters())
         optimizer.load_state_dict(saved)
         train(model, optimizer, seeds)
     train(twin, theirs(twin.parameters(), **settings), 6)
-    assert_close(model, twin)
+    assert_weights_close(model, twin)
 
 
 def test_a_torch_checkpoint_leaves_the_penalty_alone():
-    model, penalty, *_ = protected()
+    model, penalty, *_ = protected_mlp()
     value = penalty.value()
     optimizer = lk.Adam(model.parameters(), penalty=penalty)
     optimizer.load_state_dict(torch.optim.Adam(model.parameters(), 0.5).state_dict())
@@ -122,7 +122,7 @@ def test_loading_copies_and_keeps_a_tensor_lr():
     model, _, optimizer = two_tasks(lk.Adam, lr=0.25)
     saved, lr = optimizer.state_dict(), torch.tensor(1.0)
     before = copy.deepcopy(saved["state"])
-    other = attached(lk.Adam, model, lk.Penalty(model, 0.0), lr=lr)
+    other = attached_optimizer(lk.Adam, model, lk.Penalty(model, 0.0), lr=lr)
     other.load_state_dict(saved)
     train(model, other, 1), other.penalty.consolidate(1.0)
     assert_same(saved["state"], before)
@@ -161,7 +161,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("message", DAMAGE)
 def test_a_failed_load_changes_nothing(message):
-    saved = through_a_file(two_tasks(lk.Adam, lr=0.5)[2].state_dict())
+    saved = saved_and_loaded(two_tasks(lk.Adam, lr=0.5)[2].state_dict())
     DAMAGE[message](saved)
     _, penalty, optimizer = two_tasks(lk.Adam, lr=0.01)
     before, value = copy.deepcopy(optimizer.state_dict()["state"]), penalty.value()
@@ -172,7 +172,7 @@ def test_a_failed_load_changes_nothing(message):
 
 
 def test_a_saved_penalty_is_never_dropped_in_silence():
-    model, penalty, *_ = protected()
+    model, penalty, *_ = protected_mlp()
     saved = lk.SGD(model.parameters(), penalty=penalty).state_dict()
     with pytest.raises(ValueError, match="would be lost"):
         lk.SGD(model.parameters()).load_state_dict(saved)

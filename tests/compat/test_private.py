@@ -15,7 +15,7 @@ import lifelong_kernels as lk
 from lifelong_kernels._compat.compiler import uncompiled
 from lifelong_kernels._compat.modules import module_buffers, module_members
 from lifelong_kernels._compat.optimizers import lean_step
-from tests.support.training import mlp, protected, train
+from tests.support.training import mlp, protected_mlp, train
 
 
 def test_members_are_the_live_dicts():
@@ -66,7 +66,7 @@ def test_a_step_can_do_without_torchs_private_names(monkeypatch):
 
 @pytest.mark.parametrize("kind", [lk.AdamW, torch.optim.AdamW])
 def test_the_step_that_primes_a_checkpoint_keeps_the_penalty_out_of_the_moments(kind):
-    model, penalty, *_ = protected()
+    model, penalty, *_ = protected_mlp()
     optimizer = kind(model.parameters())
     penalty.attach(optimizer)
     state = get_optimizer_state_dict(model, optimizer)["state"]

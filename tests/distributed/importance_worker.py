@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import lifelong_kernels as lk
 from lifelong_kernels.distributed.sharding import full_tensor, is_sharded
 from lifelong_kernels.importance import sharded
-from tests.support.importance_oracle import assert_equal
+from tests.support.importance_oracle import assert_importance_close
 from tests.support.ranks import run_checks
 
 METHODS = (lk.ewc, lk.mas, lk.scp, partial(lk.scp, slices=2), partial(lk.ewc, labels="expected"))
@@ -94,7 +94,7 @@ def compare(method, plain, model, batches, mine, tolerance=1e-9, **options):
     expected = method(plain, batches, **options)
     torch.manual_seed(dist.get_rank())
     actual = method(model, mine, **options)
-    assert_equal(gathered(actual), expected, tolerance)
+    assert_importance_close(gathered(actual), expected, tolerance)
     assert all(
         is_sharded(actual[n]) == is_sharded(p) for n, p in model.named_parameters() if n in actual
     )

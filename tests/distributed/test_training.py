@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.state_dict import (
 import lifelong_kernels as lk
 from tests.distributed import trainer_worker, training_worker
 from tests.support.ranks import run_ranks
-from tests.support.training import protected
+from tests.support.training import protected_mlp
 
 
 @pytest.mark.parametrize("worker", [training_worker, trainer_worker], ids=["training", "trainer"])
@@ -19,7 +19,7 @@ def test_two_ranks_equal_one_process(worker, tmp_path):
 
 
 def test_a_flattened_state_dict_cannot_lose_the_penalty_in_silence():
-    model, penalty, *_ = protected()
+    model, penalty, *_ = protected_mlp()
     options = StateDictOptions(flatten_optimizer_state_dict=True)
     saved = get_optimizer_state_dict(
         model, lk.AdamW(model.parameters(), penalty=penalty), options=options

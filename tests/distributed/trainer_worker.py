@@ -12,11 +12,11 @@ from torch.testing import assert_close
 import lifelong_kernels as lk
 from lifelong_kernels.distributed.sharding import is_sharded
 from lifelong_kernels.huggingface import protect
-from tests.support.distributed import build, data, gathered, shard, train
-from tests.support.lora import adapted
+from tests.support.distributed import gathered, random_batch, shard, train, uneven_mlp
+from tests.support.lora import with_lora
 from tests.support.oracle import assert_same
 from tests.support.ranks import run_checks
-from tests.support.trainers import SMALL, arguments, base, rows
+from tests.support.trainers import FEW_TEXTS, seeded_llama, training_arguments, training_rows
 
 
 def everyones(own):
@@ -27,10 +27,10 @@ def everyones(own):
 
 def check_budget(rank, folder):
     """The ranks hold three batches and none. A Penalty on the bare model is told of no ranks."""
-    alone, batches = dist.new_subgroups(1)[0], [data(seed) for seed in (20, 21, 22)]
+    alone, batches = dist.new_subgroups(1)[0], [random_batch(seed) for seed in (20, 21, 22)]
 
     def run(wrap, own, **options):
-        model = build()
+        model = uneven_mlp()
         penalty = lk.Penalty(model, 1.0)
         wrapped = wrap(model)
         penalty.consolidate(
@@ -48,7 +48,7 @@ def check_budget(rank, folder):
         budget = run(wrap, [] if rank else batches)
         assert everyones(budget.history) == [budget.history] * 2
         assert_close(budget.history, plain.history, rtol=1e-5, atol=1e-9)
-        plain_twin = run(lambda model: model, [data(0)], group=alone)
+        plain_twin = run(lambda model: model, [random_batch(0)], group=alone)
         plain_twin.load_state_dict(budget.state_dict())
         plain_twin.penalty.model.load_state_dict(plain.penalty.model.state_dict())
         assert plain_twin.measure() == pytest.approx(budget.measure(), 1e-5)
@@ -83,17 +83,19 @@ def check_trainer(rank, folder):
     def run(name, model, checkpoint=None, fsdp=None, old=None, **changes):
         if fsdp:
             changes |= {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": fsdp}}
-        trainer = hf.Trainer(model(), arguments(folder / name, **changes), train_dataset=rows())
-        penalty = protect(trainer, old, budget=0.01, **SMALL)
+        trainer = hf.Trainer(
+            model(), training_arguments(folder / name, **changes), train_dataset=training_rows()
+        )
+        penalty = protect(trainer, old, budget=0.01, **FEW_TEXTS)
         trainer.train(checkpoint and str(folder / checkpoint))
         assert everyones(penalty.strength) == [penalty.strength] * 2 and penalty.value() > 0
         assert any(map(is_sharded, trainer.model.parameters())) == bool(fsdp)
         return gathered(trainer.model.parameters())
 
     def lora():
-        return adapted(base(), torch.float32)
+        return with_lora(seeded_llama(), torch.float32)
 
-    for model in (base, lora):
+    for model in (seeded_llama, lora):
         replicated = run(model.__name__, model)
         assert_same(*everyones(replicated))
         assert_same(run("again", model, f"{model.__name__}/checkpoint-3"), replicated)
@@ -104,9 +106,11 @@ def check_trainer(rank, folder):
                 sharded = run(name, model, fsdp=kind)
                 assert_close(sharded, replicated, atol=1e-3, rtol=0)
                 assert_same(run("again", model, f"{name}/checkpoint-3", kind), sharded)
-    given = run("given", base, old=rows(13, seed=1))
-    assert_same(run("again", base, "given/checkpoint-3", old=rows(13, seed=1)), given)
-    run("weights", base, old=rows(9, seed=1), save_only_model=True)
+    given = run("given", seeded_llama, old=training_rows(13, seed=1))
+    assert_same(
+        run("again", seeded_llama, "given/checkpoint-3", old=training_rows(13, seed=1)), given
+    )
+    run("weights", seeded_llama, old=training_rows(9, seed=1), save_only_model=True)
 
 
 def shard_on_the_cpu(patch):

@@ -29,21 +29,29 @@ from torch.utils._pytree import tree_map
 
 import lifelong_kernels as lk
 from lifelong_kernels.distributed.sharding import ShardGroup, full_tensor, is_sharded
-from tests.support.distributed import MAKERS, build, data, gathered, make_attached, shard, train
-from tests.support.lora import adapted, llama, texts_of
+from tests.support.distributed import (
+    OPTIMIZER_FACTORIES,
+    gathered,
+    make_attached,
+    random_batch,
+    shard,
+    train,
+    uneven_mlp,
+)
+from tests.support.lora import llama, texts_of, with_lora
 from tests.support.oracle import assert_same
 from tests.support.ranks import run_checks
 
 
 def two_tasks(wrap, make, rank=None):
-    model = build()
+    model = uneven_mlp()
     penalty = lk.Penalty(model, 2.0)
     penalty.consolidate(0.1)  # before the parameters are replaced
     wrapped = wrap(model)
     optimizer = make(wrapped, penalty)
     for task in range(2):
         train(wrapped, optimizer, range(3 * task, 3 * task + 3), rank)
-        x, y = data(9)
+        x, y = random_batch(9)
         own = slice(None) if rank is None else (slice(0, 3), slice(3, 8))[rank]
         penalty.consolidate(lk.ewc(wrapped, zip(x[own].split(2), y[own].split(2), strict=True)))
     train(wrapped, optimizer, [7], rank)
@@ -51,12 +59,12 @@ def two_tasks(wrap, make, rank=None):
 
 
 def check_training(rank, folder):
-    for make in MAKERS.values():
+    for make in OPTIMIZER_FACTORIES.values():
         plain, plain_penalty, plain_optimizer = two_tasks(lambda model: model, make)
         for wrap in (DistributedDataParallel, shard):
             model, penalty, optimizer = two_tasks(wrap, make, rank)
             with torch.no_grad():
-                model(data(0)[0])  # which leaves FSDP2's root gathered
+                model(random_batch(0)[0])  # which leaves FSDP2's root gathered
             assert_close(penalty.value(), plain_penalty.value())
             assert_close(gathered(model.parameters()), gathered(plain.parameters()))
             assert_close(dict(penalty.summary()), dict(plain_penalty.summary()))
@@ -66,7 +74,7 @@ def check_training(rank, folder):
 
 
 def check_compact_replicas(rank, folder):
-    model = DistributedDataParallel(build().bfloat16())
+    model = DistributedDataParallel(uneven_mlp().bfloat16())
     torch.manual_seed(rank), torch.set_num_threads(1 + rank)
     train(model, lk.AdamW(model.parameters(), compact=True), range(10), rank)
     both = [None, None]
@@ -91,30 +99,30 @@ def check_distributed_checkpoint(rank, folder):
         state = {key: dict(zip(e, gathered(e.values()), strict=True)) for key, e in entries}
         return copy.deepcopy([gathered(model.parameters()), state, penalty.strength])
 
-    for name, make in MAKERS.items():
+    for name, make in OPTIMIZER_FACTORIES.items():
         run = model, penalty, optimizer = two_tasks(shard, make, rank)
         state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
         dcp.save(state, checkpoint_id=folder / name)
-        on_two = resume(shard(build()), make, folder / name)
-        on_one = resume(build(), make, folder / name, no_dist=True)
+        on_two = resume(shard(uneven_mlp()), make, folder / name)
+        on_one = resume(uneven_mlp(), make, folder / name, no_dist=True)
         for broadcast in (False, True):
             options = StateDictOptions(
                 full_state_dict=True, cpu_offload=broadcast, broadcast_from_rank0=broadcast
             )
             full = get_state_dict(model, optimizer, options=options)
-            other = shard(build())
+            other = shard(uneven_mlp())
             empty = lk.Penalty(other, 0.0)
             receiver = make(other, empty)
             set_model_state_dict(other, full[0], options=options)
             set_optimizer_state_dict(other, receiver, full[1], options=options)
             assert_same(snapshot(other, empty, receiver), snapshot(*run))
         assert_same(snapshot(*on_one), snapshot(*run))
-        blank = shard(build())
+        blank = shard(uneven_mlp())
         nothing = make(blank, lk.Penalty(blank, 0.0))
         dcp.save({"optimizer": get_state_dict(blank, nothing)[1]}, checkpoint_id=folder / "empty")
         options = StateDictOptions(full_state_dict=True)
         full = get_state_dict(blank, nothing, options=options)[1]
-        victim, intact, receiver = resume(shard(build()), make, folder / name)
+        victim, intact, receiver = resume(shard(uneven_mlp()), make, folder / name)
         with pytest.raises(ValueError, match="would erase"):
             set_optimizer_state_dict(victim, receiver, full, options=options)
         state = {"optimizer": get_state_dict(victim, receiver)[1]}
@@ -168,12 +176,12 @@ def check_lora(rank, folder):
     """With 3 ranks in an adapter and 7 outputs, the shards of both factors are uneven."""
 
     def run(wrap, make, rank=None):
-        model = adapted(build(), r=3, target_modules=["0", "2"])
+        model = with_lora(uneven_mlp(), r=3, target_modules=["0", "2"])
         wrapped = wrap(model)
         penalty = lk.Penalty(wrapped, 0.5)
         optimizer = make(wrapped, penalty)
         for task in range(2):
-            x, y = data(9 + task)
+            x, y = random_batch(9 + task)
             own = slice(None) if rank is None else (slice(0, 1), slice(1, 8))[rank]
             batches = zip(x[own].split(2), y[own].split(2), strict=True)
             penalty.consolidate(lk.kronecker(wrapped, batches, rank=2))
@@ -183,7 +191,7 @@ def check_lora(rank, folder):
     def shard_all(model):
         return fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
 
-    for make in MAKERS["SGD"], MAKERS["AdamW"], make_attached:
+    for make in OPTIMIZER_FACTORIES["SGD"], OPTIMIZER_FACTORIES["AdamW"], make_attached:
         plain, expected, _ = run(lambda model: model, make)
         for wrap in (DistributedDataParallel, shard_all):
             model, penalty, optimizer = run(wrap, make, rank)
@@ -236,7 +244,9 @@ def check_eight_bits(rank, folder):
         optimizer = make(model)
         with optimizer.step_in_backward() if inside else nullcontext():
             for task in range(2):
-                optimizer.penalty.consolidate(lk.ewc(model, [(data(9)[0].bfloat16(), data(9)[1])]))
+                optimizer.penalty.consolidate(
+                    lk.ewc(model, [(random_batch(9)[0].bfloat16(), random_batch(9)[1])])
+                )
                 train(model, optimizer, range(2 * task, 2 * task + 2), rank)
         return model, optimizer
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import lifelong_kernels as lk
-from tests.support.lora import WORDS, adapted, gpt2, llama, texts_of
+from tests.support.lora import WORDS, gpt2, llama, texts_of, with_lora
 from tests.support.oracle import assert_same
 
 
@@ -36,7 +36,7 @@ class Uncached(nn.Module):
         return self.model(ids, use_cache=False).logits
 
 
-@pytest.mark.parametrize("make", [lambda: llama().double(), lambda: adapted(gpt2())])
+@pytest.mark.parametrize("make", [lambda: llama().double(), lambda: with_lora(gpt2())])
 def test_texts_depend_on_neither_the_batch_nor_the_cache(make):
     model, prompts = make(), [[5], [6, 2, 7, 8], torch.tensor([9, 9])]
     options = {"samples": 20, "tokens": 9, "prompts": prompts}
@@ -78,7 +78,7 @@ def test_bad_arguments(options, message):
         lk.generated_batches(gpt2(), **{"tokens": 2, **options})
 
 
-@pytest.mark.parametrize("make", [llama, lambda: adapted(gpt2())])
+@pytest.mark.parametrize("make", [llama, lambda: with_lora(gpt2())])
 def test_each_token_is_read_once(make):
     model, lengths = make(), []
     model.get_input_embeddings().register_forward_pre_hook(

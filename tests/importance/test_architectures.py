@@ -10,7 +10,11 @@ import torch.nn.functional as F
 import lifelong_kernels as lk
 from lifelong_kernels.importance import factors
 from tests.support import architectures
-from tests.support.importance_oracle import assert_equal, oracle, singles
+from tests.support.importance_oracle import (
+    assert_importance_close,
+    reference_importance,
+    single_samples,
+)
 
 
 def by_loop(model, batch, method):
@@ -46,7 +50,7 @@ def test_equals_the_loop(device, build, method, looped):
     model.to(device, torch.float64)
     actual = method(model, [batch, batch], forward=forward)
     # Some of these models take a softmax or a norm in float32 whatever their dtype.
-    assert_equal(actual, by_loop(model, batch, method), 1e-5)
+    assert_importance_close(actual, by_loop(model, batch, method), 1e-5)
     slow = {name for name, param in model.named_parameters() if param in looped}
     assert slow <= {name for name in actual if general and re.search(general, name)}
 
@@ -55,7 +59,7 @@ def test_equals_the_loop(device, build, method, looped):
 def test_tiles_smaller_than_the_weights(build, monkeypatch):
     monkeypatch.setitem(factors._TILE, "cpu", 50)
     model, batch, forward, _ = build()
-    assert_equal(
+    assert_importance_close(
         lk.ewc(model.double(), [batch], forward=forward), by_loop(model, batch, lk.ewc), 1e-9
     )
 
@@ -68,7 +72,9 @@ def test_lower_precision_stays_on_the_fast_path(device, build, precision, looped
     with torch.autocast(device, torch.bfloat16, enabled=precision == "autocast"):
         actual = lk.ewc(model, [batch], forward=forward)
     assert {total.dtype for total in actual.values()} == {torch.float32}
-    assert_equal(actual, by_loop(model, batch, lk.ewc), 5e-3 if precision == "float32" else 0.1)
+    assert_importance_close(
+        actual, by_loop(model, batch, lk.ewc), 5e-3 if precision == "float32" else 0.1
+    )
     assert not looped
 
 
@@ -81,7 +87,7 @@ def test_routed_experts_take_the_fast_path(device, build, implementation, checkp
         model.activation_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
     actual = lk.ewc(model.to(device), [batch], forward=forward)
     model.set_experts_implementation("eager")  # as grouped_mm has no float64
-    assert_equal(actual, by_loop(model, batch, lk.ewc), 1e-3)
+    assert_importance_close(actual, by_loop(model, batch, lk.ewc), 1e-3)
     assert not looped
 
 
@@ -92,7 +98,7 @@ def test_hugging_face_checkpointing_stays_on_and_dropout_off(method, looped):
     model.activation_checkpointing_enable()
     block = model.transformer.h[0]
     block.ln_1.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
-    assert_equal(method(model, [batch], forward=forward), expected, 1e-9)
+    assert_importance_close(method(model, [batch], forward=forward), expected, 1e-9)
     assert sum(calls) == 2 * (architectures.VOCABULARY if method is lk.scp else 1) and not looped
     assert block.gradient_checkpointing and block.training and "forward" not in vars(block)
     assert model.config.use_cache
@@ -111,8 +117,10 @@ def test_qlora_takes_the_fast_path(looped):
         function, base=base, **{k: torch.nn.Linear(*n) for k, n in sizes.items()}
     )
     batch = architectures.features(3, 64)
-    samples = singles((batch["x"], batch["labels"]))
-    expected = oracle(lk.ewc, model, samples, training=True)
-    assert_equal(lk.ewc(model.eval(), [batch]), expected, 1e-3)
+    samples = single_samples((batch["x"], batch["labels"]))
+    expected = reference_importance(lk.ewc, model, samples, training=True)
+    assert_importance_close(lk.ewc(model.eval(), [batch]), expected, 1e-3)
     assert not looped
-    assert_equal(oracle(lk.ewc, model, samples, training=True), expected)  # it can still train
+    assert_importance_close(
+        reference_importance(lk.ewc, model, samples, training=True), expected
+    )  # it can still train

@@ -14,7 +14,12 @@ from torch.utils.checkpoint import (
 )
 
 import lifelong_kernels as lk
-from tests.support.importance_oracle import assert_equal, each_method, oracle, singles
+from tests.support.importance_oracle import (
+    assert_importance_close,
+    each_estimator,
+    reference_importance,
+    single_samples,
+)
 
 SIZE = 4  # samples, steps, features and classes alike, so that no shape gives anything away
 
@@ -197,15 +202,15 @@ def through_opaque(model, batch):
 def check(method, names, sizes=(SIZE, 3)):
     model = Awkward(names)
     batches = [(torch.randn(n, SIZE, SIZE).double(), torch.randint(SIZE, (n,))) for n in sizes]
-    expected = oracle(method, model, singles(*batches))
-    assert_equal(method(model, batches), expected)
+    expected = reference_importance(method, model, single_samples(*batches))
+    assert_importance_close(method(model, batches), expected)
     opaque = [Opaque(*batch) for batch in batches]
     if INTERACTING.keys() & names:
         with pytest.raises(ValueError, match="interact"):
             method(model, opaque, forward=through_opaque)
-        assert_equal(method(model, opaque, forward=through_opaque, split=True), expected)
+        assert_importance_close(method(model, opaque, forward=through_opaque, split=True), expected)
     else:
-        assert_equal(method(model, opaque, forward=through_opaque), expected)
+        assert_importance_close(method(model, opaque, forward=through_opaque), expected)
 
 
 @pytest.mark.parametrize("name", PARTS)
@@ -214,7 +219,7 @@ def test_each_part(name, looped):
     assert bool(looped) == (name not in FAST)
 
 
-@each_method
+@each_estimator
 @pytest.mark.parametrize("seed", range(20))
 def test_random_models(method, seed):
     torch.manual_seed(seed)
@@ -232,9 +237,9 @@ def test_several_passes_over_one_batch(name):
             log_p = rows.log_softmax(1)[0, c]
             return log_p * (log_p.detach() / 2).exp()
 
-        return oracle(lk.ewc, model, singles((x, x)), log_prob=weighted)
+        return reference_importance(lk.ewc, model, single_samples((x, x)), log_prob=weighted)
 
     terms = [of_class(c) for c in range(SIZE)]
     expected = {name: sum(term[name] for term in terms) for name in terms[0]}
     for forward in (None, lambda model, x: model(x)):
-        assert_equal(lk.ewc(model, [x], forward=forward, labels="expected"), expected)
+        assert_importance_close(lk.ewc(model, [x], forward=forward, labels="expected"), expected)

@@ -9,7 +9,12 @@ from torch import nn
 import lifelong_kernels as lk
 from lifelong_kernels.importance import likelihoods, texts
 from tests.support.architectures import SMALL, Net, gpt2_model, llama_model
-from tests.support.importance_oracle import assert_equal, each_method, oracle, singles
+from tests.support.importance_oracle import (
+    assert_importance_close,
+    each_estimator,
+    reference_importance,
+    single_samples,
+)
 from tests.support.training import mlp
 
 TEXTS = [[3, 5, 7, 9, 2], [4, 6], [8, 1, 3, 3, 5, 2, 7], [9, 2, 4]]
@@ -75,24 +80,28 @@ COLLATED = {
 @pytest.mark.parametrize("build", [llama_model, gpt2_model])
 def test_texts_with_masked_prompts(name, build, looped):
     model, batch = build().double(), COLLATED[name]()
-    expected = oracle(lk.ewc, model, EXAMPLES, next_tokens)
+    expected = reference_importance(lk.ewc, model, EXAMPLES, next_tokens)
     for forward in (lk.causal_lm, lambda model, batch: lk.causal_lm(model, batch)):
-        assert_equal(lk.ewc(model, [batch], forward=forward), expected, 1e-5)
+        assert_importance_close(lk.ewc(model, [batch], forward=forward), expected, 1e-5)
 
 
-@each_method
+@each_estimator
 def test_max_samples_counts_the_texts_of_a_pack(method):
     model = llama_model().double()
     actual = method(model, [flattened()], forward=lk.causal_lm, max_samples=3)
-    assert_equal(actual, oracle(method, model, EXAMPLES[:3], next_tokens), 1e-5)
+    assert_importance_close(
+        actual, reference_importance(method, model, EXAMPLES[:3], next_tokens), 1e-5
+    )
 
 
-@each_method
+@each_estimator
 def test_padded_texts_on_the_general_path(method):
     model = llama_model().double()
     model.model.norm.register_full_backward_hook(lambda *_: None)
     actual = method(model, [pad(EXAMPLES, "left")], forward=lk.causal_lm)
-    assert_equal(actual, oracle(method, model, EXAMPLES, next_tokens), 1e-5)
+    assert_importance_close(
+        actual, reference_importance(method, model, EXAMPLES, next_tokens), 1e-5
+    )
 
 
 def test_unpacked_texts_take_no_more_tokens_than_their_pack():
@@ -115,23 +124,25 @@ def own_tokens(model, example):
     ]
 
 
-@each_method
+@each_estimator
 @pytest.mark.parametrize("kind", [hf.BertForTokenClassification, hf.BertForMaskedLM])
 def test_a_label_for_each_token(method, kind, looped):
     model = kind(hf.BertConfig(**TINY, num_labels=10)).double()
-    expected = oracle(method, model, EXAMPLES, own_tokens)
+    expected = reference_importance(method, model, EXAMPLES, own_tokens)
     batch = pad(EXAMPLES, "left")
     batch["labels"][batch["attention_mask"] == 0] = 0  # which must not count either
-    assert_equal(method(model, [batch]), expected, 1e-6)
+    assert_importance_close(method(model, [batch]), expected, 1e-6)
     assert not looped
-    assert_equal(method(model, [flattened()]), expected, 1e-6)
+    assert_importance_close(method(model, [flattened()]), expected, 1e-6)
 
 
 def test_tokens_with_no_labels_count_unless_they_are_padding():
     model, batch = hf.BertForMaskedLM(hf.BertConfig(**TINY)).double(), pad(EXAMPLES)
     examples = [{"input_ids": text, "labels": text} for text in TEXTS]
     del batch["labels"]
-    assert_equal(lk.mas(model, [batch]), oracle(lk.mas, model, examples, own_tokens), 1e-6)
+    assert_importance_close(
+        lk.mas(model, [batch]), reference_importance(lk.mas, model, examples, own_tokens), 1e-6
+    )
 
 
 def t5():
@@ -150,7 +161,7 @@ def m2m():
     )
 
 
-@each_method
+@each_estimator
 @pytest.mark.parametrize("build", [t5, m2m])
 def test_encoder_decoder(method, build):
     def translate(model, example):
@@ -159,7 +170,11 @@ def test_encoder_decoder(method, build):
 
     model = build().double()
     examples = [{"input_ids": a, "labels": b} for a, b in zip(TEXTS, TEXTS[::-1], strict=True)]
-    assert_equal(method(model, [pad(examples)]), oracle(method, model, examples, translate), 1e-5)
+    assert_importance_close(
+        method(model, [pad(examples)]),
+        reference_importance(method, model, examples, translate),
+        1e-5,
+    )
 
 
 def segmenter(classes):
@@ -168,7 +183,7 @@ def segmenter(classes):
     ).double()
 
 
-@each_method
+@each_estimator
 @pytest.mark.parametrize("forward", [None, lambda m, b: (m(b[0]), b[1][:, None])])
 def test_segmentation(method, forward, looped):
     def pixels(model, sample):
@@ -177,8 +192,9 @@ def test_segmentation(method, forward, looped):
 
     model, data = segmenter(3), (torch.randn(4, 2, 5, 3).double(), torch.randint(3, (4, 5, 3)))
     data[1][0, :2] = -100
-    assert_equal(
-        method(model, [data], forward=forward), oracle(method, model, singles(data), pixels)
+    assert_importance_close(
+        method(model, [data], forward=forward),
+        reference_importance(method, model, single_samples(data), pixels),
     )
     assert not looped
 
@@ -203,33 +219,41 @@ def multi_hot():
 
 def test_multi_label_targets(multi_hot):
     model, (x, y) = mlp(), multi_hot
-    expected = oracle(lk.ewc, model, singles(multi_hot), log_prob=log_bernoulli)
-    assert_equal(lk.ewc(model, singles((x, y.float()))), expected)  # one of which is one-hot
-    predicted = oracle(lk.ewc, model, singles((x, model(x) > 0)), log_prob=log_bernoulli)
-    assert_equal(lk.ewc(model, [multi_hot], labels="predicted"), predicted)
+    expected = reference_importance(
+        lk.ewc, model, single_samples(multi_hot), log_prob=log_bernoulli
+    )
+    assert_importance_close(
+        lk.ewc(model, single_samples((x, y.float()))), expected
+    )  # one of which is one-hot
+    predicted = reference_importance(
+        lk.ewc, model, single_samples((x, model(x) > 0)), log_prob=log_bernoulli
+    )
+    assert_importance_close(lk.ewc(model, [multi_hot], labels="predicted"), predicted)
 
     def weighted(labels):
         def log_prob(logits, _):
             log_p = log_bernoulli(logits, labels[None])
             return log_p * (log_p.detach() / 2).exp()
 
-        return oracle(lk.ewc, model, singles(multi_hot), log_prob=log_prob)
+        return reference_importance(lk.ewc, model, single_samples(multi_hot), log_prob=log_prob)
 
     terms = [weighted(labels) for labels in torch.cartesian_prod(*[torch.arange(2)] * 3)]
     fisher = {name: sum(term[name] for term in terms) for name in expected}
-    assert_equal(lk.ewc(model, [multi_hot], labels="expected"), fisher)
+    assert_importance_close(lk.ewc(model, [multi_hot], labels="expected"), fisher)
     sampled = lk.ewc(model, [x.repeat(4000, 1)], labels="sampled", likelihood="bernoulli")
-    assert_equal(sampled, fisher, 0.03)
+    assert_importance_close(sampled, fisher, 0.03)
 
 
 def test_a_single_logit_and_an_ignored_one(multi_hot):
     model, (x, y) = mlp(), multi_hot
     first = Net(lambda m, x: m.body(x)[:, :1], body=model)
-    expected = oracle(lk.ewc, first, singles((x, y[:, :1])), log_prob=log_bernoulli)
-    assert_equal(lk.ewc(first, [(x, y[:, 0])], likelihood="bernoulli"), expected)
+    expected = reference_importance(
+        lk.ewc, first, single_samples((x, y[:, :1])), log_prob=log_bernoulli
+    )
+    assert_importance_close(lk.ewc(first, [(x, y[:, 0])], likelihood="bernoulli"), expected)
     y[:, 1:] = -100
     every = Net(lambda m, x: m.body(x), body=model)
-    assert_equal(lk.ewc(every, [(x, y)], likelihood="bernoulli"), expected)
+    assert_importance_close(lk.ewc(every, [(x, y)], likelihood="bernoulli"), expected)
 
 
 def test_one_hot_and_soft_targets_need_a_likelihood(multi_hot):
@@ -238,7 +262,7 @@ def test_one_hot_and_soft_targets_need_a_likelihood(multi_hot):
         with pytest.raises(ValueError, match="likelihood="):
             lk.ewc(model, [(x, y)], labels="expected")
         actual = lk.ewc(model, [(x, y)], likelihood="softmax")
-        assert_equal(actual, oracle(lk.ewc, model, singles((x, y))))
+        assert_importance_close(actual, reference_importance(lk.ewc, model, single_samples((x, y))))
 
 
 def test_a_hugging_face_model_says_that_it_is_multi_label():
@@ -247,10 +271,12 @@ def test_a_hugging_face_model_says_that_it_is_multi_label():
         hf.BertForSequenceClassification(config).double(),
         (torch.randint(10, (3, 4)), torch.eye(3)),
     )
-    expected = oracle(
-        lk.ewc, model, singles(data), lambda m, s: (m(s[0]).logits, s[1]), log_bernoulli
+    expected = reference_importance(
+        lk.ewc, model, single_samples(data), lambda m, s: (m(s[0]).logits, s[1]), log_bernoulli
     )
-    assert_equal(lk.ewc(model, [{"input_ids": data[0], "labels": data[1]}]), expected, 1e-6)
+    assert_importance_close(
+        lk.ewc(model, [{"input_ids": data[0], "labels": data[1]}]), expected, 1e-6
+    )
 
 
 @pytest.mark.parametrize("labels", ["true", "predicted", "sampled"])
@@ -260,4 +286,4 @@ def test_logits_in_several_chunks(labels, monkeypatch):
         monkeypatch.setattr(likelihoods, "_CHUNK", chunk)
         options = {"labels": labels, "generator": torch.Generator().manual_seed(0)}
         results.append(lk.ewc(model, [pad(EXAMPLES)], forward=lk.causal_lm, **options))
-    assert_equal(*results)
+    assert_importance_close(*results)

@@ -16,7 +16,12 @@ from lifelong_kernels._compat import autograd
 from lifelong_kernels.distributed import ranks
 from lifelong_kernels.importance import sliced, state
 from tests.support.architectures import VOCABULARY, Net, llama, llama_model
-from tests.support.importance_oracle import assert_equal, each_method, oracle, singles
+from tests.support.importance_oracle import (
+    assert_importance_close,
+    each_estimator,
+    reference_importance,
+    single_samples,
+)
 from tests.support.oracle import assert_same
 from tests.support.training import mlp
 
@@ -36,7 +41,7 @@ def encoder():
     return Net(function, layers=layers, head=nn.Linear(6, 3)).double(), data
 
 
-@each_method
+@each_estimator
 @pytest.mark.parametrize("targets", [["linear1", "linear2"], ["self_attn"]])
 def test_lora_on_a_transformer_encoder(method, targets):
     import peft
@@ -44,18 +49,21 @@ def test_lora_on_a_transformer_encoder(method, targets):
     model, data = encoder()
     config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
     model = peft.get_peft_model(model, config).double()
-    expected = oracle(method, model, singles(data), training=True)
+    expected = reference_importance(method, model, single_samples(data), training=True)
     before = copy.deepcopy(model.state_dict())
     assert all(total.any() for total in expected.values())
-    assert_equal(method(model.eval(), [data]), expected)
+    assert_importance_close(method(model.eval(), [data]), expected)
     assert_same(model.state_dict(), before)
 
 
-@each_method
+@each_estimator
 def test_a_transformer_encoder_with_its_first_layer_frozen(method):
     model, data = encoder()
     model.layers.layers[0].requires_grad_(False)
-    assert_equal(method(model, [data]), oracle(method, model, singles(data), training=True))
+    assert_importance_close(
+        method(model, [data]),
+        reference_importance(method, model, single_samples(data), training=True),
+    )
     assert torch.backends.mha.get_fastpath_enabled()
 
 
@@ -77,10 +85,13 @@ class Merging(nn.Linear):
         return super().forward(x) + (0 if self.merged else x @ self.delta.T)
 
 
-@each_method
+@each_estimator
 def test_an_adapter_that_merges_itself(method):
     model, data = Merging().double(), batch(5)
-    assert_equal(method(model, [data]), oracle(method, model, singles(data), training=True))
+    assert_importance_close(
+        method(model, [data]),
+        reference_importance(method, model, single_samples(data), training=True),
+    )
     before = copy.deepcopy(model.eval().state_dict())
     with pytest.raises(ValueError, match=r"'delta'.*model\.train\(\)"):
         method(model, [data])
@@ -88,7 +99,7 @@ def test_an_adapter_that_merges_itself(method):
     assert model.merged and not model.training
 
 
-@each_method
+@each_estimator
 def test_a_weight_that_only_training_mode_uses(method):
     model = Net(
         lambda m, x: m.body(x + m.noise if m.training else x), body=mlp(), noise=torch.ones(5)
@@ -112,19 +123,21 @@ def test_an_output_that_depends_on_no_weight():
         lk.mas(Net(lambda m, x: x, idle=mlp()), [batch(5)])
 
 
-@each_method
+@each_estimator
 def test_batch_norm_with_no_running_statistics(method):
     norm = nn.BatchNorm1d(2, track_running_stats=False)
     model, data = nn.Sequential(norm, nn.Flatten(), nn.Linear(6, 3)).double(), batch(2, 3)
     for frozen in (False, True):
         norm.requires_grad_(not frozen)
-        assert_equal(method(model, [data]), oracle(method, model, singles(data)))
+        assert_importance_close(
+            method(model, [data]), reference_importance(method, model, single_samples(data))
+        )
         # With one value for each channel, a sample cannot be run alone.
         with pytest.raises(ValueError, match="interact"):
             method(nn.Sequential(norm, nn.Linear(2, 3)).double(), [batch(2)])
 
 
-@each_method
+@each_estimator
 def test_samples_that_interact_under_autocast(method):
     def function(m, x):
         h = m.a(x)
@@ -132,12 +145,14 @@ def test_samples_that_interact_under_autocast(method):
 
     model, (x, y) = Net(function, a=nn.Linear(5, 4), b=nn.Linear(4, 3)), batch(5)
     with torch.autocast("cpu"):
-        assert_equal(method(model, [(x, y)]), method(model, singles((x, y))), 1e-6)
+        assert_importance_close(
+            method(model, [(x, y)]), method(model, single_samples((x, y))), 1e-6
+        )
         with pytest.raises(ValueError, match="interact"):  # in a batch that no one could cut
             method(model, [0], forward=lambda m, _: (m(x.float()), y))
 
 
-@each_method
+@each_estimator
 def test_rows_that_are_in_order_in_the_first_batch_only(method):
     def function(m, x):
         order = x[:, 0].argsort()
@@ -145,7 +160,9 @@ def test_rows_that_are_in_order_in_the_first_batch_only(method):
 
     model, batches = Net(function, body=mlp()), [batch(5, samples=3) for _ in range(2)]
     batches[0][0][:, 0], batches[1][0][:, 0] = torch.tensor([[0, 1, 2], [2, 0, 1]])
-    assert_equal(method(model, batches), oracle(method, model, singles(*batches)))
+    assert_importance_close(
+        method(model, batches), reference_importance(method, model, single_samples(*batches))
+    )
 
 
 class Positioned(nn.Module):
@@ -158,13 +175,15 @@ class Positioned(nn.Module):
         return self.body(x + self.scale * self.table(positions).sinh()).mean(1)
 
 
-@each_method
+@each_estimator
 @pytest.mark.parametrize("forward", [None, lambda m, b: (m(b["x"], b["positions"]), b["labels"])])
 def test_shared_positions_as_many_as_the_samples(method, forward):
     model, (x, y), positions = Positioned(2.0).double(), batch(4, 5), torch.arange(4)
-    expected = oracle(method, model, singles((x, y)), lambda m, s: (m(s[0], positions), s[1]))
+    expected = reference_importance(
+        method, model, single_samples((x, y)), lambda m, s: (m(s[0], positions), s[1])
+    )
     data = {"x": x, "positions": positions, "labels": y}
-    assert_equal(method(model, [data], forward=forward), expected)
+    assert_importance_close(method(model, [data], forward=forward), expected)
 
 
 def test_a_model_that_cannot_run_one_sample():
@@ -172,8 +191,10 @@ def test_a_model_that_cannot_run_one_sample():
         lambda m, x: m.body(x).squeeze() * m.gain.exp(), body=mlp(), gain=torch.ones(3).double()
     )
     data = batch(5)
-    expected = oracle(lk.ewc, model, singles(data), lambda m, s: (m(s[0])[None], s[1]))
-    assert_equal(lk.ewc(model, [data]), expected)
+    expected = reference_importance(
+        lk.ewc, model, single_samples(data), lambda m, s: (m(s[0])[None], s[1])
+    )
+    assert_importance_close(lk.ewc(model, [data]), expected)
 
 
 def test_a_random_forward_draws_the_same_in_every_pass():
@@ -182,10 +203,12 @@ def test_a_random_forward_draws_the_same_in_every_pass():
     torch.manual_seed(1)
     actual = lk.ewc(model, [x], forward=lambda m, x: (m(x + torch.randn_like(x)), y[: len(x)]))
     torch.manual_seed(1)
-    assert_equal(actual, oracle(lk.ewc, model, singles((x + torch.randn_like(x), y))))
+    assert_importance_close(
+        actual, reference_importance(lk.ewc, model, single_samples((x + torch.randn_like(x), y)))
+    )
 
 
-@each_method
+@each_estimator
 @pytest.mark.parametrize("gain", [torch.clone, torch.exp], ids=["fast", "general"])
 @pytest.mark.parametrize("how", ["default", "opaque", "split"])
 def test_a_forward_that_writes_to_its_batch(method, gain, how, monkeypatch):
@@ -196,11 +219,13 @@ def test_a_forward_that_writes_to_its_batch(method, gain, how, monkeypatch):
     monkeypatch.setattr(sliced, "PASS_BYTES", 1)
     parts = {"body": mlp(), "gain": torch.ones(3).double()}
     model, (x, y) = Net(lambda m, x: m.body(x.mul_(0.5)) * gain(m.gain), **parts), batch(5)
-    expected = oracle(method, model, singles((x, y)), lambda m, s: (m(s[0].clone()), s[1]))
+    expected = reference_importance(
+        method, model, single_samples((x, y)), lambda m, s: (m(s[0].clone()), s[1])
+    )
     options = {} if how == "default" else {"forward": forward, "split": how == "split"}
     for batches in (list, iter):
         data = UserDict(x=x.clone(), labels=y)
-        assert_equal(method(model, batches([data]), **options), expected)
+        assert_importance_close(method(model, batches([data]), **options), expected)
         assert_same(dict(data), {"x": x, "labels": y})
 
 
@@ -210,7 +235,9 @@ def test_a_masked_class_hides_no_interaction(lowest):
         return F.pad(m.body(x - x.mean(0) / 2), (0, 1), value=lowest)
 
     model, data = Net(function, body=mlp()), batch(5)
-    assert_equal(lk.ewc(model, [data]), oracle(lk.ewc, model, singles(data)))
+    assert_importance_close(
+        lk.ewc(model, [data]), reference_importance(lk.ewc, model, single_samples(data))
+    )
 
 
 def test_a_sample_that_is_nan_alone_does_not_vouch_for_its_batch():
@@ -232,8 +259,10 @@ def test_rounding_is_not_taken_for_interaction():
         return (model(x) - model(x).detach())[:, 0] - 1e-7 * len(x)
 
     model, x = mlp(), batch(5)[0]
-    expected = oracle(lk.ewc, model, singles((x, x)), log_prob=lambda rows, _: rows[0, 0])
-    assert_equal(lk.ewc(model, [x], log_prob=log_prob), expected)
+    expected = reference_importance(
+        lk.ewc, model, single_samples((x, x)), log_prob=lambda rows, _: rows[0, 0]
+    )
+    assert_importance_close(lk.ewc(model, [x], log_prob=log_prob), expected)
 
 
 def test_a_gradient_taken_inside_the_model():
@@ -243,7 +272,9 @@ def test_a_gradient_taken_inside_the_model():
             return torch.autograd.grad(energy, x, create_graph=True)[0]
 
     model, data = Net(force, body=mlp()), batch(6)
-    assert_equal(lk.ewc(model, [data]), oracle(lk.ewc, model, singles(data)))
+    assert_importance_close(
+        lk.ewc(model, [data]), reference_importance(lk.ewc, model, single_samples(data))
+    )
 
 
 class Scribbler(nn.Module):
@@ -273,7 +304,7 @@ class Scribbler(nn.Module):
         return output
 
 
-@each_method
+@each_estimator
 @pytest.mark.parametrize("fails", [False, True])
 def test_whatever_a_pass_writes_is_undone(method, fails):
     model, data = Scribbler().double(), (torch.randint(9, (4, 2)), torch.randint(3, (4,)))
@@ -282,7 +313,9 @@ def test_whatever_a_pass_writes_is_undone(method, fails):
         with pytest.raises(IndexError):
             method(model, [data, (data[0] + 9, data[1])])
     else:
-        assert_equal(method(model, [data, data]), oracle(method, before, singles(data)))
+        assert_importance_close(
+            method(model, [data, data]), reference_importance(method, before, single_samples(data))
+        )
     assert_same(model.state_dict(), before.state_dict())
     assert (model.seen, model.count, model.settings.packed) == ([], 0, False) and not hasattr(
         model, "new"
@@ -292,7 +325,7 @@ def test_whatever_a_pass_writes_is_undone(method, fails):
     )
 
 
-@each_method
+@each_estimator
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_calibrated_fake_quantizer(method):
     from torch.ao.quantization import FakeQuantize
@@ -300,11 +333,15 @@ def test_a_calibrated_fake_quantizer(method):
     model, (x, y) = nn.Sequential(nn.Linear(5, 4), FakeQuantize(), nn.Linear(4, 3)), batch(5)
     model(torch.randn(8, 5) / 2)
     before = copy.deepcopy(model.state_dict())
-    assert_equal(method(model, [(x, y)]), oracle(method, model, singles((x.float(), y))), 1e-5)
+    assert_importance_close(
+        method(model, [(x, y)]),
+        reference_importance(method, model, single_samples((x.float(), y))),
+        1e-5,
+    )
     assert_same(model.state_dict(), before)
 
 
-@each_method
+@each_estimator
 def test_lazy_modules_stay_lazy(method):
     model, data = Net(lambda m, x: m.body(x), body=mlp(), idle=nn.LazyLinear(3)), batch(5)
     assert method(model, [data]).keys() == {f"body.{n}" for n, _ in model.body.named_parameters()}
@@ -338,7 +375,7 @@ def test_a_scripted_model():
     model, data = nn.Sequential(mlp(), nn.Dropout()), batch(5)
     scripted = torch.jit.script(model)
     params = list(scripted.parameters())
-    assert_equal(lk.ewc(scripted, [data] * 3), lk.ewc(model, [data]))
+    assert_importance_close(lk.ewc(scripted, [data] * 3), lk.ewc(model, [data]))
     assert scripted.training and all(
         a is b for a, b in zip(params, scripted.parameters(), strict=True)
     )
@@ -458,7 +495,7 @@ def test_a_hole_in_the_mask_does_not_start_a_text():
     model, ids = llama_model().double(), torch.randint(1, VOCABULARY, (1, 6))
     mask = torch.tensor([[1, 1, 0, 1, 1, 1]])
     holed = lk.ewc(model, [{"input_ids": ids, "attention_mask": mask}], forward=lk.causal_lm)
-    assert_equal(holed, lk.ewc(model, [ids[mask == 1][None]], forward=lk.causal_lm))
+    assert_importance_close(holed, lk.ewc(model, [ids[mask == 1][None]], forward=lk.causal_lm))
 
 
 class ReadsItsPadding(nn.Module):
@@ -476,7 +513,7 @@ def test_the_most_padded_row_shows_whether_padding_matters():
     whole = [{"input_ids": ids, "attention_mask": mask}]
     rows = zip(ids, mask, strict=True)
     alone = [{"input_ids": i[None, m == 1], "attention_mask": m[None, m == 1]} for i, m in rows]
-    assert_equal(*(lk.ewc(model, own, forward=lk.causal_lm) for own in (whole, alone)))
+    assert_importance_close(*(lk.ewc(model, own, forward=lk.causal_lm) for own in (whole, alone)))
 
 
 @pytest.mark.parametrize("options", [{"padding": "valid"}, {"stride": (2,)}], ids=str)
@@ -495,9 +532,11 @@ def test_batch_norm_in_front_of_a_layer_of_zeros():
     ).double()
     nn.init.zeros_(model.b.weight)
     x, y = batch(4, 5)
-    assert_equal(lk.ewc(model, [(x, y)]), lk.ewc(model, zip(x.split(1), y.split(1), strict=True)))
+    assert_importance_close(
+        lk.ewc(model, [(x, y)]), lk.ewc(model, zip(x.split(1), y.split(1), strict=True))
+    )
 
 
 def test_mas_ignores_numeric_targets_whatever_their_shape():
     model, x = nn.Linear(4, 3).double(), torch.randn(5, 3, 4).double()
-    assert_equal(lk.mas(model, [(x, torch.randn(5, 3))]), lk.mas(model, [x]))
+    assert_importance_close(lk.mas(model, [(x, torch.randn(5, 3))]), lk.mas(model, [x]))

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import lifelong_kernels as lk
 from lifelong_kernels.importance import sliced
 from tests.support.architectures import Net, llama
-from tests.support.importance_oracle import each_method
+from tests.support.importance_oracle import each_estimator
 from tests.support.oracle import assert_same
 from tests.support.training import mlp
 
@@ -49,27 +49,27 @@ def test_float16_gradients_are_squared_in_float32(size):
     assert importance["weight"].item() == pytest.approx(size**2, rel=0.01)
 
 
-@each_method
+@each_estimator
 def test_batch_size_does_not_matter(device, method, data):
     model = mlp(device=device)
     for size in (1, 4):
         assert_close(method(model, batched(data, size)), method(model, [data]))
 
 
-@each_method
+@each_estimator
 def test_max_samples_cuts_within_a_batch(method, data):
     model, first = mlp(), [tensor[:6] for tensor in data]
     assert_close(method(model, batched(data, 4), max_samples=6), method(model, [first]))
 
 
-@each_method
+@each_estimator
 def test_ignored_samples_do_not_count(method, data):
     model, (x, y) = mlp(), data
     y[:3] = -100
     assert_close(method(model, batched(data, 2)), method(model, [(x[3:], y[3:])]))
 
 
-@each_method
+@each_estimator
 def test_batches_as_people_make_them(method, data):
     model, (x, y) = Net(lambda m, x: m.body(x), body=mlp()), data
     x = x.float().double()
@@ -154,7 +154,7 @@ def test_mas_of_large_float16_outputs():
         lk.mas(model, [x * torch.inf])
 
 
-@each_method
+@each_estimator
 def test_hooks_on_parameters_sleep(method, data):
     model = nn.Sequential(mlp(), nn.PReLU().double())
     expected, calls = method(model, [data]), []
@@ -205,7 +205,7 @@ def test_scp_makes_several_passes_over_an_iterator(data, monkeypatch):
     assert_close(lk.scp(model, iter(batched(data, 4))), lk.scp(model, [data]))
 
 
-@each_method
+@each_estimator
 @pytest.mark.parametrize("fails", [False, True])
 def test_the_model_is_left_as_it_was(device, method, fails, data):
     model = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 3))
@@ -222,7 +222,7 @@ def test_the_model_is_left_as_it_was(device, method, fails, data):
     assert model[0].weight.grad is grad and (grad == 1).all() and model[0].bias.grad is None
 
 
-@each_method
+@each_estimator
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
 def test_frozen_and_unused_layers_with_gradients_off(method, context, data):
     model = Net(lambda m, x: m.body(x), body=mlp(), unused=nn.Linear(2, 2).double())
@@ -234,14 +234,14 @@ def test_frozen_and_unused_layers_with_gradients_off(method, context, data):
     assert not actual["unused.weight"].any() and actual["body.2.bias"].all()
 
 
-@each_method
+@each_estimator
 def test_a_compiled_model(method, data):
     model = mlp()
     actual = method(torch.compile(model), [data])
     assert_same(actual, {f"_orig_mod.{name}": b for name, b in method(model, [data]).items()})
 
 
-@each_method
+@each_estimator
 def test_no_batch_outlives_its_turn(method):
     outputs = []
 
@@ -290,7 +290,7 @@ def test_bad_input_names_the_cause(batches, options, message):
         lk.ewc(mlp(), batches, **options)
 
 
-@each_method
+@each_estimator
 def test_token_outputs_need_a_forward(method):
     model, batch, *_ = llama()
     with pytest.raises(ValueError, match="causal_lm"):

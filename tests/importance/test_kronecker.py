@@ -12,15 +12,15 @@ from transformers import T5Config, T5ForConditionalGeneration
 import lifelong_kernels as lk
 from tests.support.lora import (
     WORDS,
-    adapted,
     curvature_of,
     dense_factors,
-    each_text,
-    formed,
+    dense_matrices,
     gpt2,
     llama,
-    texts,
-    wander,
+    perturb,
+    text_batch,
+    text_log_likelihoods,
+    with_lora,
 )
 
 CLOSE = {"rtol": 1e-5, "atol": 1e-5}  # Llama's norms are float32
@@ -33,14 +33,14 @@ def rows(batch, chosen):
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("base", [llama, gpt2])
 def test_at_full_rank_it_equals_the_dense_formula(device, base, checkpointing):
-    model = adapted(base(), lora_dropout=0.5).to(device)
-    wander(model)
-    expected = dense_factors(model, each_text(model, texts(6)))
+    model = with_lora(base(), lora_dropout=0.5).to(device)
+    perturb(model)
+    expected = dense_factors(model, text_log_likelihoods(model, text_batch(6)))
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": True})
-    batches = iter([rows(texts(6), slice(5)), rows(texts(6), slice(5, 6))])
+    batches = iter([rows(text_batch(6), slice(5)), rows(text_batch(6), slice(5, 6))])
     curvature = lk.kronecker(model.train(), batches, forward=lk.causal_lm, rank=99)
-    assert_close(formed(curvature), expected, **CLOSE)
+    assert_close(dense_matrices(curvature), expected, **CLOSE)
     assert not any("forward" in vars(module) for module in model.modules())
     assert model.training and not any(
         module._forward_hooks for n, module in model.named_modules() if "proj" in n
@@ -49,10 +49,10 @@ def test_at_full_rank_it_equals_the_dense_formula(device, base, checkpointing):
 
 @pytest.mark.parametrize("forward", [lk.causal_lm, lambda model, batch: lk.causal_lm(model, batch)])
 def test_padding_and_samples_past_the_limit_do_not_count(forward):
-    model = adapted(llama())
-    expected = dense_factors(model, each_text(model, rows(texts(6), slice(4))))
-    curvature = lk.kronecker(model, [texts(6)], forward=forward, rank=99, max_samples=4)
-    assert_close(formed(curvature), expected, **CLOSE)
+    model = with_lora(llama())
+    expected = dense_factors(model, text_log_likelihoods(model, rows(text_batch(6), slice(4))))
+    curvature = lk.kronecker(model, [text_batch(6)], forward=forward, rank=99, max_samples=4)
+    assert_close(dense_matrices(curvature), expected, **CLOSE)
 
 
 def test_an_encoder_and_a_decoder_of_equal_length_keep_their_own_padding():
@@ -65,8 +65,8 @@ def test_an_encoder_and_a_decoder_of_equal_length_keep_their_own_padding():
         num_heads=2,
         decoder_start_token_id=0,
     )
-    model = adapted(T5ForConditionalGeneration(config), target_modules=["q", "v"]).eval()
-    ids, lengths = texts(3)["input_ids"], [(6, 2), (3, 6), (4, 5)]
+    model = with_lora(T5ForConditionalGeneration(config), target_modules=["q", "v"]).eval()
+    ids, lengths = text_batch(3)["input_ids"], [(6, 2), (3, 6), (4, 5)]
     inputs, outputs = (
         torch.arange(6) < torch.tensor(own)[:, None] for own in zip(*lengths, strict=True)
     )
@@ -80,21 +80,21 @@ def test_an_encoder_and_a_decoder_of_equal_length_keep_their_own_padding():
         for row, (a, b) in zip(ids, lengths, strict=True)
     )
     assert_close(
-        formed(lk.kronecker(model, [batch], rank=99)), dense_factors(model, alone), **CLOSE
+        dense_matrices(lk.kronecker(model, [batch], rank=99)), dense_factors(model, alone), **CLOSE
     )
 
 
 def test_padding_that_only_the_model_sees_does_not_count():
-    model, batch = adapted(llama()), texts(4)
+    model, batch = with_lora(llama()), text_batch(4)
     real = batch["attention_mask"] == 1
     packed = {key: batch[key][real][None] for key in ("input_ids", "labels")}
     packed["position_ids"] = (real.cumsum(1) - 1)[real][None]
-    expected = dense_factors(model, each_text(model, batch))
+    expected = dense_factors(model, text_log_likelihoods(model, batch))
     for own in (batch, packed):
         curvature = lk.kronecker(
             model, [{"text": own}], forward=lambda m, b: lk.causal_lm(m, b["text"]), rank=99
         )
-        assert_close(formed(curvature), expected, **CLOSE)
+        assert_close(dense_matrices(curvature), expected, **CLOSE)
 
 
 class Awkward(nn.Module):
@@ -112,14 +112,14 @@ class Awkward(nn.Module):
 
 def test_layers_that_are_shared_called_directly_or_seen_in_training_only():
     model, batch = (
-        adapted(Awkward(), target_modules=["shared", "direct"]),
+        with_lora(Awkward(), target_modules=["shared", "direct"]),
         (torch.randn(4, 3).double(), torch.arange(4) % 3),
     )
     whole, alone = (
         lk.kronecker(model, [*zip(*(t.split(n) for t in batch), strict=True)]) for n in (4, 1)
     )
-    assert_close(formed(whole), formed(alone))
-    assert_close(formed(whole)["direct"][0], batch[0].T @ batch[0] / 4)
+    assert_close(dense_matrices(whole), dense_matrices(alone))
+    assert_close(dense_matrices(whole)["direct"][0], batch[0].T @ batch[0] / 4)
     model = get_peft_model(Awkward().bfloat16(), LoraConfig(target_modules=["residual", "hidden"]))
     assert lk.kronecker(model, [(batch[0].bfloat16(), batch[1])])["residual"]["outputs"].any()
     model.base_model.model.hides = True
@@ -128,35 +128,35 @@ def test_layers_that_are_shared_called_directly_or_seen_in_training_only():
 
 
 def test_skipped_modules_are_left_out():
-    model = adapted(llama(), target_modules=["embed_tokens", "q_proj"])
+    model = with_lora(llama(), target_modules=["embed_tokens", "q_proj"])
     assert len(curvature_of(model, skip=["embed_tokens"])) == 2
 
 
 def classifier(**options):
     layers = nn.Linear(5, 40), nn.ReLU(inplace=True), nn.Linear(40, 3)
-    return adapted(nn.Sequential(*layers), **{"target_modules": ["0", "2"], **options})
+    return with_lora(nn.Sequential(*layers), **{"target_modules": ["0", "2"], **options})
 
 
 def test_a_classifiers_exact_fisher():
     model, x = classifier(), torch.randn(4, 5).double()
-    curvature = formed(lk.kronecker(model, [x], labels="expected", rank=99))
+    curvature = dense_matrices(lk.kronecker(model, [x], labels="expected", rank=99))
     p = model(x).softmax(1).detach()
     assert_close(curvature["2"][1], (p.diag_embed() - p[:, :, None] * p[:, None]).mean(0))
     assert_close(curvature["0"][0], x.T @ x / 4)
 
 
 def test_a_sketch_finds_the_top_keeps_the_diagonal_and_ignores_the_batching():
-    model = adapted(llama(64))
-    batch = texts(24, 8)
-    dense = dense_factors(model, each_text(model, batch))
+    model = with_lora(llama(64))
+    batch = text_batch(24, 8)
+    dense = dense_factors(model, text_log_likelihoods(model, batch))
     whole, parts = (
         lk.kronecker(model, iter(batches), forward=lk.causal_lm, rank=8)
         for batches in ([batch], [rows(batch, slice(n, n + 5)) for n in range(0, 24, 5)])
     )
-    assert_close(formed(whole), formed(parts), rtol=1e-4, atol=1e-4)
+    assert_close(dense_matrices(whole), dense_matrices(parts), rtol=1e-4, atol=1e-4)
     for name, factors in whole.items():
         for key, kept, exact in zip(
-            ("inputs", "outputs"), formed(whole)[name], dense[name], strict=True
+            ("inputs", "outputs"), dense_matrices(whole)[name], dense[name], strict=True
         ):
             assert len(factors[key]) == 8
             assert_close(kept.diagonal(), exact.diagonal(), **CLOSE)
@@ -177,10 +177,10 @@ def test_a_quantized_base(bits):
     x, y = torch.randn(6, 64), torch.randint(8, (6,))
     curvature = lk.kronecker(model, [(x, y)], rank=64)
     alone = (model(row[None]).log_softmax(1)[0, label] for row, label in zip(x, y, strict=True))
-    assert_close(formed(curvature), dense_factors(model, alone), rtol=1e-3, atol=1e-3)
+    assert_close(dense_matrices(curvature), dense_factors(model, alone), rtol=1e-3, atol=1e-3)
     penalty = lk.Penalty(model, 1.0)
     penalty.consolidate(curvature)
-    wander(model)
+    perturb(model)
     before = penalty.value()
     lk.SGD(model.parameters(), 0.01, penalty=penalty).step()
     assert 0 < penalty.value() < before
@@ -189,9 +189,9 @@ def test_a_quantized_base(bits):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: adapted(llama(), use_dora=True), "q_proj.*Dora"),
-        (lambda: adapted(llama(), lora_bias=True), "lora_bias"),
-        (lambda: adapted(llama(), target_modules=["embed_tokens"]), "embed_tokens.*Embedding"),
+        (lambda: with_lora(llama(), use_dora=True), "q_proj.*Dora"),
+        (lambda: with_lora(llama(), lora_bias=True), "lora_bias"),
+        (lambda: with_lora(llama(), target_modules=["embed_tokens"]), "embed_tokens.*Embedding"),
         (lambda: get_peft_model(llama(), IA3Config()), "ia3"),
         (llama, "no LoRA layer"),
     ],
@@ -210,8 +210,8 @@ def test_layers_that_reentrant_checkpointing_hides_are_refused():
 
 
 def test_damping_adds_a_share_of_the_mean_eigenvalue():
-    model = adapted(gpt2())
-    plain, damped = (formed(curvature_of(model, damping=damping)) for damping in (0, 0.5))
+    model = with_lora(gpt2())
+    plain, damped = (dense_matrices(curvature_of(model, damping=damping)) for damping in (0, 0.5))
     for name, matrices in plain.items():
         assert_close(
             [*damped[name]],

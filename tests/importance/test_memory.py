@@ -8,7 +8,7 @@ import transformers as hf
 
 import lifelong_kernels as lk
 from tests.support.environment import ROOT
-from tests.support.importance_oracle import each_method
+from tests.support.importance_oracle import each_estimator
 
 MACHINE = runpy.run_path(str(ROOT / "bench/machine.py"))
 
@@ -31,7 +31,7 @@ def beyond_the_result(method, model, batches):
     return total - sum(param.nbytes for param in model.parameters())
 
 
-@each_method
+@each_estimator
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_deep_model_needs_about_what_its_checkpointed_step_does(method, frozen):
     model, ids = llama(12, 50), torch.randint(50, (4, 128))
@@ -41,7 +41,7 @@ def test_a_deep_model_needs_about_what_its_checkpointed_step_does(method, frozen
     assert beyond_the_result(method, model, batches) < 1.5 * step
 
 
-@each_method
+@each_estimator
 def test_one_copy_of_the_logits(method):
     model, ids = llama(1, 20_000), torch.randint(20_000, (2, 256))
     assert beyond_the_result(method, model, [ids] * 2) < 1.4 * ids.numel() * 20_000 * 4

@@ -8,7 +8,7 @@ from lifelong_kernels import _C, ops
 from tests.support import oracle
 from tests.support.checkpoints import FIXTURES
 from tests.support.global_state import instruction_set, thread_count
-from tests.support.oracle import DTYPES, assert_near, assert_same, wide
+from tests.support.oracle import DTYPES, as_float64, assert_near, assert_same
 
 F32, F64, BF16, F16 = DTYPES
 NESTEROV = {"lr": 0.1, "momentum": 0.9, "nesterov": True, "strength": 4.0}  # 3 in 8 are stiff
@@ -157,7 +157,9 @@ def test_adamw(target, dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_penalty_gradient_value_and_norm(target, dtype):
     params, grads, _, importances, anchors = problem([5, 0, 20_000], dtype, target.device)
-    theta, g, b, anchor = (wide(torch.cat(ts)) for ts in (params, grads, importances, anchors))
+    theta, g, b, anchor = (
+        as_float64(torch.cat(ts)) for ts in (params, grads, importances, anchors)
+    )
     options = {"strength": 3.0, "backend": target.backend}
     value = ops.penalty_value(params, importances, anchors, **options)
     assert value.shape == () and value.device == params[0].device
@@ -279,7 +281,7 @@ def test_stochastic_rounding_is_unbiased_and_its_errors_cancel(target, dtype, st
     options = {"steps": counters([param]), "stochastic": True, "backend": target.backend}
     for step in range(1, 9):
         ops.apply_momentum_(param, grad, None, lr=1.0, momentum=0.0, **options)
-        ups = (wide(param) - start) / spacing
+        ups = (as_float64(param) - start) / spacing
         assert ups.mean().item() == pytest.approx(step / 4, abs=0.015)
     assert ups.var() < 0.4  # independent draws would give 1.5
 

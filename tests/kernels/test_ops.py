@@ -6,7 +6,7 @@ from torch import nn
 
 import lifelong_kernels as lk
 from tests.support.oracle import assert_same
-from tests.support.training import SGD, assert_close, loss_of, train, twins
+from tests.support.training import SGD, assert_weights_close, identical_mlps, loss_of, train
 
 REGISTERED = torch.ops.lifelong_kernels
 
@@ -116,7 +116,7 @@ def test_inputs_may_share_memory_and_lists_may_be_empty():
 
 
 def test_a_flat_buffer_trains_like_its_tensors(device):
-    model, twin = twins(device=device)
+    model, twin = identical_mlps(device=device)
     flat = lk.flatten(model.parameters())
     accum = torch.zeros_like(flat.data)
     for seed in range(3):
@@ -124,7 +124,7 @@ def test_a_flat_buffer_trains_like_its_tensors(device):
         loss_of(model, seed).backward()
         lk.ops.apply_momentum_(flat.data, flat.grad, accum, **SGD)
     train(twin, torch.optim.SGD(twin.parameters(), **SGD), 3)
-    assert_close(model, twin)
+    assert_weights_close(model, twin)
     model.float()
     with pytest.raises(RuntimeError, match="flatten again"):
         _ = flat.data

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import lifelong_kernels as lk
 from tests.support import oracle
-from tests.support.search import seeded
+from tests.support.search import REPEATABLE
 
 shapes = st.lists(st.integers(0, 6), max_size=3) | st.tuples(st.integers(1, 300))
 
@@ -24,7 +24,7 @@ def laid_out(draw, shape, dtype, device):
     return torch.rand(offset + stride).to(device, dtype).as_strided(shape, strides, offset)
 
 
-@settings(seeded, max_examples=40)
+@settings(REPEATABLE, max_examples=40)
 @given(st.data())
 def test_any_layout_and_options_match_the_oracle(target, data):
     torch.manual_seed(0)
@@ -101,7 +101,7 @@ OPS = [
 ]
 
 
-@settings(seeded, max_examples=1500)
+@settings(REPEATABLE, max_examples=1500)
 @given(st.sampled_from(OPS), st.data())
 def test_a_malformed_call_raises_or_stays_within_its_tensors(name, data):
     op, fences = getattr(torch.ops.lifelong_kernels, name).default, []

@@ -14,7 +14,7 @@ from lifelong_kernels._native import extension, quantization
 from tests.support import oracle
 from tests.support.checkpoints import FIXTURES
 from tests.support.global_state import instruction_set, thread_count
-from tests.support.oracle import assert_same, wide
+from tests.support.oracle import as_float64, assert_same
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 KINDS = {
@@ -148,13 +148,15 @@ def test_a_step_follows_the_formula_from_the_decoded_state(device):
     theta, *expected = oracle.adamw(
         param, param.grad, *moments(), term.importance, term.anchor, t=4, strength=1.0, **settings
     )
-    value = (wide(term.importance) * (wide(param) - wide(term.anchor)) ** 2).sum()
+    value = (as_float64(term.importance) * (as_float64(param) - as_float64(term.anchor)) ** 2).sum()
     assert optimizer.penalty.value().item() == pytest.approx(value.item(), rel=1e-6)
     optimizer.step()
-    assert optimizer.grad_norm.item() == pytest.approx(wide(param.grad).norm().item(), rel=1e-6)
+    assert optimizer.grad_norm.item() == pytest.approx(
+        as_float64(param.grad).norm().item(), rel=1e-6
+    )
     oracle.assert_near(param, theta)
     for actual, exact in zip(moments(), expected, strict=True):
-        error = (wide(actual) - exact) / (exact.abs() + 1e-3 * exact.abs().max())
+        error = (as_float64(actual) - exact) / (exact.abs() + 1e-3 * exact.abs().max())
         assert error.abs().max() < 1 / 8 and (error * exact.sign()).mean().abs() < 5e-4
 
 

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lifelong_kernels as lk
 from tests.support.oracle import assert_same
-from tests.support.training import SGD, mlp, protected, random_importance, train, weights
+from tests.support.training import SGD, mlp, protected_mlp, random_importance, train, weights
 
 
 def stepped(count=2, **options):
@@ -175,7 +175,7 @@ def test_a_released_term_is_freed(monkeypatch):
 
 @pytest.mark.parametrize("kind", [lk.Adam, torch.optim.Adam])
 def test_a_dropped_optimizer_is_freed_without_the_collector(kind):
-    model, penalty, *_ = protected()
+    model, penalty, *_ = protected_mlp()
     kind(model.parameters()).step()  # torch's first optimizer lingers in an import's frames
     gc.disable()
     try:
@@ -205,7 +205,7 @@ class FailsAt(TorchDispatchMode):
 def test_consolidate_is_all_or_nothing_wherever_it_fails(error):
     def attempt(count):
         torch.manual_seed(0)
-        model, penalty, *_ = protected(torch.float32)
+        model, penalty, *_ = protected_mlp(torch.float32)
         penalty.release("2.bias")
         importance = random_importance(model)
         importance["0.bias"] = importance["0.bias"].double()  # which goes through scratch memory
@@ -236,7 +236,7 @@ def test_a_step_that_raised_does_not_switch_a_nested_optimizers_penalty_off():
     results = []
     for failures, scheduled in ((0, False), (1, False), (1, True)):
         torch.manual_seed(0)
-        model, penalty, *_ = protected()
+        model, penalty, *_ = protected_mlp()
         optimizer = Fails(model.parameters(), **SGD)
         if scheduled:
             torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0)

@@ -12,14 +12,14 @@ from tests.support.oracle import assert_same
 from tests.support.training import (
     OPTIMIZERS,
     SGD,
-    InLoss,
-    assert_close,
+    PenaltyInLoss,
+    assert_weights_close,
+    identical_mlps,
     loss_of,
     mlp,
-    protected,
+    protected_mlp,
     random_importance,
     train,
-    twins,
     weights,
 )
 
@@ -30,13 +30,13 @@ each_optimizer = pytest.mark.parametrize(
 
 @each_optimizer
 def test_tasks_equal_their_penalties_in_the_loss(target, ours, theirs, settings):
-    model, twin = twins(device=target.device)
-    penalty, in_loss = lk.Penalty(model, 0.7, backend=target.backend), InLoss(twin, 0.7)
+    model, twin = identical_mlps(device=target.device)
+    penalty, in_loss = lk.Penalty(model, 0.7, backend=target.backend), PenaltyInLoss(twin, 0.7)
     optimizer = ours(model.parameters(), **settings, penalty=penalty, backend=target.backend)
     reference = theirs(twin.parameters(), **settings)
     for _ in range(3):
         train(model, optimizer, 2), train(twin, reference, 2, in_loss)
-        assert_close(model, twin)
+        assert_weights_close(model, twin)
         assert penalty.value().item() == pytest.approx(torch.as_tensor(in_loss()).item())
         importance = random_importance(model)
         penalty.consolidate(importance), in_loss.consolidate(importance)
@@ -55,25 +55,25 @@ def test_tasks_equal_their_penalties_in_the_loss(target, ours, theirs, settings)
     ids=str,
 )
 def test_sgd_options(device, settings):
-    model, twin = twins(device=device)
+    model, twin = identical_mlps(device=device)
     train(model, lk.SGD(model.parameters(), 0.05, **settings), 4)
     train(twin, torch.optim.SGD(twin.parameters(), 0.05, **settings), 4)
-    assert_close(model, twin)
+    assert_weights_close(model, twin)
 
 
 def test_groups_that_need_different_state(device):
-    models = twins(device=device)
+    models = identical_mlps(device=device)
     settings = [{"dampening": 0.5}, {}, {"momentum": 0.0}, {"nesterov": True}]
     for count in (2, 4):
         for model, kind in zip(models, (lk.SGD, torch.optim.SGD), strict=True):
             groups = [{"params": p, **s} for p, s in zip(model.parameters(), settings, strict=True)]
             train(model, kind(groups[:count], 0.05, 0.9), 3)
-    assert_close(*models)
+    assert_weights_close(*models)
 
 
 @each_optimizer
 def test_groups_schedulers_and_closures(device, ours, theirs, settings):
-    models, losses = twins(device=device), []
+    models, losses = identical_mlps(device=device), []
     for model, kind in zip(models, (ours, theirs), strict=True):
         optimizer = kind([{"params": model[0].parameters(), "weight_decay": 0.2}], **settings)
         train(model, optimizer, 1)
@@ -90,7 +90,7 @@ def test_groups_schedulers_and_closures(device, ours, theirs, settings):
             loss = optimizer.step(closure)
             scheduler.step()
         losses.append(loss)
-    assert_close(*models)
+    assert_weights_close(*models)
     torch.testing.assert_close(*losses)
 
 
@@ -100,7 +100,7 @@ def test_groups_schedulers_and_closures(device, ours, theirs, settings):
     [*OPTIMIZERS.values(), (lk.SGD, torch.optim.SGD, {"momentum": 0.9, "dampening": 0.5})],
 )
 def test_a_gradient_that_comes_and_goes(device, ours, theirs, settings, has_grad):
-    models = twins(device=device)
+    models = identical_mlps(device=device)
     for model, kind in zip(models, (ours, theirs), strict=True):
         optimizer = kind(model.parameters(), **settings)
         for t in range(8):
@@ -109,22 +109,22 @@ def test_a_gradient_that_comes_and_goes(device, ours, theirs, settings, has_grad
             if not has_grad(t):
                 model[0].weight.grad = None
             optimizer.step()
-    assert_close(*models)
+    assert_weights_close(*models)
 
 
 @each_optimizer
 def test_a_protected_weight_with_no_gradient_steps_without_decay(device, ours, theirs, settings):
-    model, penalty, twin, in_loss = protected(device=device)
+    model, penalty, twin, in_loss = protected_mlp(device=device)
     ours(model.parameters(), **settings, penalty=penalty).step()
     in_loss().backward()
     theirs(twin.parameters(), **{**settings, "weight_decay": 0}).step()
-    assert_close(model, twin)
+    assert_weights_close(model, twin)
     assert all(p.grad is None for p in model.parameters())
 
 
 @each_optimizer
 def test_clipping_and_accumulation_count_the_penalty_once(target, ours, theirs, settings):
-    model, penalty, twin, in_loss = protected(device=target.device)
+    model, penalty, twin, in_loss = protected_mlp(device=target.device)
     options = {"penalty": penalty, "max_grad_norm": 0.5, "backend": target.backend}
     optimizer = ours(model.parameters(), **settings, **options)
     reference = theirs(twin.parameters(), **settings)
@@ -139,7 +139,7 @@ def test_clipping_and_accumulation_count_the_penalty_once(target, ours, theirs, 
         optimizer.step(), reference.step()
         torch.testing.assert_close(optimizer.grad_norm, norm)
         assert_same([p.grad for p in model.parameters()], grads)
-    assert_close(model, twin)
+    assert_weights_close(model, twin)
 
 
 @pytest.mark.parametrize("unscale_first", [False, True])
@@ -150,7 +150,7 @@ def test_grad_scaler_skips_as_if_the_step_never_happened(target, kind, settings,
     runs = []
     for scaled in (True, False):
         torch.manual_seed(0)
-        model, penalty, *_ = protected(torch.float32, target.device)
+        model, penalty, *_ = protected_mlp(torch.float32, target.device)
         options = {"penalty": penalty, "max_grad_norm": 0.5, "backend": target.backend}
         optimizer = kind(model.parameters(), 0.01, **settings, **options)
         scaler = torch.amp.GradScaler(target.device, enabled=scaled)
@@ -218,7 +218,7 @@ def test_state_is_12_bytes_a_weight_whatever_the_number_of_tasks():
 
 
 def test_frozen_weights_stay_put_and_cost_no_state(device):
-    model, penalty, *_ = protected(device=device)
+    model, penalty, *_ = protected_mlp(device=device)
     loss_of(model, 0).backward()  # a stale gradient must not move them either
     model[0].requires_grad_(False)
     optimizer = lk.AdamW(model.parameters(), penalty=penalty)
@@ -242,7 +242,7 @@ def test_plain_tensors_with_a_gradient_are_updated():
 
 @each_optimizer
 def test_the_model_may_move_or_reload_after_the_optimizer_was_made(device, ours, theirs, settings):
-    model, penalty, twin, in_loss = protected(torch.float32)
+    model, penalty, twin, in_loss = protected_mlp(torch.float32)
     optimizer = ours(model.parameters(), **settings, penalty=penalty)
     reference = theirs(twin.parameters(), **settings)
     train(model, optimizer, 2), train(twin, reference, 2, in_loss)
@@ -250,7 +250,7 @@ def test_the_model_may_move_or_reload_after_the_optimizer_was_made(device, ours,
     model.to(device, torch.float64).load_state_dict(loaded)
     twin.load_state_dict(loaded)
     train(model, optimizer, 2), train(twin, reference, 2, in_loss)
-    assert_close(model.to("cpu", torch.float32), twin)
+    assert_weights_close(model.to("cpu", torch.float32), twin)
 
 
 def test_casting_to_bfloat16_later_brings_a_correction():
@@ -261,7 +261,7 @@ def test_casting_to_bfloat16_later_brings_a_correction():
 
 
 def test_state_that_the_user_clears_or_replaces_is_followed():
-    models = twins()
+    models = identical_mlps()
     for model, kind in zip(models, (lk.SGD, torch.optim.SGD), strict=True):
         optimizer = kind(model.parameters(), **SGD)
         train(model, optimizer, 2)
@@ -269,7 +269,7 @@ def test_state_that_the_user_clears_or_replaces_is_followed():
         train(model, optimizer, 2)
         optimizer.state[model[0].bias]["momentum_buffer"] = torch.ones_like(model[0].bias)
         train(model, optimizer, 2)
-    assert_close(*models)
+    assert_weights_close(*models)
 
 
 def test_channels_last_weights_with_contiguous_gradients(target):
@@ -296,7 +296,7 @@ def test_sparse_gradients(device):
             optimizer.zero_grad()
             model(torch.tensor(rows, device=device)).square().sum().backward()
             optimizer.step()
-    assert_close(*models)
+    assert_weights_close(*models)
 
 
 @each_optimizer
@@ -316,7 +316,7 @@ def test_complex_weights(device, ours, theirs, settings):
         ]
         (twin(x).abs().sum() + sum(gaps)).backward()
         optimizer.step(), reference.step()
-    assert_close(layer, twin)
+    assert_weights_close(layer, twin)
 
 
 def test_autograd_notices_a_step_before_backward():
@@ -332,7 +332,7 @@ def test_autograd_notices_a_step_before_backward():
 @pytest.mark.parametrize("lr", [0.05, torch.tensor(0.05, dtype=torch.float64)], ids=type)
 def test_a_schedule_causes_no_recompilation(lr):
     torch._dynamo.reset()
-    models = twins()
+    models = identical_mlps()
     for model, compiled in zip(models, (True, False), strict=True):
         optimizer = lk.AdamW(model.parameters(), copy.deepcopy(lr))
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
@@ -369,13 +369,13 @@ def test_bad_options_are_refused_by_name(kind, options, message):
 
 @pytest.mark.parametrize("consolidated", [False, True])
 def test_a_penalty_on_another_model_is_an_error(consolidated):
-    model, other = twins()
+    model, other = identical_mlps()
     penalty = lk.Penalty(other, 1.0)
     if consolidated:
         penalty.consolidate(1.0)
     with pytest.raises(ValueError, match="protects none"):
         train(model, lk.SGD(model.parameters(), penalty=penalty), 1)
-    assert_close(model, other)
+    assert_weights_close(model, other)
 
 
 def test_clipping_survives_a_huge_loss_scale(target):
@@ -407,7 +407,9 @@ def test_offloaded_state_is_freed():
 @pytest.mark.parametrize("kind", [lk.SGD, lk.AdamW, torch.optim.AdamW])
 def test_a_captured_step_reads_the_strength_from_memory(target, kind, monkeypatch):
     """The number that a graph would keep is made wrong, so only the live one can serve."""
-    runs = [protected(torch.float32, target.device, backend=target.backend)[:2] for _ in range(2)]
+    runs = [
+        protected_mlp(torch.float32, target.device, backend=target.backend)[:2] for _ in range(2)
+    ]
     (model, penalty), (twin, other) = runs
     twin.load_state_dict(model.state_dict()), other.load_state_dict(penalty.state_dict())
     options = {} if kind is torch.optim.AdamW else {"backend": target.backend}

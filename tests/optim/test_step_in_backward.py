@@ -124,13 +124,13 @@ def test_kronecker_terms_are_taken_before_any_factor_moves(kind):
     results = []
     for inside in (False, True):
         torch.manual_seed(0)
-        model = lora.adapted(lora.llama(), torch.float32)
+        model = lora.with_lora(lora.llama(), torch.float32)
         penalty = lk.Penalty(model, 1.0, compact="8bit")
         penalty.consolidate(lora.curvature_of(model)), penalty.consolidate(0.1)
         make, _, settings = OPTIMIZERS[kind]
         optimizer = make(model.parameters(), **settings, penalty=penalty, compact="8bit")
         with optimizer.step_in_backward() if inside else nullcontext():
-            lora.learn(model, optimizer, range(3))
+            lora.train_on_texts(model, optimizer, range(3))
         results.append(weights(model))
     assert_same(*results)
 

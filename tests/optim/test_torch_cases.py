@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lifelong_kernels as lk
-from tests.support.training import assert_close, train, twins
+from tests.support.training import assert_weights_close, identical_mlps, train
 
 # On its own, this import would forbid later changes to the flags of torch.backends.
 with torch.backends.__allow_nonbracketed_mutation():
@@ -23,7 +23,7 @@ def test_every_configuration_trains_and_resumes_like_torch(device, info, dtype):
     cases = common_optimizers._get_optim_inputs_including_global_cliquey_kwargs(device, dtype, info)
     assert len(cases) > 10
     for case in cases:
-        model, twin = twins(dtype, device)
+        model, twin = identical_mlps(dtype, device)
         refused = [key for key in ("amsgrad", "differentiable") if case.kwargs.get(key)]
         if refused:
             with pytest.raises(ValueError, match="|".join(refused)):
@@ -35,7 +35,9 @@ def test_every_configuration_trains_and_resumes_like_torch(device, info, dtype):
         resumed.load_state_dict(optimizer.state_dict())
         train(model, resumed, range(2, 5))
         train(twin, info.optim_cls(twin.parameters(), **copy.deepcopy(case.kwargs)), 5)
-        assert_close(model, twin, rtol=1e-5, atol=1e-6, msg=lambda text, c=case: f"{c}: {text}")
+        assert_weights_close(
+            model, twin, rtol=1e-5, atol=1e-6, msg=lambda text, c=case: f"{c}: {text}"
+        )
 
 
 @each_info

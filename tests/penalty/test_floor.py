@@ -8,15 +8,15 @@ from torch.testing import assert_close
 import lifelong_kernels as lk
 from tests.support.checkpoints import FIXTURES
 from tests.support.lora import (
-    DenseInLoss,
-    adapted,
-    assert_equals_in_loss,
-    change,
+    DensePenaltyInLoss,
+    assert_matches_dense_penalty,
     curvature_of,
-    formed,
-    layers_of,
+    dense_matrices,
     llama,
-    wander,
+    lora_layers,
+    perturb,
+    weight_delta,
+    with_lora,
 )
 from tests.support.training import mlp, random_importance
 
@@ -47,7 +47,7 @@ def test_a_bad_one_changes_nothing(floor):
 def floored(curvature, floor):
     """The curvature whose term is the floor's alone."""
     flat = {}
-    for name, (c, g) in formed(curvature).items():
+    for name, (c, g) in dense_matrices(curvature).items():
         flat[name] = {
             "inputs": torch.zeros(1, len(c)), "outputs": torch.zeros(1, len(g)),
             "input_diagonal": c.diag().mean().expand(len(c)),
@@ -57,34 +57,34 @@ def floored(curvature, floor):
 
 
 def test_a_kronecker_term_holds_the_whole_change_too():
-    model = adapted(llama())
-    penalty, in_loss = lk.Penalty(model, 0.3), DenseInLoss(model, 0.3)
+    model = with_lora(llama())
+    penalty, in_loss = lk.Penalty(model, 0.3), DensePenaltyInLoss(model, 0.3)
     for seed, floor in enumerate((0.2, 0.0, 0.7)):
         curvature = curvature_of(model, seed)
         penalty.consolidate(curvature, floor=floor, decay=0.5)
         in_loss.consolidate(curvature, decay=0.5), in_loss.consolidate(floored(curvature, floor))
-        wander(model)
-    assert_equals_in_loss(model, penalty, in_loss)
+        perturb(model)
+    assert_matches_dense_penalty(model, penalty, in_loss)
 
 
 def test_merging_online_keeps_the_floors_exactly():
-    model = adapted(llama())
+    model = with_lora(llama())
     penalties, curvature = [lk.Penalty(model, 1.0) for _ in range(2)], curvature_of(model)
     for penalty, floor in zip(penalties, (0.0, 0.2), strict=True):
         for _ in range(2):
             penalty.consolidate(curvature, floor=floor, online=True)
-    wander(model)
-    flat = formed(floored(curvature, 0.4))
+    perturb(model)
+    flat = dense_matrices(floored(curvature, 0.4))
     own = (
-        flat[n][0][0, 0] * flat[n][1][0, 0] * change(m).square().sum()
-        for n, m in layers_of(model).items()
+        flat[n][0][0, 0] * flat[n][1][0, 0] * weight_delta(m).square().sum()
+        for n, m in lora_layers(model).items()
     )
     assert_close(penalties[1].value() - penalties[0].value(), sum(own).detach())
 
 
 def with_statistics():
     layers = nn.Linear(5, 7), nn.BatchNorm1d(7), nn.Linear(7, 3)
-    return adapted(nn.Sequential(*layers), target_modules=["0"], modules_to_save=["2"])
+    return with_lora(nn.Sequential(*layers), target_modules=["0"], modules_to_save=["2"])
 
 
 def test_format_3_opens_whole():

@@ -13,22 +13,22 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.testing import assert_close
 
 import lifelong_kernels as lk
-from tests.support.checkpoints import FIXTURES, resume, save, through_a_file
+from tests.support.checkpoints import FIXTURES, dcp_resume, dcp_save, saved_and_loaded
 from tests.support.lora import (
-    DenseInLoss,
-    adapted,
-    assert_equals_in_loss,
-    change,
+    DensePenaltyInLoss,
+    assert_matches_dense_penalty,
     curvature_of,
-    formed,
+    dense_matrices,
     gpt2,
-    layers_of,
-    learn,
     llama,
-    wander,
+    lora_layers,
+    perturb,
+    train_on_texts,
+    weight_delta,
+    with_lora,
 )
 from tests.support.oracle import assert_same
-from tests.support.training import attached, mlp, weights
+from tests.support.training import attached_optimizer, mlp, weights
 
 STARTS = {
     "plain": {},
@@ -43,7 +43,7 @@ STARTS = {
 
 
 def protected(model, strength=0.01):
-    penalty, in_loss = lk.Penalty(model, strength), DenseInLoss(model, strength)
+    penalty, in_loss = lk.Penalty(model, strength), DensePenaltyInLoss(model, strength)
     for each in (penalty, in_loss):
         each.consolidate(curvature_of(model))
     return penalty, in_loss
@@ -51,24 +51,24 @@ def protected(model, strength=0.01):
 
 @pytest.mark.parametrize("options", STARTS.values(), ids=STARTS)
 def test_value_and_gradient_over_several_tasks(device, options):
-    model = adapted(llama(), **options).to(device)
+    model = with_lora(llama(), **options).to(device)
     penalty, in_loss = protected(model)
     assert penalty.value() == 0
     for task, decay in enumerate((1.0, 0.5), 1):
-        wander(model)
-        assert_equals_in_loss(model, penalty, in_loss)
+        perturb(model)
+        assert_matches_dense_penalty(model, penalty, in_loss)
         for each in (penalty, in_loss):
             each.consolidate(curvature_of(model, task, rank=2 + task), decay=decay)
-    wander(model)
-    assert_equals_in_loss(model, penalty, in_loss)
+    perturb(model)
+    assert_matches_dense_penalty(model, penalty, in_loss)
 
 
 def test_float32_is_accurate_near_a_start_that_is_not_zero():
-    model = adapted(gpt2(), torch.float32, init_lora_weights=False)
+    model = with_lora(gpt2(), torch.float32, init_lora_weights=False)
     penalty, twin = protected(model, 1e6)[0], copy.deepcopy(model).double()
-    in_loss = DenseInLoss(twin, 1e6)
+    in_loss = DensePenaltyInLoss(twin, 1e6)
     in_loss.consolidate(curvature_of(model))
-    wander(model, size=1e-4)
+    perturb(model, size=1e-4)
     twin.load_state_dict(model.state_dict())
     with torch.autocast("cpu"):
         assert_close(penalty.value(), in_loss(), rtol=2e-3, atol=0)
@@ -79,13 +79,13 @@ def test_float32_is_accurate_near_a_start_that_is_not_zero():
 
 
 def test_the_term_follows_whichever_adapters_are_active():
-    model = adapted(llama(), init_lora_weights=False)
+    model = with_lora(llama(), init_lora_weights=False)
     penalty, in_loss = protected(model)
     model.add_adapter("b", LoraConfig(r=5, target_modules=["q_proj", "down_proj"]))
     for active in (["default", "b"], ["b"]):
         model.double().base_model.set_adapter(active)
-        wander(model)
-        assert_equals_in_loss(model, penalty, in_loss)
+        perturb(model)
+        assert_matches_dense_penalty(model, penalty, in_loss)
     model.float().add_adapter(
         "c", LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights="pissa")
     )
@@ -96,12 +96,12 @@ def test_the_term_follows_whichever_adapters_are_active():
 
 
 def test_a_factor_may_be_shared_between_layers():
-    model = adapted(llama())
-    first, second, *_ = layers_of(model).values()
+    model = with_lora(llama())
+    first, second, *_ = lora_layers(model).values()
     second.lora_A.default.weight = first.lora_A.default.weight
     penalty, in_loss = protected(model)
-    wander(model)
-    assert_equals_in_loss(model, penalty, in_loss)
+    perturb(model)
+    assert_matches_dense_penalty(model, penalty, in_loss)
 
 
 KINDS = {
@@ -115,7 +115,7 @@ KINDS = {
 @pytest.mark.parametrize(("ours", "theirs", "settings"), KINDS.values(), ids=KINDS)
 def test_training_equals_the_penalty_in_the_loss(device, ours, theirs, settings):
     """With diagonal terms beside it: on a head that trains in full, and on one of the factors."""
-    model = adapted(gpt2(), modules_to_save=["ln_f"]).to(device)
+    model = with_lora(gpt2(), modules_to_save=["ln_f"]).to(device)
     twin = copy.deepcopy(model)
     names = [n for n, p in model.named_parameters() if p.requires_grad]
     diagonal = {
@@ -123,16 +123,16 @@ def test_training_equals_the_penalty_in_the_loss(device, ours, theirs, settings)
         for n in (names[0], names[-1])
     }
     anchors = {name: twin.get_parameter(name).detach().clone() for name in diagonal}
-    penalty, in_loss = lk.Penalty(model, 0.02), DenseInLoss(twin, 0.02)
+    penalty, in_loss = lk.Penalty(model, 0.02), DensePenaltyInLoss(twin, 0.02)
     penalty.consolidate(curvature_of(model) | diagonal), in_loss.consolidate(curvature_of(model))
 
     def extra():
         gaps = ((b, twin.get_parameter(name) - anchors[name]) for name, b in diagonal.items())
         return in_loss() + 0.02 * sum((b * gap**2).sum() for b, gap in gaps)
 
-    wander(model, twin, size=0.02)
-    learn(model, attached(ours, model, penalty, **settings), range(4))
-    learn(twin, theirs(twin.parameters(), **settings), range(4), extra)
+    perturb(model, twin, size=0.02)
+    train_on_texts(model, attached_optimizer(ours, model, penalty, **settings), range(4))
+    train_on_texts(twin, theirs(twin.parameters(), **settings), range(4), extra)
     assert_close([weights(model), penalty.value()], [weights(twin), extra()], rtol=1e-6, atol=1e-6)
 
 
@@ -140,57 +140,62 @@ def test_training_equals_the_penalty_in_the_loss(device, ours, theirs, settings)
 @pytest.mark.parametrize("start", ["plain", "not zero"])
 @pytest.mark.parametrize("kind", [lk.SGD, lk.AdamW])
 def test_no_strength_makes_it_diverge(kind, start, strength):
-    model = adapted(gpt2(), torch.float32, **STARTS[start])
+    model = with_lora(gpt2(), torch.float32, **STARTS[start])
     penalty, _ = protected(model, strength)
-    wander(model, size=0.5)
+    perturb(model, size=0.5)
     before = penalty.value()
     options = {"lr": 0.1, "momentum": 0.9, "nesterov": True} if kind is lk.SGD else {"lr": 0.03}
-    learn(model, kind(model.parameters(), **options, penalty=penalty), range(40))
+    train_on_texts(model, kind(model.parameters(), **options, penalty=penalty), range(40))
     assert penalty.value() < 0.2 * before and max(w.abs().max() for w in weights(model)) < 5
 
 
 def test_a_stock_sgd_that_would_diverge_is_refused():
-    model = adapted(gpt2())
+    model = with_lora(gpt2())
     with pytest.raises(RuntimeError, match=r"lk\.SGD"):
-        learn(model, attached(torch.optim.SGD, model, protected(model, 1e6)[0], lr=0.1), [0])
+        train_on_texts(
+            model, attached_optimizer(torch.optim.SGD, model, protected(model, 1e6)[0], lr=0.1), [0]
+        )
 
 
 def test_online_keeps_one_part_with_the_sum_of_g_and_the_weighted_mean_of_c():
-    model = adapted(gpt2())
+    model = with_lora(gpt2())
     penalty, tasks = lk.Penalty(model, 1.0), []
     for seed in range(2):
-        wander(model)
+        perturb(model)
         tasks.append(curvature_of(model, seed, rank=99))
         penalty.consolidate(tasks[-1], decay=0.5, online=True)
     assert penalty.value() == 0
     for name, term in penalty.state_dict()["kronecker"].items():
-        ((c1, g1), (c2, g2)), (part,) = (formed(task)[name] for task in tasks), term["parts"]
+        ((c1, g1), (c2, g2)), (part,) = (
+            (dense_matrices(task)[name] for task in tasks),
+            term["parts"],
+        )
         share = g2.trace() / (0.5 * g1.trace() + g2.trace())
-        assert_close(formed({name: part})[name], (c1.lerp(c2, share), 0.5 * g1 + g2))
+        assert_close(dense_matrices({name: part})[name], (c1.lerp(c2, share), 0.5 * g1 + g2))
 
 
 def test_a_saved_curvature_serves_a_new_adapter_after_a_merge():
-    model = adapted(llama())
-    saved, penalty = through_a_file(curvature_of(model)), protected(model)[0]
-    wander(model)
+    model = with_lora(llama())
+    saved, penalty = saved_and_loaded(curvature_of(model)), protected(model)[0]
+    perturb(model)
     model = get_peft_model(model.merge_and_unload(), LoraConfig(r=5, target_modules="all-linear"))
     with pytest.raises(ValueError, match="release"):
         penalty.value()
     penalty.release(*penalty.lost)
-    in_loss = DenseInLoss(model.double(), penalty.strength)
+    in_loss = DensePenaltyInLoss(model.double(), penalty.strength)
     penalty.consolidate(saved), in_loss.consolidate(saved)
-    wander(model)
-    assert_equals_in_loss(model, penalty, in_loss)
+    perturb(model)
+    assert_matches_dense_penalty(model, penalty, in_loss)
 
 
 def test_summary_and_release():
-    model = adapted(gpt2())
+    model = with_lora(gpt2())
     penalty, _ = protected(model)
-    wander(model)
-    summary, (name, layer) = penalty.summary(), next(iter(layers_of(model).items()))
-    assert summary.keys() == layers_of(model).keys()
+    perturb(model)
+    summary, (name, layer) = penalty.summary(), next(iter(lora_layers(model).items()))
+    assert summary.keys() == lora_layers(model).keys()
     assert sum(row.importance_share for row in summary.values()) == pytest.approx(1)
-    assert summary[name].drift == pytest.approx(change(layer).square().mean().sqrt().item())
+    assert summary[name].drift == pytest.approx(weight_delta(layer).square().mean().sqrt().item())
     penalty.release(name)
     penalty.add_to_grads()
     assert layer.lora_B.default.weight.grad is None
@@ -200,28 +205,28 @@ def test_summary_and_release():
 @pytest.mark.parametrize("how", ["file", "alone", "sharded", "full", "copy"])
 @pytest.mark.parametrize("kind", [lk.AdamW, torch.optim.AdamW])
 def test_every_kind_of_checkpoint_resumes_bit_for_bit(kind, how, steps, tmp_path):
-    model = adapted(gpt2(), torch.float32)
+    model = with_lora(gpt2(), torch.float32)
     penalty, _ = protected(model)
-    wander(model)
+    perturb(model)
     penalty.consolidate(curvature_of(model, 1))
-    optimizer = attached(kind, model, penalty)
-    learn(model, optimizer, range(steps)), model.zero_grad()
+    optimizer = attached_optimizer(kind, model, penalty)
+    train_on_texts(model, optimizer, range(steps)), model.zero_grad()
     twin = copy.deepcopy(model)
-    other = attached(kind, twin, lk.Penalty(twin, 0.0))
+    other = attached_optimizer(kind, twin, lk.Penalty(twin, 0.0))
     if how == "sharded":
-        save(model, optimizer, tmp_path), resume(twin, other, tmp_path)
+        dcp_save(model, optimizer, tmp_path), dcp_resume(twin, other, tmp_path)
     elif how == "full":
         options = StateDictOptions(full_state_dict=True)
         saved = get_optimizer_state_dict(model, optimizer, options=options)
-        set_optimizer_state_dict(twin, other, through_a_file(saved), options=options)
+        set_optimizer_state_dict(twin, other, saved_and_loaded(saved), options=options)
     else:
-        other.load_state_dict(through_a_file(optimizer.state_dict()))
+        other.load_state_dict(saved_and_loaded(optimizer.state_dict()))
     if how == "alone":
         other.penalty.release(*other.penalty.terms)
-        other.penalty.load_state_dict(through_a_file(penalty.state_dict()))
+        other.penalty.load_state_dict(saved_and_loaded(penalty.state_dict()))
     if how == "copy" and kind is lk.AdamW:
         twin, other = copy.deepcopy((model, optimizer))
-    learn(model, optimizer, [5, 6]), learn(twin, other, [5, 6])
+    train_on_texts(model, optimizer, [5, 6]), train_on_texts(twin, other, [5, 6])
     assert_same([weights(twin), other.penalty.value()], [weights(model), penalty.value()])
 
 
@@ -238,9 +243,9 @@ DAMAGE = {
 
 @pytest.mark.parametrize("message", DAMAGE)
 def test_a_bad_curvature_changes_nothing(message):
-    model = adapted(gpt2())
+    model = with_lora(gpt2())
     penalty, curvature = protected(model)[0], curvature_of(model)
-    wander(model)
+    perturb(model)
     value = penalty.value()
     DAMAGE[message](curvature, [*curvature][-1])
     with pytest.raises(ValueError, match=message):
@@ -251,9 +256,12 @@ def test_a_bad_curvature_changes_nothing(message):
 def test_format_2_opens_whole_with_kronecker_terms():
     """The fixture is frozen. It holds saved states, and the penalty's value and gradient then."""
     saved = torch.load(FIXTURES / "format_2_kronecker.pt", weights_only=True)
-    model = adapted(mlp(), target_modules=["0", "2"])
+    model = with_lora(mlp(), target_modules=["0", "2"])
     model.load_state_dict(saved["model"])
-    alone, optimizer = lk.Penalty(model, 0.0), attached(lk.AdamW, model, lk.Penalty(model, 0.0))
+    alone, optimizer = (
+        lk.Penalty(model, 0.0),
+        attached_optimizer(lk.AdamW, model, lk.Penalty(model, 0.0)),
+    )
     alone.load_state_dict(saved["penalty"]), optimizer.load_state_dict(saved["optimizer"])
     alone.add_to_grads()
     assert_close([p.grad for p in model.parameters()], saved["grads"])

@@ -10,11 +10,11 @@ import lifelong_kernels as lk
 from tests.support.oracle import assert_same
 from tests.support.training import (
     SGD,
-    InLoss,
-    assert_close,
+    PenaltyInLoss,
+    assert_weights_close,
     loss_of,
     mlp,
-    protected,
+    protected_mlp,
     random_importance,
     train,
     weights,
@@ -41,7 +41,7 @@ def assert_equals_in_loss(model, penalty, in_loss, **tolerances):
 )
 def test_folded_tasks_equal_their_sum(target, decay, online):
     model = mlp(device=target.device)
-    penalty, in_loss = lk.Penalty(model, 3.0, backend=target.backend), InLoss(model, 3.0)
+    penalty, in_loss = lk.Penalty(model, 3.0, backend=target.backend), PenaltyInLoss(model, 3.0)
     for task in range(3):
         importance = {name: b * (b > 0.3) for name, b in random_importance(model).items()}
         if task:
@@ -58,7 +58,7 @@ def test_folded_tasks_equal_their_sum(target, decay, online):
 
 def test_a_compact_penalty_is_bfloat16_and_close(device):
     model = mlp(torch.float32, device)
-    penalty, in_loss = lk.Penalty(model, 1.0, compact=True), InLoss(model, 1.0)
+    penalty, in_loss = lk.Penalty(model, 1.0, compact=True), PenaltyInLoss(model, 1.0)
     importance = random_importance(model)
     penalty.consolidate(importance), in_loss.consolidate(importance)
     wander(model)
@@ -171,7 +171,7 @@ def test_summary():
     ],
 )
 def test_bad_importance_changes_nothing(device, importance, message):
-    _, penalty, *_ = protected(device=device)
+    _, penalty, *_ = protected_mlp(device=device)
     before = copy.deepcopy(penalty.state_dict())
     if isinstance(importance, dict):
         importance = {"0.bias": torch.ones(7), **importance}
@@ -206,7 +206,7 @@ STOCK = {
 @pytest.mark.parametrize("how", ["plain", "closure", "scaler"])
 @pytest.mark.parametrize("make", STOCK.values(), ids=STOCK)
 def test_attach_equals_the_penalty_in_the_loss(device, make, how):
-    model, penalty, twin, in_loss = protected(torch.float32, device)
+    model, penalty, twin, in_loss = protected_mlp(torch.float32, device)
     optimizer = make(model.parameters())
     penalty.attach(optimizer)
     scaler = torch.amp.GradScaler(device, enabled=how == "scaler")
@@ -221,11 +221,11 @@ def test_attach_equals_the_penalty_in_the_loss(device, make, how):
         else:
             closure(), scaler.step(optimizer), scaler.update()
     train(twin, make(twin.parameters()), 4, in_loss)
-    assert_close(model, twin)
+    assert_weights_close(model, twin)
 
 
 def test_attach_gives_a_line_search_the_whole_objective():
-    model, penalty, twin, in_loss = protected()
+    model, penalty, twin, in_loss = protected_mlp()
     for net, extra in ((model, lambda: 0), (twin, in_loss)):
         optimizer = torch.optim.LBFGS(net.parameters(), max_iter=5, line_search_fn="strong_wolfe")
         if net is model:
@@ -238,12 +238,12 @@ def test_attach_gives_a_line_search_the_whole_objective():
             return loss
 
         optimizer.step(closure)
-    assert_close(model, twin)
+    assert_weights_close(model, twin)
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, lk.SGD])
 def test_maximize_still_pulls_towards_the_anchor(kind):
-    model, penalty, *_ = protected()
+    model, penalty, *_ = protected_mlp()
     optimizer = kind(model.parameters(), 0.1, maximize=True)
     penalty.attach(optimizer)
     before = penalty.value()
@@ -266,7 +266,7 @@ def test_stock_sgd_past_its_bound_raises_before_the_step(nesterov, limit):
 
 
 def test_the_penalty_cannot_count_twice():
-    model, penalty, *_ = protected()
+    model, penalty, *_ = protected_mlp()
     optimizer = lk.SGD(model.parameters(), penalty=penalty)
     with pytest.raises(ValueError, match="already"):
         penalty.attach(optimizer)
@@ -282,14 +282,14 @@ def test_attach_counts_once_where_a_subclass_calls_super():
         def step(self, closure=None):
             return super().step(closure)
 
-    model, penalty, twin, in_loss = protected()
+    model, penalty, twin, in_loss = protected_mlp()
     reference, optimizer = (
         torch.optim.SGD(twin.parameters(), 0.1),
         Subclass(model.parameters(), 0.1),
     )
     penalty.attach(optimizer)
     train(model, optimizer, 2), train(twin, reference, 2, in_loss)
-    assert_close(model, twin)
+    assert_weights_close(model, twin)
     with pytest.raises(TypeError, match="would lose"):
         copy.deepcopy(optimizer)
 

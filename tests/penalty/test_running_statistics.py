@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import lifelong_kernels as lk
-from tests.support.checkpoints import resume, save, through_a_file
+from tests.support.checkpoints import dcp_resume, dcp_save, saved_and_loaded
 from tests.support.oracle import assert_same
 
 X = torch.randn(16, 3, generator=torch.Generator().manual_seed(0))
@@ -94,15 +94,15 @@ def test_every_checkpoint_carries_them(way, held, tmp_path):
     penalty.hold_statistics(held)
     loaded = lk.Penalty(fresh, 0.0)
     if way == "own":
-        loaded.load_state_dict(through_a_file(penalty.state_dict()))
+        loaded.load_state_dict(saved_and_loaded(penalty.state_dict()))
     elif way == "file":
         penalty.save(tmp_path / "a"), loaded.load(tmp_path / "a")
     else:
         old, new = (lk.AdamW(own.model.parameters(), penalty=own) for own in (penalty, loaded))
         if way == "optimizer":
-            new.load_state_dict(through_a_file(old.state_dict()))
+            new.load_state_dict(saved_and_loaded(old.state_dict()))
         else:
-            save(model, old, tmp_path), resume(fresh, new, tmp_path)
+            dcp_save(model, old, tmp_path), dcp_resume(fresh, new, tmp_path)
     assert loaded.holds_statistics == held == (not fresh.train()[1].training)
     loaded.hold_statistics(), penalty.hold_statistics()
     assert_same([*fresh.buffers()][:2], [*model.buffers()][:2])

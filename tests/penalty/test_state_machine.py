@@ -14,8 +14,8 @@ from torch import nn
 from torch.nn.utils import prune
 
 import lifelong_kernels as lk
-from tests.support.checkpoints import through_a_file
-from tests.support.search import seeded
+from tests.support.checkpoints import saved_and_loaded
+from tests.support.search import REPEATABLE
 
 STRENGTH, DECAY = 0.1, 0.05
 NESTEROV, ADAM = {"lr": 0.01, "momentum": 0.9, "nesterov": True}, {"lr": 0.01, "eps": 1e-3}
@@ -164,7 +164,7 @@ class History(RuleBasedStateMachine):
     def save_and_load(self, order, round_trip):
         if round_trip:
             return self.optimizer.load_state_dict(self.optimizer.state_dict())
-        saved, self.model = through_a_file(self.optimizer.state_dict()), copy.deepcopy(self.model)
+        saved, self.model = saved_and_loaded(self.optimizer.state_dict()), copy.deepcopy(self.model)
         self.penalty = lk.Penalty(self.model, 0.0)
         self.make_optimizer(order.sample(self.params, len(self.model)))
         self.optimizer.load_state_dict(saved)
@@ -179,4 +179,4 @@ class History(RuleBasedStateMachine):
 
 
 TestHistory = History.TestCase
-TestHistory.settings = settings(seeded, max_examples=150, stateful_step_count=30)
+TestHistory.settings = settings(REPEATABLE, max_examples=150, stateful_step_count=30)

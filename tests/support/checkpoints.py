@@ -14,18 +14,18 @@ from tests.support.environment import ROOT
 FIXTURES = ROOT / "tests/fixtures"
 
 
-def through_a_file(state):
+def saved_and_loaded(state):
     file = io.BytesIO()
     torch.save(state, file)
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True, map_location="cpu")
 
 
-def save(model, optimizer, folder):
+def dcp_save(model, optimizer, folder):
     state = {"optimizer": get_optimizer_state_dict(model, optimizer)}
     dcp.save(state, checkpoint_id=folder, no_dist=True)
 
 
-def resume(model, optimizer, folder):
+def dcp_resume(model, optimizer, folder):
     state = {"optimizer": get_optimizer_state_dict(model, optimizer)}
     dcp.load(state, checkpoint_id=folder, no_dist=True)
     set_optimizer_state_dict(model, optimizer, state["optimizer"])

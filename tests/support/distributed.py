@@ -9,7 +9,7 @@ import lifelong_kernels as lk
 from lifelong_kernels.distributed.sharding import full_tensor
 
 
-def build():
+def uneven_mlp():
     """Over two ranks, 7 rows make uneven shards and 1 row an empty one."""
     torch.manual_seed(0)
     layers = nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 1), nn.Linear(1, 3)
@@ -22,7 +22,7 @@ def shard(model):
     return fully_shard(model, mesh=mesh)
 
 
-def data(seed):
+def random_batch(seed):
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(8, 5, generator=generator).double(), torch.randint(
         3, (8,), generator=generator
@@ -31,7 +31,9 @@ def data(seed):
 
 def train(model, optimizer, seeds, rank=None):
     for seed in seeds:
-        x, y = data(seed) if rank is None else (t.chunk(2)[rank] for t in data(seed))
+        x, y = (
+            random_batch(seed) if rank is None else (t.chunk(2)[rank] for t in random_batch(seed))
+        )
         nn.functional.cross_entropy(model(x.to(next(model.parameters()).dtype)), y).backward()
         optimizer.step(), optimizer.zero_grad()
 
@@ -46,7 +48,7 @@ def make_attached(model, penalty):
     return optimizer
 
 
-MAKERS = {
+OPTIMIZER_FACTORIES = {
     "SGD": lambda m, p: lk.SGD(m.parameters(), 0.05, 0.9, 0.1, penalty=p, max_grad_norm=0.1),
     "AdamW": lambda m, p: lk.AdamW(m.parameters(), 0.05, penalty=p, max_grad_norm=0.1),
     "attached": make_attached,

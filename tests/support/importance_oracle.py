@@ -8,14 +8,16 @@ import torch.nn.functional as F
 
 import lifelong_kernels as lk
 
-each_method = pytest.mark.parametrize("method", [lk.ewc, lk.mas, lk.scp], ids=["ewc", "mas", "scp"])
+each_estimator = pytest.mark.parametrize(
+    "method", [lk.ewc, lk.mas, lk.scp], ids=["ewc", "mas", "scp"]
+)
 
 
 def classify(model, sample):
     return model(sample[0]), sample[1]
 
 
-def singles(*batches):
+def single_samples(*batches):
     return [one for batch in batches for one in zip(*(t.split(1) for t in batch), strict=True)]
 
 
@@ -23,7 +25,9 @@ def log_softmax(rows, targets):
     return -F.cross_entropy(rows, targets, reduction="sum")
 
 
-def oracle(method, model, samples, predict=classify, log_prob=log_softmax, training=False):
+def reference_importance(
+    method, model, samples, predict=classify, log_prob=log_softmax, training=False
+):
     """`predict(model, sample)` gives the rows of the output that count, and their targets."""
 
     def gradients(sample, value):
@@ -51,7 +55,7 @@ def oracle(method, model, samples, predict=classify, log_prob=log_softmax, train
     return mean([raised(each, 2) for each in slices])
 
 
-def assert_equal(actual, expected, tolerance=1e-9):
+def assert_importance_close(actual, expected, tolerance=1e-9):
     """Relative to each tensor's largest, unless that is only the rounding of an exact zero."""
     assert actual.keys() == expected.keys()
     floor = max(total.max() for total in expected.values()) * 1e-9

@@ -28,12 +28,12 @@ def gpt2():
     return GPT2LMHeadModel(config)
 
 
-def adapted(base, dtype=torch.float64, **options):
+def with_lora(base, dtype=torch.float64, **options):
     config = LoraConfig(**{"r": 2, "lora_alpha": 3, "target_modules": "all-linear", **options})
     return get_peft_model(base, config).to(dtype)
 
 
-def texts(count=5, length=6, seed=0):
+def text_batch(count=5, length=6, seed=0):
     """Padded on the left, and with a prompt that has no labels."""
     generator = torch.Generator().manual_seed(seed)
     ids = torch.randint(3, WORDS, (count, length), generator=generator)
@@ -43,14 +43,14 @@ def texts(count=5, length=6, seed=0):
     return {"input_ids": ids, "attention_mask": mask, "labels": labels}
 
 
-def layers_of(model):
+def lora_layers(model):
     named = model.named_modules()
     return {n.removeprefix("base_model.model."): m for n, m in named if isinstance(m, LoraLayer)}
 
 
 def dense_factors(model, log_likelihoods):
     """`log_likelihoods` runs one sample at a time, with no padding."""
-    layers, seen, sums, samples = layers_of(model), {}, {}, 0
+    layers, seen, sums, samples = lora_layers(model), {}, {}, 0
     hooks = [
         layer.register_forward_hook(lambda _, x, y, n=name: seen.update({n: (x[0], y)}))
         for name, layer in layers.items()
@@ -68,7 +68,7 @@ def dense_factors(model, log_likelihoods):
     return {name: (c / rows, g / samples) for name, (c, g, rows) in sums.items()}
 
 
-def each_text(model, batch):
+def text_log_likelihoods(model, batch):
     model.eval()
     for ids, mask, labels in zip(*batch.values(), strict=True):
         ids, labels = ids[mask == 1].to(model.device), labels[mask == 1].to(model.device)
@@ -77,7 +77,7 @@ def each_text(model, batch):
         )
 
 
-def formed(curvature):
+def dense_matrices(curvature):
     def matrix(top, rest):
         return top.double().T @ top.double() + rest.double().diag()
 
@@ -87,31 +87,35 @@ def formed(curvature):
     }
 
 
-def change(layer):
+def weight_delta(layer):
     active = [key for key in layer.active_adapters if key in layer.lora_A]
     return sum(layer.scaling[k] * layer.lora_B[k].weight @ layer.lora_A[k].weight for k in active)
 
 
-class DenseInLoss:
+class DensePenaltyInLoss:
     def __init__(self, model, strength):
-        self.layers, self.strength, self.tasks = layers_of(model), strength, []
+        self.layers, self.strength, self.tasks = lora_layers(model), strength, []
 
     def consolidate(self, curvature, decay=1.0):
         self.tasks = [(layer, c, g * decay, anchor) for layer, c, g, anchor in self.tasks]
-        for name, (c, g) in formed(curvature).items():
-            self.tasks.append((self.layers[name], c, g, change(self.layers[name]).detach()))
+        for name, (c, g) in dense_matrices(curvature).items():
+            self.tasks.append((self.layers[name], c, g, weight_delta(self.layers[name]).detach()))
 
     def __call__(self):
-        gaps = (((change(layer) - anchor).double(), c, g) for layer, c, g, anchor in self.tasks)
+        gaps = (
+            ((weight_delta(layer) - anchor).double(), c, g) for layer, c, g, anchor in self.tasks
+        )
         return self.strength * sum((d.T @ g @ d @ c).trace() for d, c, g in gaps)
 
 
 def curvature_of(model, seed=0, **options):
-    return lk.kronecker(model, [texts(seed=seed)], forward=lk.causal_lm, **{"rank": 3, **options})
+    return lk.kronecker(
+        model, [text_batch(seed=seed)], forward=lk.causal_lm, **{"rank": 3, **options}
+    )
 
 
 @torch.no_grad()
-def wander(*models, size=0.1):
+def perturb(*models, size=0.1):
     for params in zip(*(model.parameters() for model in models), strict=True):
         if params[0].requires_grad:
             step = size * torch.randn(params[0].shape)
@@ -119,11 +123,11 @@ def wander(*models, size=0.1):
                 param.add_(step.to(param))
 
 
-def learn(model, optimizer, seeds, extra=lambda: 0):
+def train_on_texts(model, optimizer, seeds, extra=lambda: 0):
     model.eval()
     for seed in seeds:
         optimizer.zero_grad()
-        ids = texts(2, seed=seed)["input_ids"].to(model.device)
+        ids = text_batch(2, seed=seed)["input_ids"].to(model.device)
         loss = nn.functional.cross_entropy(model(ids).logits[:, :-1].mT, ids[:, 1:])
         (loss + extra()).backward()
         optimizer.step()
@@ -136,7 +140,7 @@ def texts_of(batches):
     )
 
 
-def assert_equals_in_loss(model, penalty, in_loss, **tolerances):
+def assert_matches_dense_penalty(model, penalty, in_loss, **tolerances):
     trained = [param for param in model.parameters() if param.requires_grad]
     model.zero_grad()
     penalty.add_to_grads()

@@ -2,6 +2,6 @@
 
 from hypothesis import HealthCheck, settings
 
-seeded = settings(
+REPEATABLE = settings(
     derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerFast, Trainer, TrainingArguments
 from lifelong_kernels.huggingface import protect
 from tests.support.lora import WORDS, llama
 
-SMALL = {"samples": 12, "tokens": 6}
+FEW_TEXTS = {"samples": 12, "tokens": 6}
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}> {{ m.content }} </s> {% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -26,18 +26,18 @@ def tokenizer(template=None):
     )  # fmt: skip
 
 
-def base():
+def seeded_llama():
     torch.manual_seed(0)
     return llama()
 
 
-def rows(count=32, seed=0):
+def training_rows(count=32, seed=0):
     """Of few words, so that there is something to learn and to forget."""
     ids = torch.randint(5, 9, (count, 6), generator=torch.Generator().manual_seed(seed))
     return [{"input_ids": row, "labels": row} for row in ids]
 
 
-def arguments(folder, kind=TrainingArguments, **changes):
+def training_arguments(folder, kind=TrainingArguments, **changes):
     settings = {
         "max_steps": 6, "save_steps": 3, "logging_steps": 1, "learning_rate": 1e-2, "bf16": False,
         "per_device_train_batch_size": 4, "disable_tqdm": True, "dataloader_pin_memory": False,
@@ -46,11 +46,14 @@ def arguments(folder, kind=TrainingArguments, **changes):
     return kind(str(folder), **settings | changes)
 
 
-def protected(folder, model=None, protection=(), trainer=(), **changes):
+def protected_trainer(folder, model=None, protection=(), trainer=(), **changes):
     own = Trainer(
-        model or base(), arguments(folder, **changes), train_dataset=rows(), **dict(trainer)
+        model or seeded_llama(),
+        training_arguments(folder, **changes),
+        train_dataset=training_rows(),
+        **dict(trainer),
     )
-    return own, protect(own, **SMALL | dict(protection))
+    return own, protect(own, **FEW_TEXTS | dict(protection))
 
 
 def logged(trainer, key):

@@ -21,7 +21,7 @@ def mlp(dtype=torch.float64, device="cpu"):
     return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3)).to(device, dtype)
 
 
-def twins(dtype=torch.float64, device="cpu"):
+def identical_mlps(dtype=torch.float64, device="cpu"):
     model = mlp(dtype, device)
     return model, copy.deepcopy(model)
 
@@ -46,11 +46,11 @@ def weights(model):
     return [p.detach().clone() for p in model.parameters()]
 
 
-def assert_close(model, other, **tolerances):
+def assert_weights_close(model, other, **tolerances):
     torch.testing.assert_close(weights(model), weights(other), **tolerances)
 
 
-class InLoss:
+class PenaltyInLoss:
     """The penalty as people write it: every task kept, and summed under autograd."""
 
     def __init__(self, model, strength):
@@ -64,10 +64,10 @@ class InLoss:
         return self.strength * sum((b * (p - anchor) ** 2).sum() for p, b, anchor in self.tasks)
 
 
-def protected(dtype=torch.float64, device="cpu", **options):
+def protected_mlp(dtype=torch.float64, device="cpu", **options):
     """A model with a Penalty, and its twin with the same in the loss, off their anchor."""
-    model, twin = twins(dtype, device)
-    penalty, in_loss = lk.Penalty(model, 0.7, **options), InLoss(twin, 0.7)
+    model, twin = identical_mlps(dtype, device)
+    penalty, in_loss = lk.Penalty(model, 0.7, **options), PenaltyInLoss(twin, 0.7)
     importance = random_importance(model)
     penalty.consolidate(importance), in_loss.consolidate(importance)
     with torch.no_grad():
@@ -76,7 +76,7 @@ def protected(dtype=torch.float64, device="cpu", **options):
     return model, penalty, twin, in_loss
 
 
-def attached(kind, model, penalty, **settings):
+def attached_optimizer(kind, model, penalty, **settings):
     optimizer = kind([p for p in model.parameters() if p.requires_grad], **settings)
     penalty.attach(optimizer)
     return optimizer
