@@ -1,5 +1,7 @@
-"""Benchmarks and experiments. docs/benchmarks.md gives each command and its results."""
+"""Benchmarks and experiments, run as `python -m bench NAME [options]`.
 
-import os
-
-os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler would log into the tables
+Every module in speed/, memory/ and forgetting/ is a benchmark, and its file name is its NAME. To
+add a benchmark, write a module with a `main(argv)` function in one of those folders. The first line
+of the module's docstring appears in the list that `python -m bench` prints, and the whole docstring
+in the benchmark's `--help`. Code that several benchmarks use belongs in common/.
+"""

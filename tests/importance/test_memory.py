@@ -10,7 +10,7 @@ import lifelong_kernels as lk
 from tests.support.environment import ROOT
 from tests.support.importance_oracle import each_estimator
 
-MACHINE = runpy.run_path(str(ROOT / "bench/machine.py"))
+MACHINE = runpy.run_path(str(ROOT / "bench/common/machine.py"))
 
 
 def llama(layers, vocabulary):

@@ -22,7 +22,7 @@ import lifelong_kernels as lk
 from lifelong_kernels.distributed.sharding import local
 from lifelong_kernels.timing import Action
 
-from . import machine, report
+from ..common import machine, report
 
 M_MMAP_THRESHOLD = -3
 METHODS: dict[str, Callable[..., Any]] = {
@@ -132,10 +132,10 @@ def over_ranks(setting: Setting, device: torch.device) -> dict[str, float]:
     return {name: max(found[name] for found in each) for name in each[0]}
 
 
-def main() -> None:
+def main(argv: list[str]) -> None:
     parser = report.parser(__doc__, "importance_memory", rounds=1)
     parser.add_argument("--settings", nargs="+", default=list(SETTINGS), choices=SETTINGS)
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     out = report.Report(args.csv, args.device)
     for name in args.settings:
         setting = SETTINGS[name]
@@ -151,7 +151,3 @@ def main() -> None:
                 step_mb=found["step"],
                 ratio=(found[method] - found["result"]) / found["step"],
             )
-
-
-if __name__ == "__main__":
-    main()

@@ -7,15 +7,15 @@ import torch
 
 import lifelong_kernels as lk
 
+from ..common.lora_training import SPLITS, TEXTS, Lab
+from ..common.texts import FORTUNES
 from .lora import LR, TASKS
-from .lora_tasks import SPLITS, TEXTS, Lab
-from .texts import FORTUNES
 
 
-def main() -> None:
+def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--strength", type=float, default=1.0)
-    strength, (first, second) = parser.parse_args().strength, TASKS.values()
+    strength, (first, second) = parser.parse_args(argv).strength, TASKS.values()
     lab = Lab("distilbert/distilgpt2", FORTUNES / "cookie")
     base = lab.curvature(damping=0.3)
 
@@ -42,7 +42,3 @@ def main() -> None:
         penalty.consolidate(task, online=bool(online))
         learn(second, None if online is None else penalty)
         show(f"then Spanish, {label}")
-
-
-if __name__ == "__main__":
-    main()

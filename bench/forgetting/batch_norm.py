@@ -17,8 +17,8 @@ from torchvision.transforms import v2
 
 import lifelong_kernels as lk
 
-from . import mnist
-from .report import Report
+from ..common import mnist
+from ..common.report import Report
 
 WEIGHTS, SIZE, BATCH, STEPS, LR, BUDGET = "timm/resnet18.a1_in1k", 64, 16, 200, 3e-4, 0.1
 PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket")
@@ -41,8 +41,8 @@ def pretrained() -> Any:
     return model.eval()
 
 
-def main() -> None:
-    args = mnist.parser(__doc__, "batch_norm").parse_args()
+def main(argv: list[str]) -> None:
+    args = mnist.parser(__doc__, "batch_norm").parse_args(argv)
     splits, report = mnist.load(args.data or mnist.fetch()), Report(args.csv, torch.device("cpu"))
     torch.manual_seed(0)
     estimated, held_out, tested = crops(256), crops(256), crops(512)
@@ -80,7 +80,3 @@ def main() -> None:
                 learner.eval(), [*zip(digits(x).split(100), y.split(100), strict=True)]
             ),
         )
-
-
-if __name__ == "__main__":
-    main()

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 import lifelong_kernels as lk
 from lifelong_kernels.timing import interleaved
 
-from . import machine, report
-from .models import WORKLOADS, Batch, Logits, summed_loss
+from ..common import machine, report
+from ..common.models import WORKLOADS, Batch, Logits, summed_loss
 
 Sums = list[Tensor]
 SLICES = 100
@@ -156,13 +156,13 @@ def runnable(
     return found
 
 
-def main() -> None:
+def main(argv: list[str]) -> None:
     parser = report.parser(__doc__, "importance", rounds=3)
     parser.add_argument("--models", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
     parser.add_argument("--methods", nargs="+", default=["ewc", "mas", "scp"])
     parser.add_argument("--skip", nargs="+", default=[], help="peers")
     parser.add_argument("--batches", type=int, help="instead of each model's own number")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     warnings.simplefilter("ignore", UserWarning)  # the peers' notes on hooks and slow fallbacks
     torch.backends.cudnn.allow_tf32 = False  # or no two contenders would agree
     out = report.Report(args.csv, args.device)
@@ -188,7 +188,3 @@ def main() -> None:
                     peak_mb=machine.peak_megabytes(briefly, args.device),
                     result_mb=sum(param.nbytes for param in trainable(model).values()) / 1e6,
                 )
-
-
-if __name__ == "__main__":
-    main()

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 
 import lifelong_kernels as lk
 
-from . import mnist
-from .models import Batch, mlp
-from .report import Report
+from ..common import mnist
+from ..common.models import Batch, mlp
+from ..common.report import Report
 
 TASKS, BATCH, LR, ESTIMATED, HELD_OUT = 5, 128, 1e-3, 5000, 2048
 BUDGETS = (0.01, 0.03, 0.1)
@@ -76,10 +76,10 @@ def train(
     }
 
 
-def main() -> None:
+def main(argv: list[str]) -> None:
     parser = mnist.parser(__doc__, "budget_mnist")
     parser.add_argument("--constant", action="store_true", help="do not let the learning rate fall")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     runs: list[Any] = [
         run
         for method, sweep in SWEEPS.items()
@@ -101,7 +101,3 @@ def main() -> None:
         best = max((10 ** (n / 2) for n in sweep), key=lambda s: fixed("validation", strength=s))
         budgets = [f"{kl:g}: {score('test', method=method, budget=kl):.2f}" for kl in BUDGETS]
         print(f"{method}: {fixed('test', strength=best):.2f} at {best:.3g}; budgets", *budgets)
-
-
-if __name__ == "__main__":
-    main()

@@ -7,10 +7,10 @@ import torch
 
 import lifelong_kernels as lk
 
-from .models import mlp, summed_loss
+from ..common.models import mlp, summed_loss
 
 
-def main() -> None:
+def main(argv: list[str]) -> None:
     model = mlp(32, 64, 10)
     penalty = lk.Penalty(model, 1.0)
     optimizer = lk.AdamW(model.parameters(), penalty=penalty, max_grad_norm=1.0)
@@ -24,7 +24,3 @@ def main() -> None:
         if task in (2, 10, 50, 100):
             pages = int(Path("/proc/self/statm").read_text().split()[1])
             print(f"after task {task:3}: {pages * resource.getpagesize() / 1e6:.1f} MB")
-
-
-if __name__ == "__main__":
-    main()

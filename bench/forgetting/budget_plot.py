@@ -53,17 +53,13 @@ def draw_language_model(axes: Any, rows: Rows) -> None:
     axes.legend()
 
 
-def main() -> None:
+def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?", default="results")
-    folder, figure = parser.parse_args().folder, Figure((10, 3.8), layout="constrained")
+    folder, figure = parser.parse_args(argv).folder, Figure((10, 3.8), layout="constrained")
     panels = zip(
         figure.subplots(1, 2), (draw_mnist, draw_language_model), ("mnist", "lm"), strict=True
     )
     for axes, draw, name in panels:
         draw(axes, [*csv.DictReader((folder / f"budget_{name}.csv").read_text().splitlines())])
     figure.savefig(folder / "budget.png", dpi=110)
-
-
-if __name__ == "__main__":
-    main()

@@ -3,13 +3,13 @@
 import lifelong_kernels as lk
 from lifelong_kernels.timing import Timing, interleaved, ratio
 
-from . import peers, report
-from .problem import Problem
-from .shapes import shapes_of
+from ..common import peers, report
+from ..common.problem import Problem
+from ..common.shapes import shapes_of
 
 
-def main() -> None:
-    args = report.parser(__doc__, "host", rounds=31).parse_args()
+def main(argv: list[str]) -> None:
+    args = report.parser(__doc__, "host", rounds=31).parse_args(argv)
     out = report.Report(args.csv, args.device)
     for kind, settings in peers.SETTINGS.items():
         for counts in ((100, 1000), (1000, 10000)):
@@ -25,7 +25,3 @@ def main() -> None:
             out.add(
                 suite=f"{kind}+penalty", few=counts[0], many=counts[1], us=us, low=low, high=high
             )
-
-
-if __name__ == "__main__":
-    main()

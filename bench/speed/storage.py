@@ -14,9 +14,9 @@ import torch
 from lifelong_kernels import _C
 from lifelong_kernels.timing import interleaved, ratio
 
-from . import peers, report
-from .problem import Problem
-from .shapes import shapes_of
+from ..common import peers, report
+from ..common.problem import Problem
+from ..common.shapes import shapes_of
 from .steps import Contender, check_agreement, ours
 
 SUITES = ("SGD+penalty", "AdamW+penalty", "AdamW")
@@ -60,18 +60,14 @@ def run_suite(shapes: str, suite: str, args: Any, out: report.Report) -> None:
         )
 
 
-def main() -> None:
+def main(argv: list[str]) -> None:
     parser = report.parser(__doc__, "storage", rounds=15)
     parser.add_argument("--shapes", nargs="+", default=["6x2048x2048"], help=shapes_of.__doc__)
     parser.add_argument("--suites", nargs="+", default=SUITES, choices=SUITES)
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     if torch.backends.cpu.get_cpu_capability() == "AVX2":
         _C.use_instruction_set("avx2")
     out = report.Report(args.csv, args.device)
     for shapes, suite in product(args.shapes, args.suites):
         run_suite(shapes, suite, args, out)
         torch.compiler.reset()
-
-
-if __name__ == "__main__":
-    main()

@@ -19,10 +19,10 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import lifelong_kernels as lk
 from lifelong_kernels.timing import Action, interleaved, ratio
 
-from . import report
-from .models import Logits, mlp
-from .problem import Problem
-from .shapes import shapes_of
+from ..common import report
+from ..common.models import Logits, mlp
+from ..common.problem import Problem
+from ..common.shapes import shapes_of
 
 STEPS = 1000
 Case = tuple[str, Action, Action]  # a name, ours, and the peer
@@ -115,8 +115,8 @@ def penalty_cases(problem: Problem, folder: Path) -> Iterator[Case]:
     yield "floor", partial(penalty.consolidate, named, floor=0.05), floored
 
 
-def main() -> None:
-    args = report.parser(__doc__, "budget_cost", rounds=7).parse_args()
+def main(argv: list[str]) -> None:
+    args = report.parser(__doc__, "budget_cost", rounds=7).parse_args(argv)
     cpu = torch.device("cpu")
     out = report.Report(args.csv, cpu)
 
@@ -147,7 +147,3 @@ def main() -> None:
     for shapes in ("1x1000", "500x1000", "30x1000003"):
         with tempfile.TemporaryDirectory() as folder:
             compare(shapes, penalty_cases(Problem(shapes_of(shapes), cpu), Path(folder)))
-
-
-if __name__ == "__main__":
-    main()

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 import lifelong_kernels as lk
 from lifelong_kernels.timing import interleaved
 
-from . import machine, report
-from .models import Batch, gpt2, summed_loss, tokens
+from ..common import machine, report
+from ..common.models import Batch, gpt2, summed_loss, tokens
 
 Task = list[tuple[Tensor, Tensor, Tensor]]  # parameter, importance, anchor
 
@@ -30,12 +30,12 @@ def step(
     optimizer.zero_grad()
 
 
-def main() -> None:
+def main(argv: list[str]) -> None:
     parser = report.parser(__doc__, "training", rounds=5)
     parser.add_argument(
         "--batch", type=int, nargs=2, default=(4, 128), metavar=("SAMPLES", "TOKENS")
     )
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     model = gpt2(12).to(args.device)
     params: list[Tensor] = list(model.parameters())
     x, y = (tensor.to(args.device) for tensor in tokens(50257, *args.batch))
@@ -56,7 +56,3 @@ def main() -> None:
         peak = machine.peak_megabytes(steps[name], args.device)
         ratio = time.total / times["no penalty"].total
         out.add(contender=name, tokens=y.numel(), ms=time.total, ratio=ratio, total_mb=held + peak)
-
-
-if __name__ == "__main__":
-    main()

@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lifelong_kernels as lk
 
-from . import texts
-from .report import Report
+from ..common import texts
+from ..common.report import Report
 
 MODEL, LENGTH, BATCH, STEPS, LR = "distilbert/distilgpt2", 64, 2, 200, 2e-4
 ESTIMATED, HELD_OUT, TESTED = 128, 32, 48  # texts
@@ -84,12 +84,12 @@ class Lab:
             exponent += 1 if kl < strong["kl"] else -1
 
 
-def main() -> None:
+def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fortunes", type=Path, default=texts.FORTUNES)
     parser.add_argument("--csv", type=Path, default="results/budget_lm.csv")
     parser.add_argument("--seeds", type=int, nargs="+", default=range(len(STARTS)))
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     lab = Lab(args.fortunes, Report(args.csv, torch.device("cpu")))
     for seed in args.seeds:
         scores = lab.run(BUDGET, STARTS[seed], seed)
@@ -98,7 +98,3 @@ def main() -> None:
         if not seed:
             for budget in (*OTHER_BUDGETS, None):
                 lab.run(budget, float(bool(budget)), seed)
-
-
-if __name__ == "__main__":
-    main()

@@ -22,8 +22,8 @@ from trl import SFTConfig, SFTTrainer
 import lifelong_kernels as lk
 from lifelong_kernels.huggingface import protect
 
-from . import texts
-from .report import Report
+from ..common import texts
+from ..common.report import Report
 
 MODEL, LENGTH, BATCH, STEPS, LR = "HuggingFaceTB/SmolLM2-135M-Instruct", 32, 4, 200, 2e-3
 SAMPLES, TOKENS, CHATS, TESTED = 96, 48, 96, 48
@@ -86,17 +86,13 @@ def run(arm: str, spanish: torch.Tensor, tokenizer: Any, folder: str) -> dict[st
     return {"logged_kl": logged, "chat_kl": meter.measure(), "spanish_loss": loss, "s": seconds}
 
 
-def main() -> None:
+def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fortunes", type=Path, default=texts.FORTUNES)
     parser.add_argument("--csv", type=Path, default="results/budget_chat.csv")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     tokenizer, report = AutoTokenizer.from_pretrained(MODEL), Report(args.csv, torch.device("cpu"))
     spanish = texts.blocks(args.fortunes / "es/refranes.fortunes", tokenizer, LENGTH)
     for arm in ARMS:
         with tempfile.TemporaryDirectory() as folder:
             report.add(old_data=arm, **run(arm, spanish, tokenizer, folder))
-
-
-if __name__ == "__main__":
-    main()

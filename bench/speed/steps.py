@@ -15,9 +15,9 @@ import torch
 import lifelong_kernels as lk
 from lifelong_kernels.timing import Action, interleaved, ratio
 
-from . import machine, peers, report
-from .problem import Problem
-from .shapes import shapes_of
+from ..common import machine, peers, report
+from ..common.problem import Problem
+from ..common.shapes import shapes_of
 
 SUITES = ("SGD", "SGD+penalty", "AdamW", "AdamW+penalty", "AdamW+penalty+clip")
 
@@ -125,14 +125,14 @@ def run_suite(
         )
 
 
-def main() -> None:
+def main(argv: list[str]) -> None:
     parser = report.parser(__doc__, "steps", rounds=9)
     parser.add_argument(
         "--shapes", nargs="+", default=["mlp", "lora", "resnet50", "gpt2"], help=shapes_of.__doc__
     )
     parser.add_argument("--suites", nargs="+", default=SUITES, choices=SUITES)
     parser.add_argument("--skip", nargs="+", default=[], help="contenders, such as 'compile*'")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     out, stream = report.Report(args.csv, args.device), machine.Streaming(args.device)
     for shapes in args.shapes:
         for suite in args.suites:

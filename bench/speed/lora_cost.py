@@ -12,8 +12,8 @@ import lifelong_kernels as lk
 from lifelong_kernels._compat import peft
 from lifelong_kernels.timing import interleaved, ratio
 
-from . import machine, report
-from .lora_tasks import add_dense_gradient
+from ..common import machine, report
+from ..common.lora_training import add_dense_gradient
 
 WIDTH, HIDDEN, BLOCKS, RANK, KEPT = 4096, 11008, 32, 16, 32
 BLOCK = [(WIDTH, WIDTH)] * 4 + [(WIDTH, HIDDEN)] * 2 + [(HIDDEN, WIDTH)]
@@ -102,17 +102,13 @@ def in_training(args: Any, out: report.Report) -> None:
     out.add(measure="percent added to a step", **ratio(added, rest)._asdict())
 
 
-def main() -> None:
+def main(argv: list[str]) -> None:
     parser = report.parser(__doc__, "lora_cost", rounds=7)
     parser.add_argument(
         "--blocks", type=int, default=8, help="the dense peer takes 0.8 GB for each"
     )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     out = report.Report(args.csv, args.device)
     at_scale(args, out)
     in_training(args, out)
-
-
-if __name__ == "__main__":
-    main()

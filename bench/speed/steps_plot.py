@@ -25,11 +25,11 @@ def best_ratios(rows: list[Row], pattern: str) -> dict[str, float]:
     return {shapes: min(own) for shapes, own in ratios.items()}
 
 
-def main() -> None:
+def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--out", type=Path, default="results/steps.png")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     figure = Figure((7.5 * len(args.files), 4), layout="constrained")
     (panels,) = figure.subplots(1, len(args.files), squeeze=False)
     for axes, path in zip(panels, args.files, strict=True):
@@ -49,7 +49,3 @@ def main() -> None:
         *axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize=8
     )
     figure.savefig(args.out, dpi=110)
-
-
-if __name__ == "__main__":
-    main()

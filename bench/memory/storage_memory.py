@@ -10,7 +10,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import lifelong_kernels as lk
 
-from . import machine, report
+from ..common import machine, report
 
 
 def measure(compact: Any, in_backward: bool, tied: bool, device: torch.device) -> dict[str, float]:
@@ -42,14 +42,10 @@ def measure(compact: Any, in_backward: bool, tied: bool, device: torch.device) -
     }
 
 
-def main() -> None:
-    args = report.parser(__doc__, "storage_memory", rounds=1).parse_args()
+def main(argv: list[str]) -> None:
+    args = report.parser(__doc__, "storage_memory", rounds=1).parse_args(argv)
     out = report.Report(args.csv, args.device)
     cases = [(compact, False, True) for compact in (False, True, "8bit")]
     for compact, in_backward, tied in (*cases, ("8bit", True, True), ("8bit", True, False)):
         found = measure(compact, in_backward, tied, args.device)
         out.add(compact=str(compact), in_backward=str(in_backward), tied=str(tied), **found)
-
-
-if __name__ == "__main__":
-    main()

@@ -20,9 +20,9 @@ from torch import nn
 import lifelong_kernels as lk
 from lifelong_kernels.timing import Action, interleaved, ratio
 
-from . import peers, report
-from .problem import STRENGTH, Problem
-from .shapes import shapes_of
+from ..common import peers, report
+from ..common.problem import STRENGTH, Problem
+from ..common.shapes import shapes_of
 
 Case = tuple[str, Action, list[Action]]  # a name, ours, and the peers
 SHAPES = ["1x1000", "1x1e7", "500x1000", "30x300007", "3000x101"]
@@ -176,11 +176,11 @@ def state_cases(problem: Problem) -> Iterator[Case]:
     yield "flatten", partial(lk.flatten, problem.params), [flatten]
 
 
-def main() -> None:
+def main(argv: list[str]) -> None:
     parser = report.parser(__doc__, "calls", rounds=7)
     parser.add_argument("--shapes", nargs="+", default=SHAPES, help=shapes_of.__doc__)
     parser.add_argument("--calls", nargs="+", default=["*"], help="such as 'SGD*'")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     out = report.Report(args.csv, args.device)
 
     def measure(shapes: str, name: str, ours: Action, others: list[Action]) -> None:
@@ -200,7 +200,3 @@ def main() -> None:
         for cases in (optimizer_cases, missing_cases, penalty_cases, state_cases):
             for case in cases(Problem(shapes_of(shapes), args.device)):
                 measure(shapes, *case)
-
-
-if __name__ == "__main__":
-    main()

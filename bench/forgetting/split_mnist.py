@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 import lifelong_kernels as lk
 
-from . import mnist
-from .mnist import Run
-from .models import Batch, mlp
+from ..common import mnist
+from ..common.mnist import Run
+from ..common.models import Batch, mlp
 
 STEPS, BATCH, SEEDS = 2000, 128, range(5)
 METHODS = ("expected", "true")  # EWC's labels
@@ -58,8 +58,8 @@ def train(run: Run, folder: Path) -> mnist.Scores:
     return score(splits.validation), score(splits.test)
 
 
-def main() -> None:
-    args = mnist.parser(__doc__, "split_mnist").parse_args()
+def main(argv: list[str]) -> None:
+    args = mnist.parser(__doc__, "split_mnist").parse_args(argv)
     settings = [("none", 0.0, lr) for lr in (PAPER_LR, 1e-4, 1e-5)]
     settings += [(m, s, PAPER_LR) for s in (PAPER_STRENGTH, 50.0, 5e5, 5e7) for m in METHODS]
     results = mnist.complete([Run(*s, seed) for s in settings for seed in SEEDS], train, args)
@@ -70,7 +70,3 @@ def main() -> None:
     for method in ("none", *METHODS):
         mnist.show(results, mnist.best(results, method))
     mnist.plot(results, METHODS, "Split MNIST, by EWC's labels", args.csv.with_suffix(".png"))
-
-
-if __name__ == "__main__":
-    main()

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 
 import lifelong_kernels as lk
 
-from . import mnist
-from .mnist import Run
-from .models import Batch, mlp
+from ..common import mnist
+from ..common.mnist import Run
+from ..common.models import Batch, mlp
 
 TASKS, EPOCHS, BATCH, LR, IMPORTANCE_SAMPLES = 5, 10, 128, 1e-4, 10_000
 STRENGTHS = {
@@ -74,8 +74,8 @@ def train(run: Run, folder: Path) -> mnist.Scores:
     return score(splits.validation), score(splits.test)
 
 
-def main() -> None:
-    args = mnist.parser(__doc__, "permuted_mnist").parse_args()
+def main(argv: list[str]) -> None:
+    args = mnist.parser(__doc__, "permuted_mnist").parse_args(argv)
     runs = [Run(method, s, LR, 0) for method, strengths in STRENGTHS.items() for s in strengths]
     results = mnist.complete(runs + [Run("none", 0.0, lr, 0) for lr in (LR, 2e-5)], train, args)
     print("Seed 0, chosen on validation data:")
@@ -92,7 +92,3 @@ def main() -> None:
     )
     for run in arms:
         mnist.show(results, run)
-
-
-if __name__ == "__main__":
-    main()

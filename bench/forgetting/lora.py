@@ -13,8 +13,8 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import NamedTuple
 
-from .lora_tasks import SPLITS, Lab, protect
-from .texts import FORTUNES
+from ..common.lora_training import SPLITS, Lab, protect
+from ..common.texts import FORTUNES
 
 TASKS = {
     "distilbert/distilgpt2": FORTUNES / "de/zitate",
@@ -146,13 +146,13 @@ def plot(
     figure.savefig(path, dpi=110)
 
 
-def main() -> None:
+def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=[*TASKS], choices=TASKS)
     parser.add_argument("--variants", nargs="*", default=[], help="such as 'kronecker rank=128'")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--csv", type=Path, default="results/lora.csv")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     if not args.csv.exists():
         args.csv.parent.mkdir(parents=True, exist_ok=True)
         args.csv.write_text(",".join(["model", "method", "setting", "seed", *Score._fields]) + "\n")
@@ -177,7 +177,3 @@ def main() -> None:
             error = stdev(kls) / len(kls) ** 0.5 if len(kls) > 1 else 0.0
             print(f"{model}, {method}: test KL {mean(kls):.3f} ± {error:.3f}", flush=True)
     plot(read(args.csv), goals, methods, args.csv.with_suffix(".png"))
-
-
-if __name__ == "__main__":
-    main()

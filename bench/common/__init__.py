@@ -1,0 +1,1 @@
+"""What the benchmarks share: options, CSV files, models, data and peers."""
