@@ -1,6 +1,7 @@
 """A language model learns a second language through Trainer, with and without EWC.
 
-With Debian's fortunes and fortunes-de:
+The program prints the held-out loss on the old and the new language, for each learning rate and
+strength. A strength of 0 is unprotected. With Debian's packages fortunes and fortunes-de:
 
     python examples/keep_english.py /usr/share/games/fortunes/{cookie,de/zitate}
 """
@@ -19,23 +20,23 @@ from transformers.utils.logging import disable_progress_bar
 
 import lifelong_kernels as lk
 
-LENGTH, BATCH, HELD_OUT, IMPORTANCE_SAMPLES = 64, 8, 32, 64
+LENGTH, BATCH, TEST_BLOCKS, IMPORTANCE_SAMPLES = 64, 8, 32, 64
 
 
 def read_blocks(path: Path, tokenizer: Any) -> tuple[Tensor, Tensor]:
-    """Blocks of tokens in random order: those to learn from, and those to measure on."""
+    """Cuts a text into shuffled blocks of tokens, and returns the training and the test blocks."""
     text = " ".join(path.read_text(encoding="utf-8-sig").split())
     ids = torch.tensor(tokenizer(text, verbose=False).input_ids)
     count = len(ids) // LENGTH
-    if count < 2 * HELD_OUT:
-        raise SystemExit(f"{path} has {len(ids)} tokens, and {2 * HELD_OUT * LENGTH} are needed")
+    if count < 2 * TEST_BLOCKS:
+        raise SystemExit(f"{path} has {len(ids)} tokens, and {2 * TEST_BLOCKS * LENGTH} are needed")
     order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
     blocks = ids[: count * LENGTH].view(count, LENGTH)[order]
-    return blocks[HELD_OUT:], blocks[:HELD_OUT]
+    return blocks[TEST_BLOCKS:], blocks[:TEST_BLOCKS]
 
 
 @torch.no_grad()
-def loss_on(model: nn.Module, blocks: Tensor) -> float:
+def mean_loss(model: nn.Module, blocks: Tensor) -> float:
     model.eval()
     batches = blocks.to(next(model.parameters()).device).split(BATCH)
     return torch.stack([model(ids, labels=ids).loss for ids in batches]).mean().item()
@@ -64,8 +65,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("old", type=Path, help="UTF-8 text like what the model should keep")
-    parser.add_argument("new", type=Path, help="UTF-8 text to learn")
+    parser.add_argument("old", type=Path, help="UTF-8 text in the language to keep")
+    parser.add_argument("new", type=Path, help="UTF-8 text in the language to learn")
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--lr", type=float, nargs="+", default=[1e-3, 2e-4])
     parser.add_argument("--strength", type=float, nargs="+", default=[0.0, 10.0])
@@ -77,7 +78,7 @@ def main() -> None:
         const=True,
         default=False,
         choices=["8bit"],
-        help="bfloat16 weights, and state of 16 or 8 bits",
+        help="use bfloat16 weights with 16-bit state, or with 8-bit state for `--compact 8bit`",
     )
     args = parser.parse_args()
 
@@ -90,14 +91,13 @@ def main() -> None:
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
         return model.to("cuda" if torch.cuda.is_available() else "cpu")
 
-    def show(label: str, model: nn.Module) -> None:
-        print(
-            f"{label:26}{loss_on(model, old_test):9.2f}{loss_on(model, new_test):10.2f}", flush=True
-        )
+    def print_losses(label: str, model: nn.Module) -> None:
+        old_loss, new_loss = mean_loss(model, old_test), mean_loss(model, new_test)
+        print(f"{label:26}{old_loss:9.2f}{new_loss:10.2f}", flush=True)
 
     model = pretrained()
     print(f"{'':26} old loss  new loss")
-    show("before", model)
+    print_losses("before", model)
     importance = lk.ewc(
         model, old.split(BATCH), forward=lk.causal_lm, max_samples=IMPORTANCE_SAMPLES
     )
@@ -107,7 +107,7 @@ def main() -> None:
         penalty.consolidate(importance)
         optimizer = lk.AdamW(model.parameters(), lr, penalty=penalty, compact=args.compact)
         fine_tune(model, optimizer, new, args.steps, seed)
-        show(f"lr {lr:g}, strength {strength:g}", model)
+        print_losses(f"lr {lr:g}, strength {strength:g}", model)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,10 @@
-"""Learns five permutations of scikit-learn's digits in turn, with one budget for all methods."""
+"""A network learns five tasks in turn: unprotected, and with EWC, MAS and SCP under one budget.
+
+    python examples/permuted_digits.py
+
+Each task is scikit-learn's digits with the pixels in another order. The program prints the final
+accuracies and the time of one optimizer step, and plots how accuracy changes from task to task.
+"""
 
 import argparse
 from functools import partial
@@ -15,7 +21,8 @@ import lifelong_kernels as lk
 from lifelong_kernels.timing import interleaved
 
 TASKS, EPOCHS, BATCH = 5, 25, 32
-BUDGET = 0.2  # nats for each digit. It and the rate were chosen on 200 of the training digits.
+# The budget and the learning rate were chosen on 200 of the training digits.
+BUDGET = 0.2  # the KL that a new task may add on the earlier tasks, in nats for each digit
 NESTEROV: dict[str, Any] = {"lr": 0.03, "momentum": 0.9, "nesterov": True}
 METHODS: dict[str, Any] = {
     "no protection": None,
@@ -28,7 +35,7 @@ Data = tuple[Tensor, Tensor]
 
 class Task(NamedTuple):
     train: Data
-    held_out: Data  # what the budget measures
+    held_out: Data  # the budget measures the KL on these digits
     test: Data
 
 
@@ -38,7 +45,7 @@ def permuted_tasks() -> list[Task]:
     x, y = (pixels.float() - 5) / 6, labels.long()
     splits = torch.randperm(len(y)).tensor_split([1100, 1300])
     orders = [torch.randperm(64) for _ in range(TASKS)]
-    return [Task(*((x[own][:, order], y[own]) for own in splits)) for order in orders]
+    return [Task(*((x[rows][:, order], y[rows]) for rows in splits)) for order in orders]
 
 
 def network() -> nn.Module:
@@ -48,14 +55,14 @@ def network() -> nn.Module:
     )
 
 
-def learn(tasks: list[Task], estimate: Any) -> Tensor:
-    """Test accuracy in percent, as [tasks learned so far, task]."""
+def learn(tasks: list[Task], estimator: Any) -> Tensor:
+    """Trains on each task in turn. Returns test accuracy in percent, as [tasks learned, task]."""
     model = network()
     penalty = lk.Penalty(model, strength=1.0)
     history, budget = [], None
     for count, ((x, y), _, _) in enumerate(tasks, 1):
         optimizer = lk.SGD(model.parameters(), **NESTEROV, penalty=penalty)
-        # The noise of the steps counts as forgetting too, so the rate falls.
+        # Gradient noise also raises the KL on earlier tasks, so the learning rate decays to zero.
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, EPOCHS)
         for _ in range(EPOCHS):
             for chosen in torch.randperm(len(x)).split(BATCH):
@@ -63,38 +70,40 @@ def learn(tasks: list[Task], estimate: Any) -> Tensor:
                 F.cross_entropy(model(x[chosen]), y[chosen]).backward()  # no penalty in the loss
                 optimizer.step()
                 if budget:
-                    budget.step()  # which sets the strength
+                    budget.step()  # adjusts the penalty's strength
             schedule.step()
-        if estimate:
-            penalty.consolidate(estimate(model, [(x, y)]), online=True, floor=0.05)
+        if estimator:
+            penalty.consolidate(estimator(model, [(x, y)]), online=True, floor=0.05)
             budget = lk.Budget(penalty, [task.held_out for task in tasks[:count]], kl=BUDGET)
         history.append([(model(x).argmax(1) == y).float().mean().item() for *_, (x, y) in tasks])
     return 100 * torch.tensor(history)
 
 
 def show_step_times() -> None:
-    """The update alone, in the last task, beside the same in pure PyTorch."""
+    """Times one optimizer step during the last task, against the same step in plain PyTorch."""
     model = network()
     params = list(model.parameters())
     penalty = lk.Penalty(model, 1.0)
     penalty.consolidate(1.0)
+    # A (parameter, importance, anchor) for each earlier task and each parameter.
     terms = [(p, torch.ones_like(p), p.detach().clone()) for _ in range(TASKS - 1) for p in params]
-    stock = torch.optim.SGD(params, **NESTEROV, fused=True)
+    torch_sgd = torch.optim.SGD(params, **NESTEROV, fused=True)
     model(torch.zeros(64)).sum().mul(1e-6).backward()
 
-    def in_the_loss() -> None:
+    def penalties_in_loss() -> None:
         torch.stack([(b * (p - anchor) ** 2).sum() for p, b, anchor in terms]).sum().backward()
-        stock.step()
+        torch_sgd.step()
 
-    def by_hand() -> None:
+    def merged_by_hand() -> None:
+        """All tasks merge into one importance and one anchor, so this costs one task's time."""
         for p, b, anchor in terms[: len(params)]:
             p.grad.addcmul_(b, p.detach() - anchor, value=2)  # type: ignore[union-attr]
-        stock.step()
+        torch_sgd.step()
 
     steps = {
         "lk.SGD": lk.SGD(params, **NESTEROV, penalty=penalty).step,
-        "PyTorch, tasks folded by hand": by_hand,
-        "PyTorch, penalties in the loss": in_the_loss,
+        "PyTorch, tasks merged by hand": merged_by_hand,
+        "PyTorch, penalties in the loss": penalties_in_loss,
     }
     print(f"\nOne update with {TASKS - 1} earlier tasks:")
     for name, time in interleaved(steps, torch.device("cpu"), rounds=10).items():
@@ -117,13 +126,15 @@ def plot(results: dict[str, Tensor], path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--plot", type=Path, default="forgetting.png")
     path = parser.parse_args().plot
     tasks, results = permuted_tasks(), {}
     print(f"Accuracy after {TASKS} tasks:  first task   all tasks")
-    for method, estimate in METHODS.items():
-        results[method] = learn(tasks, estimate)
+    for method, estimator in METHODS.items():
+        results[method] = learn(tasks, estimator)
         last = results[method][-1]
         print(f"  {method:23}{last[0]:9.1f}% {last.mean():10.1f}%")
     show_step_times()
