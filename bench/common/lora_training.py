@@ -1,4 +1,4 @@
-"""A pretrained language model with a LoRA adapter, the ways to protect it, and how it is scored."""
+"""A pretrained language model with a LoRA adapter: how it trains, and how it is scored."""
 
 from collections.abc import Callable
 from functools import cache, cached_property
@@ -7,58 +7,65 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lifelong_kernels as lk
-from lifelong_kernels._compat import peft
 
 from . import texts
 
-LENGTH, BATCH, STEPS, RANK, TEXTS = 64, 4, 40, 8, 128
-SPLITS = {"validation": slice(0, 12), "test": slice(12, 36)}  # blocks; the others are learnt from
-Extra = Callable[[int], None]  # adds to the gradients of a step
+LENGTH, BATCH, STEPS, RANK, LR = 64, 4, 40, 8, 2e-3
+OLD_TEXTS = 128  # how many texts the base model generates
+# Which blocks of a fortune file belong to each split.
+SPLITS = {"validation": slice(0, 12), "test": slice(12, 36), "train": slice(36, None)}
+AddGradient = Callable[[int], None]  # takes the step's index, and adds to the gradients
 
 
-class Lab:
-    """One base model. Each run starts from a new adapter on all of its linear layers."""
+class LoraModel:
+    """A base model with an adapter on every linear layer. `reset` starts a new run."""
 
-    def __init__(self, name: str, old: Path) -> None:
-        self.tokenizer = AutoTokenizer.from_pretrained(name)
+    def __init__(self, name: str, fortunes: Path) -> None:
+        self._fortunes = fortunes
+        self._tokenizer = AutoTokenizer.from_pretrained(name)
         base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         base.to("cuda" if torch.cuda.is_available() else "cpu")
         config = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
         self.model: Any = get_peft_model(base, config).eval()
-        named = self.model.named_modules()
-        self.layers: dict[str, Any] = {n: m for n, m in named if peft.is_adapter_layer(m)}
-        self.params: list[Tensor] = [
-            param for param in self.model.parameters() if param.requires_grad
-        ]
-        self.blocks, self.curvature = cache(self._blocks), cache(self._curvature)
-        self._old = self.blocks(old)
-        self._reference = {split: self._log_probs(self._old[own]) for split, own in SPLITS.items()}
+        self.layers: dict[str, Any] = {
+            name: layer
+            for name, layer in self.model.named_modules()
+            if isinstance(layer, LoraLayer)
+        }
+        self.params: list[Tensor] = [p for p in self.model.parameters() if p.requires_grad]
+        self._all_blocks, self.curvature = cache(self._read_blocks), cache(self._curvature)
+        self._base_log_probs = {s: self._english_log_probs(s) for s in ("validation", "test")}
 
-    def _blocks(self, path: Path) -> Tensor:
-        return texts.blocks(path, self.tokenizer, LENGTH).to(self.model.device)
+    def _read_blocks(self, language: str) -> Tensor:
+        blocks = texts.token_blocks(self._fortunes / language, self._tokenizer, LENGTH)
+        return blocks.to(self.model.device)
+
+    def blocks(self, language: str, split: str) -> Tensor:
+        """Returns rows of token ids. `language` is a fortune file, such as `texts.GERMAN`."""
+        return self._all_blocks(language)[SPLITS[split]]
 
     def reset(self, seed: int) -> None:
+        """Initializes the adapter anew, so that the model equals the base model."""
         torch.manual_seed(seed)
         for layer in self.layers.values():
             layer.reset_lora_parameters("default", True)
 
     @cached_property
-    def texts(self) -> list[dict[str, Tensor]]:
-        """What the base model writes. Every method that needs old data gets these."""
+    def old_batches(self) -> list[dict[str, Tensor]]:
+        """Texts that the base model generates. Every method that needs old data gets these."""
         self.reset(0)
-        (batch,) = lk.generated_batches(
-            self.model, samples=TEXTS, tokens=LENGTH - 1, batch_size=TEXTS
-        )
-        return [{key: rows[n : n + 8] for key, rows in batch.items()} for n in range(0, TEXTS, 8)]
+        return texts.generate(self.model, OLD_TEXTS, LENGTH, batch_size=8)
 
     def _curvature(
-        self, rank: int = 32, texts: int = TEXTS, damping: float = 0
+        self, rank: int = 32, texts: int = OLD_TEXTS, damping: float = 0
     ) -> dict[str, dict[str, Tensor]]:
-        batches = self.texts
+        """Returns the base model's Kronecker factors. `--variants` names these arguments."""
+        batches = self.old_batches
         self.reset(0)
         return lk.kronecker(
             self.model,
@@ -71,104 +78,64 @@ class Lab:
 
     @cached_property
     def fisher(self) -> dict[str, Tensor]:
-        """The diagonal Fisher of each base weight, as [outputs, inputs]."""
-        batches, bases = (
-            self.texts,
-            {n: layer.base_layer.weight for n, layer in self.layers.items()},
-        )
+        """The diagonal Fisher of each layer's base weight, as [outputs, inputs]."""
+        batches = self.old_batches
         self.reset(0)
-        for weight in bases.values():
-            weight.requires_grad_()
-        found = lk.ewc(self.model, batches, forward=lk.causal_lm)
-        for weight in bases.values():
-            weight.requires_grad_(False)
-        own = {name: found[f"{name}.base_layer.weight"] for name in bases}
-        return {n: b.T.contiguous() if self.layers[n].fan_in_fan_out else b for n, b in own.items()}
+        for layer in self.layers.values():
+            layer.base_layer.weight.requires_grad_()
+        importance = lk.ewc(self.model, batches, forward=lk.causal_lm)
+        result = {}
+        for name, layer in self.layers.items():
+            layer.base_layer.weight.requires_grad_(False)
+            fisher = importance[f"{name}.base_layer.weight"]
+            result[name] = fisher.T.contiguous() if layer.fan_in_fan_out else fisher
+        return result
 
     def train(
-        self, path: Path, optimizer: torch.optim.Optimizer, seed: int, extra: Extra | None = None
+        self,
+        language: str,
+        optimizer: torch.optim.Optimizer,
+        seed: int,
+        add_gradient: AddGradient | None = None,
     ) -> None:
-        blocks = self.blocks(path)[SPLITS["test"].stop :]
+        blocks = self.blocks(language, "train")
         order = torch.randperm(len(blocks), generator=torch.Generator().manual_seed(seed))
         for step, ids in enumerate(blocks[order[: STEPS * BATCH]].split(BATCH)):
             self.model(ids, labels=ids, use_cache=False).loss.backward()
-            if extra:
-                extra(step)
+            if add_gradient:
+                add_gradient(step)
             optimizer.step()
             optimizer.zero_grad()
 
     @torch.no_grad()
-    def _log_probs(self, blocks: Tensor) -> list[Tensor]:
-        return [self.model(ids, use_cache=False).logits.log_softmax(-1) for ids in blocks.split(4)]
+    def _english_log_probs(self, split: str) -> list[Tensor]:
+        batches = self.blocks(texts.ENGLISH, split).split(4)
+        return [self.model(ids, use_cache=False).logits.log_softmax(-1) for ids in batches]
 
     def kl(self, split: str) -> float:
-        """From the base model, on real old text, in nats for each token."""
-        pairs = zip(self._reference[split], self._log_probs(self._old[SPLITS[split]]), strict=True)
-        each = [torch.sub(p, q, out=q).mul_(p.exp()).sum(-1).mean() for p, q in pairs]
-        return torch.stack(each).mean().item()
+        """Returns the KL from the base model on real English, in nats for each token."""
+        pairs = zip(self._base_log_probs[split], self._english_log_probs(split), strict=True)
+        kls = [torch.sub(p, q, out=q).mul_(p.exp()).sum(-1).mean() for p, q in pairs]
+        return torch.stack(kls).mean().item()
 
-    @torch.no_grad()
-    def loss(self, path: Path, split: str) -> float:
-        batches = self.blocks(path)[SPLITS[split]].split(4)
-        losses = [self.model(ids, labels=ids, use_cache=False).loss for ids in batches]
-        return torch.stack(losses).mean().item()
+    def loss(self, language: str, split: str) -> float:
+        return texts.mean_loss(self.model, self.blocks(language, split).split(4))
+
+
+def lora_factors(layer: Any) -> tuple[Tensor, Tensor, float]:
+    """Returns a PEFT layer's `B`, `A` and scale. The adapter adds `scale * B @ A` to the weight."""
+    return layer.lora_B["default"].weight, layer.lora_A["default"].weight, layer.scaling["default"]
 
 
 @torch.no_grad()
 def add_dense_gradient(
-    up: Tensor, down: Tensor, scale: float, fisher: Tensor, strength: float
+    lora_b: Tensor, lora_a: Tensor, scale: float, fisher: Tensor, strength: float
 ) -> None:
-    """Of `strength * sum(fisher * (scale * up @ down)**2)`. It is faster than by autograd."""
-    pull = (up @ down).mul_(fisher)
-    up.grad.addmm_(pull, down.T, alpha=2 * strength * scale**2)  # type: ignore[union-attr]
-    down.grad.addmm_(up.T, pull, alpha=2 * strength * scale**2)  # type: ignore[union-attr]
+    """Adds the gradient of `strength * sum(fisher * (scale * B @ A)**2)` to those of `B` and `A`.
 
-
-def dense(lab: Lab, strength: float, damping: float = 0) -> Extra:
-    fisher = {name: b + damping * b.mean() for name, b in lab.fisher.items()}
-
-    def extra(step: int) -> None:
-        for name, layer in lab.layers.items():
-            ((_, up, down, scale),) = peft.active_adapters(layer, name)
-            add_dense_gradient(up, down, scale, fisher[name], strength)
-
-    return extra
-
-
-def replay(lab: Lab, weight: float, seed: int) -> Extra:
-    """A quarter more tokens: one of the model's own texts beside each batch."""
-    rows = {key: torch.cat([batch[key] for batch in lab.texts]) for key in lab.texts[0]}
-    order = torch.randperm(TEXTS, generator=torch.Generator().manual_seed(seed))
-
-    def extra(step: int) -> None:
-        batch = {
-            key: own[order[step % TEXTS], None].to(lab.model.device) for key, own in rows.items()
-        }
-        share = (batch["labels"] >= 0).sum() / (LENGTH - 1)  # so that every token weighs the same
-        (lab.model(**batch, use_cache=False).loss * weight * share).backward()
-
-    return extra
-
-
-def protect(
-    lab: Lab, method: str, setting: float, seed: int, lr: float
-) -> tuple[lk.AdamW, Extra | None]:
-    """A new adapter's optimizer, and what else its steps need. A larger `setting` holds harder."""
-    kind, *changes = method.split()
-    options = {key: float(value) for key, value in (change.split("=") for change in changes)}
-    extra: Extra | None = None
-    importance: Any = None
-    if kind == "kronecker":
-        importance = lab.curvature(**options)
-    elif kind == "l2":
-        importance = 1.0
-    elif kind == "dense":
-        extra = dense(lab, setting, **options)
-    elif kind == "replay":
-        extra = replay(lab, setting, seed)
-    lab.reset(seed)
-    penalty = lk.Penalty(lab.model, setting)
-    if importance is not None:
-        penalty.consolidate(importance)
-    rate = lr / setting if kind == "slower" else lr
-    return lk.AdamW(lab.params, rate, weight_decay=0, penalty=penalty), extra
+    This peer is written by hand because that is faster than autograd.
+    """
+    assert lora_b.grad is not None and lora_a.grad is not None
+    weighted_change = (lora_b @ lora_a).mul_(fisher)
+    lora_b.grad.addmm_(weighted_change, lora_a.T, alpha=2 * strength * scale**2)
+    lora_a.grad.addmm_(lora_b.T, weighted_change, alpha=2 * strength * scale**2)

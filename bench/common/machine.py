@@ -1,4 +1,4 @@
-"""The machine's name, its streaming rate, and the memory that an action allocates."""
+"""The machine's description, and the memory that an action allocates on it."""
 
 import platform
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from lifelong_kernels import _C
-from lifelong_kernels.timing import Action, Timing
+from lifelong_kernels.timing import Action
 
 
 def describe(device: torch.device) -> str:
@@ -19,24 +19,8 @@ def describe(device: torch.device) -> str:
     return f"{processor}; {torch.get_num_threads()} threads; torch {torch.__version__}"
 
 
-class Streaming:
-    """The machine's streaming rate: the better of torch's copy and in-place add, on 512 MiB.
-
-    A shared machine's rate drifts, so the actions are timed in turns with the contenders.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        a, b = torch.rand(2, 1 << 27, device=device)
-        self.actions: dict[str, Action] = {"copy": lambda: a.copy_(b), "add": lambda: a.add_(b)}
-        self._bytes = a.nbytes
-
-    def rate(self, times: dict[str, Timing]) -> float:
-        """GB/s, read plus written. Takes its own entries out of `times`."""
-        return max(2 / times.pop("copy").device, 3 / times.pop("add").device) * self._bytes / 1e6
-
-
 def peak_megabytes(action: Action, device: torch.device) -> float:
-    """The most tensor memory that `action` holds at once, beyond what existed before it."""
+    """Runs `action`, and returns its peak of tensor memory beyond what existed before the call."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

@@ -1,8 +1,7 @@
 """Models with random weights and random data, for the benchmarks that need a forward pass."""
 
-from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,17 +15,17 @@ def mlp(*widths: int) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
-def _cnn() -> nn.Module:
+def cnn() -> nn.Module:
     layers: list[nn.Module] = []
     for a, b in ((3, 32), (32, 64), (64, 128), (128, 128)):
         layers += [nn.Conv2d(a, b, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(512, 10))
 
 
-def _resnet18() -> nn.Module:
-    from torchvision.models import resnet18
+def resnet18() -> nn.Module:
+    import torchvision
 
-    return resnet18(num_classes=10)
+    return torchvision.models.resnet18(num_classes=10)
 
 
 class Logits(nn.Module):
@@ -55,21 +54,21 @@ _DECODER: dict[str, Any] = {
 }
 
 
-def _llama() -> Logits:
+def llama() -> Logits:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     return Logits(LlamaForCausalLM(LlamaConfig(**_DECODER, intermediate_size=1376)))
 
 
-def _lora() -> nn.Module:
+def llama_with_lora() -> nn.Module:
     from peft import LoraConfig, get_peft_model
 
-    # As after training. PEFT's own start has B = 0, which leaves A without a gradient.
+    # Random factors, as after training. With PEFT's default of B = 0, A's gradient would be zero.
     config = LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
-    return Logits(get_peft_model(_llama().model, config))
+    return Logits(get_peft_model(llama().model, config))
 
 
-def _mixtral() -> nn.Module:
+def mixtral() -> nn.Module:
     from transformers import MixtralConfig, MixtralForCausalLM
 
     config = MixtralConfig(
@@ -78,31 +77,15 @@ def _mixtral() -> nn.Module:
     return Logits(MixtralForCausalLM(config))
 
 
-def _images(*shape: int) -> Batch:
+def random_images(*shape: int) -> Batch:
     return torch.randn(shape), torch.randint(10, shape[:1])
 
 
-def tokens(vocabulary: int, samples: int, length: int) -> Batch:
+def random_tokens(vocabulary: int, samples: int, length: int) -> Batch:
+    """Returns token ids, and the next token of each as its target."""
     ids = torch.randint(vocabulary, (samples, length + 1))
     return ids[:, :-1].clone(), ids[:, 1:].clone()
 
 
 def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="sum")
-
-
-class Workload(NamedTuple):
-    model: Callable[[], nn.Module]
-    batch: Callable[[], Batch]
-    batches: int
-
-
-WORKLOADS = {
-    "mlp": Workload(lambda: mlp(784, 1024, 512, 256, 10), lambda: _images(128, 784), 32),
-    "cnn": Workload(_cnn, lambda: _images(128, 3, 32, 32), 8),
-    "resnet18": Workload(_resnet18, lambda: _images(32, 3, 96, 96), 8),
-    "gpt2": Workload(lambda: gpt2(6), lambda: tokens(50257, 8, 64), 4),
-    "llama": Workload(_llama, lambda: tokens(8000, 16, 64), 8),
-    "lora": Workload(_lora, lambda: tokens(8000, 16, 64), 8),
-    "mixtral": Workload(_mixtral, lambda: tokens(8000, 16, 64), 4),
-}

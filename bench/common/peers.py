@@ -1,4 +1,9 @@
-"""The step as a PyTorch user can write it, from the usual way to the fastest that we know."""
+"""Peers of our optimizer step: the same step in PyTorch, from the usual way to the fastest we know.
+
+Each public function takes a `Problem` and returns a function without arguments, which is timed.
+`optimizer` is "SGD" or "AdamW". The formulas use these letters: `p` is a parameter, `g` its
+gradient, `b` its importance, `a` its anchor, and `m` and `v` are the first and second moment.
+"""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -16,53 +21,56 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "AdamW": {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01},
 }
 MAX_NORM = 1.0
-_LARGEST_GRAPH = 100  # tensors of one shape; a graph of thousands takes hours to compile
+EIGHT_BIT_LIBRARIES = ("bitsandbytes", "torchao")
+# Tensors of one shape share a compiled graph of this size. A graph of thousands takes hours.
+_TENSORS_PER_GRAPH = 100
+
+Tensors = list[Tensor]
 
 
-def stock(problem: Problem, kind: str, **mode: Any) -> Action:
-    return getattr(torch.optim, kind)(problem.params, **SETTINGS[kind], **mode).step
+def torch_step(problem: Problem, optimizer: str, **mode: Any) -> Action:
+    """The step of `torch.optim`, with no penalty. `mode` is `fused=True`, for example."""
+    return getattr(torch.optim, optimizer)(problem.params, **SETTINGS[optimizer], **mode).step
 
 
-EIGHT_BIT = {"bitsandbytes": "bitsandbytes.optim", "torchao": "torchao.optim"}
+def eight_bit_step(problem: Problem, library: str) -> Action:
+    """The library's `AdamW8bit` with its defaults, so without the stochastic rounding of ours."""
+    optimizer_class = import_module(f"{library}.optim").AdamW8bit
+    return optimizer_class(problem.params, **SETTINGS["AdamW"]).step
 
 
-def eight_bit(problem: Problem, library: str) -> Action:
-    """With the library's defaults, which spare it our stochastic rounding."""
-    kind = import_module(EIGHT_BIT[library]).AdamW8bit
-    return kind(problem.params, **SETTINGS["AdamW"]).step
-
-
-def in_the_loss(problem: Problem, kind: str, tasks: int) -> Action:
-    """Only the penalty's own forward and backward pass are counted, and the optimizer is fused."""
-    triples = list(zip(problem.params, problem.importances, problem.anchors, strict=True))
+def penalty_in_loss_step(problem: Problem, optimizer: str, tasks: int) -> Action:
+    """The forward and backward pass of the penalty alone, and then torch's fused optimizer."""
+    terms = list(zip(problem.params, problem.importances, problem.anchors, strict=True))
     if tasks > 1:
-        triples = [(p, b / tasks, a.clone()) for _ in range(tasks) for p, b, a in triples]
-    update = stock(problem, kind, fused=True)
+        terms = [(p, b / tasks, a.clone()) for _ in range(tasks) for p, b, a in terms]
+    update = torch_step(problem, optimizer, fused=True)
 
     def step() -> None:
-        loss = torch.stack([(b * (p - a) ** 2).sum() for p, b, a in triples]).sum()
+        loss = torch.stack([(b * (p - a) ** 2).sum() for p, b, a in terms]).sum()
         (STRENGTH * loss).backward()
         update()
 
     return step
 
 
-def add_in_a_loop(problem: Problem) -> Action:
-    scratch = problem.params[0].new_empty(max(p.numel() for p in problem.params))
-    gaps = [scratch[: p.numel()].view_as(p) for p in problem.params]
+def add_penalty_in_loop(problem: Problem) -> Action:
+    """Adds the penalty's gradient to the gradients, tensor by tensor, with one scratch buffer."""
+    buffer = problem.params[0].new_empty(max(p.numel() for p in problem.params))
+    views = [buffer[: p.numel()].view_as(p) for p in problem.params]
     rows = list(
-        zip(problem.params, problem.grads, problem.importances, problem.anchors, gaps, strict=True)
+        zip(problem.params, problem.grads, problem.importances, problem.anchors, views, strict=True)
     )
 
     def add() -> None:
-        for p, g, b, a, gap in rows:
-            g.addcmul_(b, torch.sub(p, a, out=gap), value=2 * STRENGTH)
+        for p, g, b, a, scratch in rows:
+            g.addcmul_(b, torch.sub(p, a, out=scratch), value=2 * STRENGTH)
 
     return add
 
 
-def add_with_foreach(problem: Problem) -> Action:
-    """g += k * p - k * a, with k * a worked out beforehand, needs no temporary."""
+def add_penalty_with_foreach(problem: Problem) -> Action:
+    """Adds the penalty's gradient as `b * p - b * a`. Precomputing `b * a` avoids a temporary."""
     grads, offsets = problem.grads, torch._foreach_mul(problem.importances, problem.anchors)
 
     def add() -> None:
@@ -72,10 +80,14 @@ def add_with_foreach(problem: Problem) -> Action:
     return add
 
 
-def eager(
-    problem: Problem, kind: str, adder: Callable[[Problem], Action], clip: bool = False
+PENALTY_ADDERS = {"loop": add_penalty_in_loop, "foreach": add_penalty_with_foreach}
+
+
+def eager_step(
+    problem: Problem, optimizer: str, adder: Callable[[Problem], Action], clip: bool = False
 ) -> Action:
-    add, update = adder(problem), stock(problem, kind, fused=True)
+    """One of PENALTY_ADDERS, and then torch's fused optimizer."""
+    add, update = adder(problem), torch_step(problem, optimizer, fused=True)
 
     @torch.no_grad()
     def step() -> None:
@@ -87,76 +99,78 @@ def eager(
     return step
 
 
-Lists = list[Tensor]
+def compiled_step(problem: Problem, optimizer: str, foreach: bool) -> Action:
+    """The penalty and the update in one graph of `torch.compile`.
+
+    On a GPU, foreach ops let Inductor update several tensors in one kernel launch.
+    """
+    update_one, update_all = _UPDATES[optimizer]
+    params, grads = [p.detach() for p in problem.params], problem.grads
+    first_moments = [torch.zeros_like(p) for p in params]
+    second_moments = [torch.zeros_like(p) for p in params] if optimizer == "AdamW" else []
+    columns = params, grads, first_moments, second_moments, problem.importances, problem.anchors
+    # AdamW's step size and the scale of sqrt(v), both with bias correction. Floats would make
+    # torch compile again at every step.
+    scales = torch.ones(2, device=problem.device)
+    step_count = 0
+
+    @torch.compile(fullgraph=True, dynamic=False)
+    def graph(p: Tensors, g: Tensors, m: Tensors, v: Tensors, b: Tensors, a: Tensors) -> None:
+        if foreach:
+            penalty_grads = torch._foreach_mul(b, torch._foreach_sub(p, a))
+            totals = list(torch._foreach_add(g, penalty_grads, alpha=2 * STRENGTH))
+            update_all(p, totals, m, v, scales)
+            return
+        for i, param in enumerate(p):
+            total = g[i] + 2 * STRENGTH * b[i] * (param - a[i])
+            update_one(param, total, m[i], v[i] if v else param, scales)  # SGD ignores v
+
+    size = _TENSORS_PER_GRAPH if len(set(problem.shapes)) == 1 else len(params)
+    chunks = [
+        [tensors[start : start + size] for tensors in columns]
+        for start in range(0, len(params), size)
+    ]
+
+    def step() -> None:
+        nonlocal step_count
+        if optimizer == "AdamW":
+            step_count += 1
+            lr, (beta1, beta2) = SETTINGS[optimizer]["lr"], SETTINGS[optimizer]["betas"]
+            scales[0].fill_(lr / (1 - beta1**step_count))
+            scales[1].fill_((1 - beta2**step_count) ** -0.5)
+        for chunk in chunks:
+            graph(*chunk)
+
+    return step
 
 
-def _nesterov(p: Lists, g: Lists, m: Lists, v: Lists, t: Tensor) -> None:
-    lr, mu = SETTINGS["SGD"]["lr"], SETTINGS["SGD"]["momentum"]
-    torch._foreach_mul_(m, mu)
+def _nesterov(p: Tensor, g: Tensor, m: Tensor, v: Tensor, scales: Tensor) -> None:
+    lr, momentum = SETTINGS["SGD"]["lr"], SETTINGS["SGD"]["momentum"]
+    p -= lr * (g + momentum * m.mul_(momentum).add_(g))
+
+
+def _nesterov_foreach(p: Tensors, g: Tensors, m: Tensors, v: Tensors, scales: Tensor) -> None:
+    lr, momentum = SETTINGS["SGD"]["lr"], SETTINGS["SGD"]["momentum"]
+    torch._foreach_mul_(m, momentum)
     torch._foreach_add_(m, g)
-    torch._foreach_add_(p, torch._foreach_add(g, m, alpha=mu), alpha=-lr)
+    torch._foreach_add_(p, torch._foreach_add(g, m, alpha=momentum), alpha=-lr)
 
 
-def _adamw(p: Lists, g: Lists, m: Lists, v: Lists, t: Tensor) -> None:
+def _adamw(p: Tensor, g: Tensor, m: Tensor, v: Tensor, scales: Tensor) -> None:
+    lr, (beta1, beta2), eps, decay = SETTINGS["AdamW"].values()
+    m.lerp_(g, 1 - beta1)
+    v.mul_(beta2).add_((1 - beta2) * g * g)
+    p.mul_(1 - lr * decay).sub_(scales[0] * m / (v.sqrt() * scales[1] + eps))
+
+
+def _adamw_foreach(p: Tensors, g: Tensors, m: Tensors, v: Tensors, scales: Tensor) -> None:
     lr, (beta1, beta2), eps, decay = SETTINGS["AdamW"].values()
     torch._foreach_mul_(p, 1 - lr * decay)
     torch._foreach_lerp_(m, g, 1 - beta1)
     torch._foreach_mul_(v, beta2)
     torch._foreach_addcmul_(v, g, g, 1 - beta2)
-    scale = torch._foreach_add(torch._foreach_mul(torch._foreach_sqrt(v), t[1]), eps)
-    torch._foreach_sub_(p, torch._foreach_mul(torch._foreach_div(m, scale), t[0]))
+    denominators = torch._foreach_add(torch._foreach_mul(torch._foreach_sqrt(v), scales[1]), eps)
+    torch._foreach_sub_(p, torch._foreach_mul(torch._foreach_div(m, denominators), scales[0]))
 
 
-def compiled(problem: Problem, kind: str, foreach: bool) -> Action:
-    """The whole step, compiled. On a GPU, foreach ops make Inductor share launches."""
-    rule = _nesterov if kind == "SGD" else _adamw
-    params, grads = [p.detach() for p in problem.params], problem.grads
-    first = [torch.zeros_like(p) for p in params]
-    second = [torch.zeros_like(p) for p in params] if kind == "AdamW" else []
-    b, a = problem.importances, problem.anchors
-    factors = torch.ones(2, device=problem.device)
-    count = 0
-
-    @torch.compile(fullgraph=True, dynamic=False)
-    def graph(params: Lists, grads: Lists, first: Lists, second: Lists, b: Lists, a: Lists) -> None:
-        if foreach:
-            pulls = torch._foreach_mul(b, torch._foreach_sub(params, a))
-            total = list(torch._foreach_add(grads, pulls, alpha=2 * STRENGTH))
-            rule(params, total, first, second, factors)
-            return
-        for i, p in enumerate(params):
-            g = grads[i] + 2 * STRENGTH * b[i] * (p - a[i])
-            _PER_TENSOR[kind](p, g, first[i], second[i] if second else p, factors)
-
-    size = _LARGEST_GRAPH if len(set(problem.shapes)) == 1 else len(params)
-    parts = [
-        [tensors[start : start + size] for tensors in (params, grads, first, second, b, a)]
-        for start in range(0, len(params), size)
-    ]
-
-    def step() -> None:
-        nonlocal count
-        if kind == "AdamW":
-            count += 1
-            lr, (beta1, beta2) = SETTINGS[kind]["lr"], SETTINGS[kind]["betas"]
-            factors[0].fill_(lr / (1 - beta1**count))
-            factors[1].fill_((1 - beta2**count) ** -0.5)
-        for part in parts:
-            graph(*part)
-
-    return step
-
-
-def _nesterov_one(p: Tensor, g: Tensor, m: Tensor, v: Tensor, t: Tensor) -> None:
-    lr, mu = SETTINGS["SGD"]["lr"], SETTINGS["SGD"]["momentum"]
-    p -= lr * (g + mu * m.mul_(mu).add_(g))
-
-
-def _adamw_one(p: Tensor, g: Tensor, m: Tensor, v: Tensor, t: Tensor) -> None:
-    lr, (beta1, beta2), eps, decay = SETTINGS["AdamW"].values()
-    m.lerp_(g, 1 - beta1)
-    v.mul_(beta2).add_((1 - beta2) * g * g)
-    p.mul_(1 - lr * decay).sub_(t[0] * m / (v.sqrt() * t[1] + eps))
-
-
-_PER_TENSOR = {"SGD": _nesterov_one, "AdamW": _adamw_one}
+_UPDATES = {"SGD": (_nesterov, _nesterov_foreach), "AdamW": (_adamw, _adamw_foreach)}

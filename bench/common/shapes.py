@@ -10,15 +10,16 @@ def _mlp() -> Shapes:
 
 
 def _resnet50() -> Shapes:
-    def conv(out: int, into: int, size: int) -> Shapes:
-        return [(out, into, size, size), (out,), (out,)]
+    def conv_bn(outputs: int, inputs: int, size: int) -> Shapes:
+        return [(outputs, inputs, size, size), (outputs,), (outputs,)]
 
-    shapes, into = conv(64, 3, 7), 64
+    shapes, inputs = conv_bn(64, 3, 7), 64
     for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
         for block in range(blocks):
-            shapes += conv(width, into, 1) + conv(width, width, 3) + conv(4 * width, width, 1)
-            shapes += conv(4 * width, into, 1) if block == 0 else []
-            into = 4 * width
+            shapes += conv_bn(width, inputs, 1) + conv_bn(width, width, 3)
+            shapes += conv_bn(4 * width, width, 1)
+            shapes += conv_bn(4 * width, inputs, 1) if block == 0 else []
+            inputs = 4 * width
     return [*shapes, (1000, 2048), (1000,)]
 
 
@@ -45,7 +46,7 @@ MODELS: dict[str, Shapes] = {
 
 
 def shapes_of(name: str) -> Shapes:
-    """A name from MODELS, or COUNTxSIZE such as 100x4096 or 6x2048x2048."""
+    """Returns the shapes for a name in MODELS, or for COUNTxSIZE such as 6x2048x2048."""
     if name in MODELS:
         return MODELS[name]
     count, *sizes = name.split("x")

@@ -1,6 +1,16 @@
-"""A ResNet-18 that was pretrained on ImageNet learns MNIST, with and without its statistics held.
+"""Forgetting of a ResNet-18 with hold_statistics(), against free BatchNorm statistics.
 
-Old data are random crops of scikit-image's photographs. The digits get a head of their own.
+    python -m bench batch_norm
+
+A ResNet-18 that was pretrained on ImageNet learns MNIST through a new head, with and without a
+budget. The old data are random crops of scikit-image's photographs. The weights are downloaded.
+The four runs share one process, so `--workers` has no effect.
+
+Columns:
+  held        whether BatchNorm's running statistics are held
+  kl          the KL of the ImageNet predictions, on crops that training has not seen
+  same_class  the percentage of those crops that keep their predicted class
+  digits      the accuracy on MNIST, in percent
 """
 
 from itertools import product
@@ -17,22 +27,22 @@ from torchvision.transforms import v2
 
 import lifelong_kernels as lk
 
-from ..common import mnist
+from ..common import mnist, sweep
 from ..common.report import Report
 
 WEIGHTS, SIZE, BATCH, STEPS, LR, BUDGET = "timm/resnet18.a1_in1k", 64, 16, 200, 3e-4, 0.1
 PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket")
-NORMALIZED = v2.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+NORMALIZE = v2.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 
-def crops(count: int) -> Tensor:
+def random_crops(count: int) -> Tensor:
     crop = v2.RandomResizedCrop(SIZE, scale=(0.05, 1.0))
     images = [torch.tensor(getattr(data, name)()).permute(2, 0, 1) / 255 for name in PHOTOGRAPHS]
-    return NORMALIZED(torch.stack([crop(images[n % len(images)]) for n in range(count)]))
+    return NORMALIZE(torch.stack([crop(images[n % len(images)]) for n in range(count)]))
 
 
-def digits(rows: Tensor) -> Tensor:
-    return NORMALIZED(F.interpolate(rows.view(-1, 1, 28, 28), SIZE).repeat(1, 3, 1, 1))
+def digit_images(rows: Tensor) -> Tensor:
+    return NORMALIZE(F.interpolate(rows.view(-1, 1, 28, 28), SIZE).repeat(1, 3, 1, 1))
 
 
 def pretrained() -> Any:
@@ -42,29 +52,29 @@ def pretrained() -> Any:
 
 
 def main(argv: list[str]) -> None:
-    args = mnist.parser(__doc__, "batch_norm").parse_args(argv)
-    splits, report = mnist.load(args.data or mnist.fetch()), Report(args.csv, torch.device("cpu"))
+    args = sweep.parser(__name__, __doc__, resumes=False).parse_args(argv)
+    splits, report = mnist.load(args.data or mnist.download()), Report(args.csv)
     torch.manual_seed(0)
-    estimated, held_out, tested = crops(256), crops(256), crops(512)
-    importance = lk.ewc(pretrained(), estimated.split(16), labels="sampled")
+    importance_crops, budget_crops, test_crops = map(random_crops, (256, 256, 512))
+    importance = lk.ewc(pretrained(), importance_crops.split(16), labels="sampled")
     for kl, hold in product((None, BUDGET), (False, True)):
         torch.manual_seed(0)
         model, head = pretrained(), nn.Linear(512, 10)
-        learner = nn.Sequential(*[*model.children()][:-1], nn.Flatten(), head)
+        digit_model = nn.Sequential(*[*model.children()][:-1], nn.Flatten(), head)
         with torch.no_grad():
-            before = model(tested).argmax(1)
+            original_classes = model(test_crops).argmax(1)
         penalty = lk.Penalty(model, 0.0)
         penalty.consolidate(importance, floor=0.05)
         penalty.hold_statistics(hold)
         groups = [{"params": model.parameters()}, {"params": head.parameters(), "lr": 10 * LR}]
         optimizer = lk.AdamW(groups, LR, weight_decay=0, penalty=penalty)
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, STEPS)
-        meter = lk.Budget(penalty, tested.split(64), kl=None)
-        budget = kl and lk.Budget(penalty, held_out.split(32), kl=kl)
-        learner.train()
+        meter = lk.Budget(penalty, test_crops.split(64), kl=None)  # only measures
+        budget = lk.Budget(penalty, budget_crops.split(32), kl=kl) if kl else None
+        digit_model.train()
         for chosen in torch.randperm(len(splits.train[0]))[: STEPS * BATCH].split(BATCH):
             x, y = (part[chosen] for part in splits.train)
-            F.cross_entropy(learner(digits(x)), y).backward()
+            F.cross_entropy(digit_model(digit_images(x)), y).backward()
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
@@ -72,11 +82,11 @@ def main(argv: list[str]) -> None:
                 budget.step()
         x, y = (part[:2000] for part in splits.test)
         report.add(
-            budget=kl or "",
+            budget=kl,
             held=hold,
             kl=meter.measure(),
-            same_class=mnist.accuracy(model.eval(), [(tested, before)]),
+            same_class=mnist.accuracy(model.eval(), [(test_crops, original_classes)]),
             digits=mnist.accuracy(
-                learner.eval(), [*zip(digits(x).split(100), y.split(100), strict=True)]
+                digit_model.eval(), [*zip(digit_images(x).split(100), y.split(100), strict=True)]
             ),
         )

@@ -1,7 +1,10 @@
-"""Draws the results of bench.budget_mnist and bench.budget_lm."""
+"""Plot of the results of `budget_mnist` and `budget_lm`.
 
-import argparse
-import csv
+    python -m bench budget_plot results
+
+Reads budget_mnist.csv and budget_lm.csv from the folder, and saves budget.png beside them.
+"""
+
 from collections import defaultdict
 from pathlib import Path
 from statistics import mean
@@ -9,10 +12,14 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-Rows = list[dict[str, str]]
+from ..common import options
+from ..common.report import Row, read_rows
+
+Rows = list[Row]
 
 
 def means(rows: Rows, by: str, score: str) -> dict[float, float]:
+    """Returns the mean of the column `score` for each value of the column `by`, in order."""
     groups = defaultdict(list)
     for row in rows:
         groups[float(row[by])].append(float(row[score]))
@@ -20,14 +27,14 @@ def means(rows: Rows, by: str, score: str) -> dict[float, float]:
 
 
 def draw_mnist(axes: Any, rows: Rows) -> None:
-    """The one budget is the best on validation data, over all methods."""
+    """Draws the fixed strengths, and the one budget that is best over all methods on validation."""
     budgets = means([row for row in rows if row["budget"]], "budget", "validation")
     best = max(budgets, key=budgets.__getitem__)
     for method in dict.fromkeys(row["method"] for row in rows):
-        own = [row for row in rows if row["method"] == method]
-        fixed = means([row for row in own if not row["budget"]], "strength", "test")
+        selected = [row for row in rows if row["method"] == method]
+        fixed = means([row for row in selected if not row["budget"]], "strength", "test")
         (line,) = axes.plot(fixed.keys(), fixed.values(), marker="o", label=method.upper())
-        level = means([row for row in own if row["budget"]], "budget", "test")[best]
+        level = means([row for row in selected if row["budget"]], "budget", "test")[best]
         axes.axhline(level, color=line.get_color(), linestyle="--")
     axes.set(xscale="log", xlabel="fixed strength", ylabel="test accuracy, all tasks (%)")
     axes.set_title(f"Permuted MNIST. Dashes: a budget of {best:g}")
@@ -35,18 +42,18 @@ def draw_mnist(axes: Any, rows: Rows) -> None:
 
 
 def draw_language_model(axes: Any, rows: Rows) -> None:
-    def points(own: Rows) -> Any:
+    def points(selected: Rows) -> Any:
         return zip(
-            *sorted((float(row["kl"]), float(row["german_loss"])) for row in own), strict=True
+            *sorted((float(row["kl"]), float(row["german_loss"])) for row in selected), strict=True
         )
 
     for seed in dict.fromkeys(row["seed"] for row in rows):
-        own = [row for row in rows if row["seed"] == seed]
-        fixed = points([row for row in own if not row["budget"]])
+        selected = [row for row in rows if row["seed"] == seed]
+        fixed = points([row for row in selected if not row["budget"]])
         (line,) = axes.plot(*fixed, marker=".", label=f"fixed strengths, seed {seed}")
-        budgets = points([row for row in own if row["budget"]])
+        budgets = points([row for row in selected if row["budget"]])
         axes.scatter(*budgets, marker="*", s=120, color=line.get_color())
-    axes.set(xscale="log", xlabel="KL on the model's own text", ylabel="German loss")
+    axes.set(xscale="log", xlabel="KL on the model's selected text", ylabel="German loss")
     axes.set_xticks([0.03, 0.1, 0.3], ["0.03", "0.1", "0.3"])
     axes.minorticks_off()
     axes.set_title("distilgpt2. Stars: budgets")
@@ -54,12 +61,13 @@ def draw_language_model(axes: Any, rows: Rows) -> None:
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, nargs="?", default="results")
-    folder, figure = parser.parse_args(argv).folder, Figure((10, 3.8), layout="constrained")
-    panels = zip(
-        figure.subplots(1, 2), (draw_mnist, draw_language_model), ("mnist", "lm"), strict=True
+    parser = options.Parser(__name__, __doc__)
+    parser.add_argument(
+        "folder", type=Path, nargs="?", default="results", help="(default: results)"
     )
-    for axes, draw, name in panels:
-        draw(axes, [*csv.DictReader((folder / f"budget_{name}.csv").read_text().splitlines())])
+    folder = parser.parse_args(argv).folder
+    figure = Figure((10, 3.8), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    draw_mnist(left, read_rows(folder / "budget_mnist.csv"))
+    draw_language_model(right, read_rows(folder / "budget_lm.csv"))
     figure.savefig(folder / "budget.png", dpi=110)

@@ -1,42 +1,60 @@
-"""What each protection forgets under LoRA, at equal loss on the new task.
+"""Forgetting under LoRA with lk.kronecker, against replay, L2 and other peers.
 
-Each method's setting is swept on validation data, until two runs bracket a loss that keeps a fixed
-share of what an unprotected run gains. For the best variant of each, those two are repeated with
-more seeds. Their KL on test data is interpolated at a loss that every method's pair brackets.
+    python -m bench lora --models distilbert/distilgpt2
 
-It reads Debian's fortunes, fortunes-de and fortunes-es.
+The methods are compared by their KL from the base model on English, at equal loss on a new
+language. Each method has one setting, and a larger setting protects more.
+
+1. The target loss keeps 90% of the improvement of an unprotected run, on validation data.
+2. Each method's setting is swept until the losses of two neighbouring settings bracket the target.
+3. For each method's best variant, those two settings are repeated with more seeds.
+4. The KL on test data is interpolated at a test loss that lies within every method's bracket.
+
+The plot is saved beside the CSV file. The texts are from Debian's packages fortunes, fortunes-de
+and fortunes-es, and the models are downloaded.
 """
 
-import argparse
-import csv
 from pathlib import Path
-from statistics import mean, stdev
-from typing import NamedTuple
+from statistics import mean
+from typing import Any, NamedTuple
 
-from ..common.lora_training import SPLITS, Lab, protect
-from ..common.texts import FORTUNES
+import torch
 
-TASKS = {
-    "distilbert/distilgpt2": FORTUNES / "de/zitate",
-    "HuggingFaceTB/SmolLM2-135M-Instruct": FORTUNES / "es/refranes.fortunes",
+import lifelong_kernels as lk
+
+from ..common import lora_training, options, texts
+from ..common.lora_training import AddGradient, LoraModel, add_dense_gradient, lora_factors
+from ..common.report import CsvWriter, mean_and_error, read_rows
+
+NEW_LANGUAGE = {
+    "distilbert/distilgpt2": texts.GERMAN,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": texts.SPANISH,
 }
-LR, SHARE = 2e-3, 0.9
-# Where each sweep starts, and its factor.
-SWEEPS = {
-    "kronecker": (1, 3),
-    "slower": (2, 2),
-    "l2": (3e-3, 3),
-    "dense": (1, 3),
-    "replay": (0.5, 2),
+KEPT_IMPROVEMENT = 0.9
+
+
+class Method(NamedTuple):
+    label: str
+    first_setting: float
+    factor: float  # between neighbouring settings of the sweep
+
+
+METHODS = {
+    "kronecker": Method("lk.kronecker", 1, 3),
+    "slower": Method("a lower learning rate", 2, 2),
+    "l2": Method("L2 on both factors", 3e-3, 3),
+    "dense": Method("dense diagonal Fisher on BA", 1, 3),
+    "replay": Method("replay, a quarter more tokens", 0.5, 2),
 }
-DAMPED = ["kronecker damping=0.3", "dense damping=0.3"]
-LABELS = {
-    "kronecker": "lk.kronecker",
-    "slower": "a lower learning rate",
-    "l2": "L2 on both factors",
-    "dense": "dense diagonal Fisher on BA",
-    "replay": "replay, a quarter more tokens",
-}
+# A variant is a method's name, followed by any keyword arguments.
+VARIANTS = [*METHODS, "kronecker damping=0.3", "dense damping=0.3"]
+
+
+class Run(NamedTuple):
+    model: str
+    method: str  # a variant, or "before" for the untrained adapter
+    setting: float
+    seed: int
 
 
 class Score(NamedTuple):
@@ -46,94 +64,171 @@ class Score(NamedTuple):
     test_loss: float
 
 
-Results = dict[tuple[str, str, float, int], Score]  # by model, method, setting and seed
+Bracket = list[list[Score]]  # for each of two neighbouring settings, each seed's score
 
 
-def read(path: Path) -> Results:
-    rows = [*csv.reader(path.read_text().splitlines())][1:]
-    return {(m, k, float(s), int(n)): Score(*map(float, own)) for m, k, s, n, *own in rows}
+def dense_fisher(lora: LoraModel, strength: float, damping: float = 0) -> AddGradient:
+    """A diagonal Fisher penalty on each layer's whole change of weight, B @ A."""
+    fishers = {name: fisher + damping * fisher.mean() for name, fisher in lora.fisher.items()}
+
+    def add_gradient(step: int) -> None:
+        for name, layer in lora.layers.items():
+            add_dense_gradient(*lora_factors(layer), fishers[name], strength)
+
+    return add_gradient
+
+
+def replay(lora: LoraModel, weight: float, seed: int) -> AddGradient:
+    """Each step also trains on one text that the base model generated: a quarter more tokens."""
+    batches = lora.old_batches
+    old = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
+    order = torch.randperm(len(old["labels"]), generator=torch.Generator().manual_seed(seed))
+
+    def add_gradient(step: int) -> None:
+        index = order[step % len(order)]
+        batch = {key: rows[index, None].to(lora.model.device) for key, rows in old.items()}
+        # The loss is a mean over tokens. Scaling by the length gives every token the same weight.
+        length_share = (batch["labels"] >= 0).sum() / (lora_training.LENGTH - 1)
+        (lora.model(**batch, use_cache=False).loss * weight * length_share).backward()
+
+    return add_gradient
+
+
+def train(lora: LoraModel, run: Run) -> None:
+    """Trains a new adapter on the model's new language, protected by the run's method."""
+    method, *assignments = run.method.split()
+    keywords = {key: float(value) for key, value in (pair.split("=") for pair in assignments)}
+    lr = lora_training.LR
+    add_gradient: AddGradient | None = None
+    importance: Any = None
+    if method == "kronecker":
+        importance = lora.curvature(**keywords)
+    elif method == "slower":
+        lr /= run.setting
+    elif method == "l2":
+        importance = 1.0
+    elif method == "dense":
+        add_gradient = dense_fisher(lora, run.setting, **keywords)
+    elif method == "replay":
+        add_gradient = replay(lora, run.setting, run.seed)
+    lora.reset(run.seed)
+    penalty = lk.Penalty(lora.model, run.setting)
+    if importance is not None:
+        penalty.consolidate(importance)
+    optimizer = lk.AdamW(lora.params, lr, weight_decay=0, penalty=penalty)
+    lora.train(NEW_LANGUAGE[run.model], optimizer, run.seed, add_gradient)
+
+
+def read_scores(path: Path) -> dict[Run, Score]:
+    scores = {}
+    for row in read_rows(path):
+        run = Run(row["model"], row["method"], float(row["setting"]), int(row["seed"]))
+        scores[run] = Score(*(float(row[column]) for column in Score._fields))
+    return scores
 
 
 class Experiment:
-    """Runs that are in the CSV file already are not repeated."""
+    """The runs of one model. A run that is already in the CSV file is not repeated."""
 
-    def __init__(self, model: str, path: Path) -> None:
-        self._model, self._path = model, path
-        self._lab: Lab | None = None
+    def __init__(self, model: str, path: Path, fortunes: Path) -> None:
+        self._model, self._fortunes = model, fortunes
+        self._csv = CsvWriter(path, resume=True)
+        self._lora: LoraModel | None = None  # loaded when the first run is missing
 
-    def score(self, method: str, setting: float, seed: int) -> Score:
-        key = self._model, method, float(f"{setting:.4g}"), seed
-        if key not in read(self._path):
-            self._lab = lab = self._lab or Lab(self._model, FORTUNES / "cookie")
-            lab.reset(seed)
-            if method != "before":
-                optimizer, extra = protect(lab, *key[1:], LR)
-                lab.train(TASKS[self._model], optimizer, seed, extra)
-            scores = [
-                x for split in SPLITS for x in (lab.kl(split), lab.loss(TASKS[self._model], split))
-            ]
-            with self._path.open("a") as file:
-                print(*key, *(f"{score:.4f}" for score in scores), sep=",", file=file)
-        return read(self._path)[key]
+    def score(self, variant: str, setting: float, seed: int) -> Score:
+        run = Run(self._model, variant, float(f"{setting:.4g}"), seed)
+        if run not in read_scores(self._csv.path):
+            self._lora = lora = self._lora or LoraModel(self._model, self._fortunes)
+            lora.reset(seed)
+            if variant != "before":
+                train(lora, run)
+            row = run._asdict()
+            for split in ("validation", "test"):
+                row[f"{split}_kl"] = f"{lora.kl(split):.4f}"
+                row[f"{split}_loss"] = f"{lora.loss(NEW_LANGUAGE[self._model], split):.4f}"
+            self._csv.write(row)
+        return read_scores(self._csv.path)[run]
 
-    def goal(self) -> float:
-        before, free = self.score("before", 0, 0), self.score("slower", 1, 0)
-        return before.validation_loss + SHARE * (free.validation_loss - before.validation_loss)
+    def target_loss(self) -> float:
+        before = self.score("before", 0, 0).validation_loss
+        unprotected = self.score("slower", 1, 0).validation_loss
+        return before + KEPT_IMPROVEMENT * (unprotected - before)
 
-    def bracket(self, method: str) -> tuple[float, float]:
-        start, factor = SWEEPS[method.split()[0]]
-        goal, step = self.goal(), 0
+    def bracket(self, variant: str, seeds: int) -> Bracket:
+        """Returns the scores at two neighbouring settings whose losses enclose the target loss."""
+        method, target = METHODS[variant.split()[0]], self.target_loss()
 
-        def holds_too_hard(step: int) -> bool:
-            return self.score(method, start * factor**step, 0).validation_loss > goal
+        def setting(exponent: int) -> float:
+            return method.first_setting * method.factor**exponent
 
-        way = -1 if holds_too_hard(0) else 1
-        while holds_too_hard(step + way) == (way < 0):
-            step += way
-        return start * factor**step, start * factor ** (step + way)
+        def learns_too_little(exponent: int) -> bool:
+            return self.score(variant, setting(exponent), 0).validation_loss > target
 
-    def pair(self, method: str, seeds: int) -> list[list[Score]]:
-        """The runs at each of its two deciding settings."""
-        return [[self.score(method, own, n) for n in range(seeds)] for own in self.bracket(method)]
-
-
-def losses(pair: list[list[Score]], split: str) -> list[float]:
-    return [mean(getattr(run, f"{split}_loss") for run in runs) for runs in pair]
+        exponent, direction = 0, -1 if learns_too_little(0) else 1
+        while learns_too_little(exponent + direction) == (direction < 0):
+            exponent += direction
+        settings = setting(exponent), setting(exponent + direction)
+        return [[self.score(variant, value, seed) for seed in range(seeds)] for value in settings]
 
 
-def kls_at(loss: float, pair: list[list[Score]], split: str) -> list[float]:
-    """Each seed's KL, at the setting between the two whose mean loss is `loss`."""
-    (first, second), key = losses(pair, split), f"{split}_kl"
-    along = (loss - first) / (second - first)
+def mean_losses(bracket: Bracket, split: str) -> list[float]:
+    return [mean(getattr(score, f"{split}_loss") for score in scores) for scores in bracket]
+
+
+def kls_at(loss: float, bracket: Bracket, split: str) -> list[float]:
+    """Returns each seed's KL, interpolated geometrically to where the mean loss equals `loss`."""
+    first_loss, second_loss = mean_losses(bracket, split)
+    fraction, column = (loss - first_loss) / (second_loss - first_loss), f"{split}_kl"
     return [
-        getattr(a, key) ** (1 - along) * getattr(b, key) ** along
-        for a, b in zip(*pair, strict=True)
+        getattr(first, column) ** (1 - fraction) * getattr(second, column) ** fraction
+        for first, second in zip(*bracket, strict=True)
     ]
 
 
-def plot(
-    results: Results, goals: dict[str, float], methods: dict[str, list[str]], path: Path
-) -> None:
+class Outcome(NamedTuple):
+    best_variants: list[str]  # one for each of METHODS
+    test_loss: float  # at which the variants are compared
+
+
+def compare(model: str, experiment: Experiment, variants: list[str], seeds: int) -> Outcome:
+    """Chooses each method's best variant on validation data, and prints its KL on test data."""
+    validation_kl = {}
+    for variant in variants:
+        target, bracket = experiment.target_loss(), experiment.bracket(variant, seeds=1)
+        (validation_kl[variant],) = kls_at(target, bracket, "validation")
+        print(f"{model}, {variant}: validation KL {validation_kl[variant]:.3f}", flush=True)
+    best_variants = [
+        min((v for v in variants if v.split()[0] == method), key=validation_kl.__getitem__)
+        for method in METHODS
+    ]
+    brackets = {variant: experiment.bracket(variant, seeds) for variant in best_variants}
+    losses = [mean_losses(bracket, "test") for bracket in brackets.values()]
+    low, high = max(map(min, losses)), min(map(max, losses))
+    test_loss = (low + high) / 2
+    note = "" if low <= high else ", to which some are extrapolated"
+    print(f"{model}: at a test loss of {test_loss:.3f}{note}")
+    for variant, bracket in brackets.items():
+        kl, error = mean_and_error(kls_at(test_loss, bracket, "test"))
+        print(f"{model}, {variant}: test KL {kl:.3f} ± {error:.3f}", flush=True)
+    return Outcome(best_variants, test_loss)
+
+
+def plot(scores: dict[Run, Score], outcomes: dict[str, Outcome], path: Path) -> None:
+    """Draws KL against loss: a line for each method's first seed, and dots for the other seeds."""
     from matplotlib.figure import Figure
 
-    figure = Figure((5.2 * len(goals), 4.2), layout="constrained")
-    (panels,) = figure.subplots(1, len(goals), squeeze=False)
-    for axes, (model, goal) in zip(panels, goals.items(), strict=True):
-        for method, label in zip(methods[model], LABELS.values(), strict=True):
-            runs = sorted(
-                (key[2:], score) for key, score in results.items() if key[:2] == (model, method)
-            )
-            first = [(s.test_loss, s.test_kl) for (_, seed), s in runs if not seed]
-            (line,) = axes.plot(*zip(*first, strict=True), marker="o", label=label)
-            others = [s for (_, seed), s in runs if seed]
-            axes.plot(
-                [s.test_loss for s in others],
-                [s.test_kl for s in others],
-                ".",
-                color=line.get_color(),
-                alpha=0.5,
-            )
-        axes.axvline(goal, color="gray", linestyle="--")
+    figure = Figure((5.2 * len(outcomes), 4.2), layout="constrained")
+    (panels,) = figure.subplots(1, len(outcomes), squeeze=False)
+    for axes, (model, outcome) in zip(panels, outcomes.items(), strict=True):
+        for variant, method in zip(outcome.best_variants, METHODS.values(), strict=True):
+            runs = sorted(run for run in scores if (run.model, run.method) == (model, variant))
+            points = {run: (scores[run].test_loss, scores[run].test_kl) for run in runs}
+            first_seed = [point for run, point in points.items() if run.seed == 0]
+            other_seeds = [point for run, point in points.items() if run.seed != 0]
+            (line,) = axes.plot(*zip(*first_seed, strict=True), marker="o", label=method.label)
+            if other_seeds:
+                axes.plot(*zip(*other_seeds, strict=True), ".", color=line.get_color(), alpha=0.5)
+        axes.axvline(outcome.test_loss, color="gray", linestyle="--")
         axes.set(
             yscale="log",
             xlabel="loss on the new task",
@@ -147,33 +242,17 @@ def plot(
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=[*TASKS], choices=TASKS)
-    parser.add_argument("--variants", nargs="*", default=[], help="such as 'kronecker rank=128'")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--csv", type=Path, default="results/lora.csv")
+    parser = options.Parser(__name__, __doc__)
+    parser.add_csv(resumes=True)
+    parser.add_fortunes()
+    parser.add_subset("--models", list(NEW_LANGUAGE))
+    parser.add_argument(
+        "--variants", nargs="*", default=[], help="more variants, such as 'kronecker rank=128'"
+    )
+    parser.add_argument("--seeds", type=int, default=3, help="how many (default: %(default)s)")
     args = parser.parse_args(argv)
-    if not args.csv.exists():
-        args.csv.parent.mkdir(parents=True, exist_ok=True)
-        args.csv.write_text(",".join(["model", "method", "setting", "seed", *Score._fields]) + "\n")
-    goals, methods = {}, {}
+    outcomes = {}
     for model in args.models:
-        experiment = Experiment(model, args.csv)
-        tried = {}
-        for method in [*LABELS, *DAMPED, *args.variants]:
-            (tried[method],) = kls_at(experiment.goal(), experiment.pair(method, 1), "validation")
-            print(f"{model}, {method}: validation KL {tried[method]:.3f}", flush=True)
-        methods[model] = [
-            min((m for m in tried if m.split()[0] == kind), key=tried.__getitem__)
-            for kind in LABELS
-        ]
-        pairs = {method: experiment.pair(method, args.seeds) for method in methods[model]}
-        lows, highs = zip(*(sorted(losses(pair, "test")) for pair in pairs.values()), strict=True)
-        goals[model] = (max(lows) + min(highs)) / 2
-        note = "" if max(lows) <= min(highs) else ", to which some are extrapolated"
-        print(f"{model}: at a test loss of {goals[model]:.3f}{note}")
-        for method, pair in pairs.items():
-            kls = kls_at(goals[model], pair, "test")
-            error = stdev(kls) / len(kls) ** 0.5 if len(kls) > 1 else 0.0
-            print(f"{model}, {method}: test KL {mean(kls):.3f} ± {error:.3f}", flush=True)
-    plot(read(args.csv), goals, methods, args.csv.with_suffix(".png"))
+        experiment = Experiment(model, args.csv, args.fortunes)
+        outcomes[model] = compare(model, experiment, VARIANTS + args.variants, args.seeds)
+    plot(read_scores(args.csv), outcomes, args.csv.with_suffix(".png"))

@@ -1,44 +1,55 @@
-"""What `online=True` loses: a model learns German and then Spanish, with one part or with two."""
+"""Forgetting under LoRA with online=True, against a Kronecker term for each task.
 
-import argparse
-from pathlib import Path
+    python -m bench lora_online --strength 1
+
+distilgpt2 learns German and then Spanish. During Spanish, the curvature of the base model and that
+of German are kept as two parts, or merged into one by `consolidate(online=True)`. The scores are
+the KL from the base model on English, and the loss on both languages.
+
+The texts are from Debian's packages fortunes, fortunes-de and fortunes-es, and the model is
+downloaded.
+"""
 
 import torch
 
 import lifelong_kernels as lk
 
-from ..common.lora_training import SPLITS, TEXTS, Lab
-from ..common.texts import FORTUNES
-from .lora import LR, TASKS
+from ..common import options
+from ..common.lora_training import LR, OLD_TEXTS, LoraModel
+from ..common.texts import GERMAN, SPANISH
+
+DAMPING = 0.3
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--strength", type=float, default=1.0)
-    strength, (first, second) = parser.parse_args(argv).strength, TASKS.values()
-    lab = Lab("distilbert/distilgpt2", FORTUNES / "cookie")
-    base = lab.curvature(damping=0.3)
+    parser = options.Parser(__name__, __doc__)
+    parser.add_fortunes()
+    parser.add_argument("--strength", type=float, default=1.0, help="(default: %(default)s)")
+    args = parser.parse_args(argv)
+    lora = LoraModel("distilbert/distilgpt2", args.fortunes)
+    base_curvature = lora.curvature(damping=DAMPING)
 
-    def learn(path: Path, penalty: lk.Penalty | None) -> None:
-        lab.train(path, lk.AdamW(lab.params, LR, weight_decay=0, penalty=penalty), seed=0)
+    def train(language: str, penalty: lk.Penalty | None) -> None:
+        lora.train(language, lk.AdamW(lora.params, LR, weight_decay=0, penalty=penalty), seed=0)
 
-    def show(label: str) -> None:
-        losses = (f"{lab.loss(path, 'test'):9.3f}" for path in (first, second))
-        print(f"{label:24}{lab.kl('test'):9.3f}", *losses, flush=True)
+    def score(stage: str) -> None:
+        losses = (f"{lora.loss(language, 'test'):9.3f}" for language in (GERMAN, SPANISH))
+        print(f"{stage:24}{lora.kl('test'):9.3f}", *losses, flush=True)
 
-    lab.reset(0)
-    penalty = lk.Penalty(lab.model, strength)
-    penalty.consolidate(base)
-    learn(first, penalty)
+    lora.reset(0)
+    penalty = lk.Penalty(lora.model, args.strength)
+    penalty.consolidate(base_curvature)
+    train(GERMAN, penalty)
     print(f"{'':24}{'KL':>9} {'German':>9} {'Spanish':>9}")
-    show("after German")
-    blocks = lab.blocks(first)[SPLITS["test"].stop :][: TEXTS // 2]
-    task = lk.kronecker(lab.model, blocks.split(8), forward=lk.causal_lm, damping=0.3)
-    saved, weights = penalty.state_dict(), [param.detach().clone() for param in lab.params]
-    for label, online in ("unprotected", None), ("two parts", False), ("online", True):
+    score("after German")
+    batches = lora.blocks(GERMAN, "train")[: OLD_TEXTS // 2].split(8)
+    german_curvature = lk.kronecker(lora.model, batches, forward=lk.causal_lm, damping=DAMPING)
+    saved_penalty = penalty.state_dict()
+    saved_weights = [param.detach().clone() for param in lora.params]
+    for protection in ("unprotected", "two parts", "online"):
         with torch.no_grad():
-            torch._foreach_copy_(lab.params, weights)
-        penalty.load_state_dict(saved)
-        penalty.consolidate(task, online=bool(online))
-        learn(second, None if online is None else penalty)
-        show(f"then Spanish, {label}")
+            torch._foreach_copy_(lora.params, saved_weights)
+        penalty.load_state_dict(saved_penalty)
+        penalty.consolidate(german_curvature, online=protection == "online")
+        train(SPANISH, None if protection == "unprotected" else penalty)
+        score(f"then Spanish, {protection}")

@@ -1,17 +1,27 @@
-"""Permuted MNIST as in homework 14 of Hung-yi Lee's 2021 machine learning course: five tasks, ten
-epochs each, and a new Adam for each task. Importances are taken on training data."""
+"""Accuracy of EWC, MAS and SCP on permuted MNIST, against unprotected training.
+
+    python -m bench permuted_mnist --workers 2
+
+The set-up follows homework 14 of Hung-yi Lee's 2021 machine learning course: five tasks, ten epochs
+each, and a new Adam for each task. Unlike the course, we estimate importance on training data.
+EWC's best strength is then repeated over three seeds, in float32 and with 16- and 8-bit state.
+
+`validation` and `test` are accuracies in percent, over all tasks. The plot is saved beside the CSV
+file.
+"""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 import lifelong_kernels as lk
 
-from ..common import mnist
-from ..common.mnist import Run
+from ..common import mnist, sweep
 from ..common.models import Batch, mlp
+from ..common.problem import Compact
+from ..common.sweep import Run, Scores
 
 TASKS, EPOCHS, BATCH, LR, IMPORTANCE_SAMPLES = 5, 10, 128, 1e-4, 10_000
 STRENGTHS = {
@@ -25,39 +35,37 @@ SEEDS = range(3)
 
 
 class Storage(NamedTuple):
-    weights: torch.dtype = torch.float32
-    optimizer: Any = False  # its `compact`
-    penalty: Any = False
+    dtype: torch.dtype = torch.float32  # of the weights
+    compact: Compact = False  # of the optimizer and the penalty
 
 
-# "passes" narrows only the forward and backward pass, and "weights" all but the penalty.
 STORAGES = {
-    "float32": Storage(),
-    "passes": Storage(torch.bfloat16),
-    "weights": Storage(torch.bfloat16, optimizer=True),
-    "compact": Storage(torch.bfloat16, True, True),
-    "8bit": Storage(torch.bfloat16, "8bit", "8bit"),
+    "passes": Storage(torch.bfloat16),  # only the forward and backward pass lose precision
+    "compact": Storage(torch.bfloat16, True),
+    "8bit": Storage(torch.bfloat16, "8bit"),
 }
 
 
-def train(run: Run, folder: Path) -> mnist.Scores:
-    """After the estimator's name, "online" moves the anchor to each task's end, and a name from
-    STORAGES chooses one."""
+def train(run: Run, folder: Path) -> Scores:
+    """`run.method` is an estimator's name or "none", followed by any of these words.
+
+    "online" moves the anchor to the weights at each task's end. A key of STORAGES selects that
+    storage in place of float32.
+    """
     torch.manual_seed(run.seed)
     method, *options = run.method.split()
     storage = next((STORAGES[name] for name in options if name in STORAGES), Storage())
-    dtype = storage.weights
     splits = mnist.load(folder)
-    pixels = [torch.arange(784), *(torch.randperm(784) for _ in range(TASKS - 1))]
-    model = mlp(784, 1024, 512, 256, 10).to(dtype)
-    penalty = lk.Penalty(model, run.strength, compact=storage.penalty)
+    pixel_orders = mnist.pixel_orders(TASKS)
+    model = mlp(784, 1024, 512, 256, 10).to(storage.dtype)
+    penalty = lk.Penalty(model, run.strength, compact=storage.compact)
 
-    def part(split: Batch, task: int) -> Batch:
-        return ((split[0][:, pixels[task]] - 0.1307) / 0.3081).to(dtype), split[1]
+    def task_data(split: Batch, task: int) -> Batch:
+        return mnist.permuted(split, pixel_orders[task], storage.dtype)
 
     for task in range(TASKS):
-        x, y = part(splits.train, task)
-        optimizer = lk.Adam(model.parameters(), run.lr, penalty=penalty, compact=storage.optimizer)
+        x, y = task_data(splits.train, task)
+        optimizer = lk.Adam(model.parameters(), run.lr, penalty=penalty, compact=storage.compact)
         for _ in range(EPOCHS):
             for chosen in torch.randperm(len(x)).split(BATCH):
                 optimizer.zero_grad()
@@ -68,27 +76,27 @@ def train(run: Run, folder: Path) -> mnist.Scores:
             importance = getattr(lk, method)(model, batches, max_samples=IMPORTANCE_SAMPLES)
             penalty.consolidate(importance, online="online" in options)
 
-    def score(split: Batch) -> float:
-        return mnist.accuracy(model, [part(split, task) for task in range(TASKS)])
+    def accuracy(split: Batch) -> float:
+        return mnist.accuracy(model, [task_data(split, task) for task in range(TASKS)])
 
-    return score(splits.validation), score(splits.test)
+    return Scores(accuracy(splits.validation), accuracy(splits.test))
 
 
 def main(argv: list[str]) -> None:
-    args = mnist.parser(__doc__, "permuted_mnist").parse_args(argv)
+    args = sweep.parser(__name__, __doc__).parse_args(argv)
     runs = [Run(method, s, LR, 0) for method, strengths in STRENGTHS.items() for s in strengths]
-    results = mnist.complete(runs + [Run("none", 0.0, lr, 0) for lr in (LR, 2e-5)], train, args)
+    results = sweep.run_missing(runs + [Run("none", 0.0, lr, 0) for lr in (LR, 2e-5)], train, args)
     print("Seed 0, chosen on validation data:")
-    mnist.show(results, Run("none", 0.0, LR, 0))
+    sweep.print_test_score(results, Run("none", 0.0, LR, 0))
     for method in ("none", *STRENGTHS):
-        mnist.show(results, mnist.best(results, method))
-    mnist.plot(results, list(STRENGTHS), "Permuted MNIST", args.csv.with_suffix(".png"))
+        sweep.print_test_score(results, sweep.best_run(results, method))
+    sweep.plot(results, list(STRENGTHS), "Permuted MNIST", args.csv.with_suffix(".png"))
 
     print(f"Storages, {len(SEEDS)} seeds:")
     methods = ("ewc", "ewc compact", "ewc 8bit")
-    arms = [mnist.best(results, "ewc")._replace(method=method) for method in methods]
-    results = mnist.complete(
-        [run._replace(seed=seed) for run in arms for seed in SEEDS], train, args
+    storage_runs = [sweep.best_run(results, "ewc")._replace(method=method) for method in methods]
+    results = sweep.run_missing(
+        [run._replace(seed=seed) for run in storage_runs for seed in SEEDS], train, args
     )
-    for run in arms:
-        mnist.show(results, run)
+    for run in storage_runs:
+        sweep.print_test_score(results, run)

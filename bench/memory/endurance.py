@@ -1,4 +1,10 @@
-"""100,000 steps across 100 consolidations, with the process's resident memory along the way."""
+"""Resident memory over 100,000 steps and 100 consolidations, to reveal a leak.
+
+    python -m bench endurance
+
+A small MLP learns 100 random tasks with AdamW and EWC. The process should be as large after the
+last task as after the second. It needs Linux.
+"""
 
 import resource
 from pathlib import Path
@@ -7,10 +13,12 @@ import torch
 
 import lifelong_kernels as lk
 
+from ..common import options
 from ..common.models import mlp, summed_loss
 
 
 def main(argv: list[str]) -> None:
+    options.Parser(__name__, __doc__).parse_args(argv)
     model = mlp(32, 64, 10)
     penalty = lk.Penalty(model, 1.0)
     optimizer = lk.AdamW(model.parameters(), penalty=penalty, max_grad_norm=1.0)

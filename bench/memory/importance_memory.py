@@ -1,8 +1,13 @@
-"""Peak memory of the estimators, beside that of a training step on the same model and batch.
+"""Peak memory of EWC, MAS and SCP, against a training step on the same batch.
 
-The step is the model's own loss and its backward pass, with no optimizer. A peak is the most tensor
-memory on any rank beyond the weights at rest. `ratio` is the estimator's peak, less its result,
-over the step's. Several ranks run under FSDP2: over gloo on the CPU, and over NCCL on as many GPUs.
+    python -m bench importance_memory --settings deep 'FSDP2 on 2'
+
+The training step is the model's loss and backward pass, with no optimizer. A peak is the most
+tensor memory on any rank, beyond the stored weights. `ratio` is the estimator's peak, less the size
+of its result, over the training step's peak. `--rounds` has no effect.
+
+The FSDP2 settings start a process for each rank. They use gloo on the CPU, and NCCL with a GPU for
+each rank. A setting that needs more GPUs than the machine has is left out.
 """
 
 import ctypes
@@ -17,14 +22,15 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 
 import lifelong_kernels as lk
-from lifelong_kernels.distributed.sharding import local
 from lifelong_kernels.timing import Action
 
-from ..common import machine, report
+from ..common import machine, options
+from ..common.report import Report
 
-M_MMAP_THRESHOLD = -3
+M_MMAP_THRESHOLD = -3  # a parameter of glibc's mallopt
 METHODS: dict[str, Callable[..., Any]] = {
     "ewc": lk.ewc,
     "mas": lk.mas,
@@ -33,7 +39,7 @@ METHODS: dict[str, Callable[..., Any]] = {
 
 
 class Setting(NamedTuple):
-    """A Llama with activation checkpointing, and the batch of each rank."""
+    """The size of a Llama with activation checkpointing, and of each rank's batch."""
 
     layers: int
     width: int
@@ -41,7 +47,7 @@ class Setting(NamedTuple):
     texts: int
     tokens: int
     lora: bool = False
-    ranks: int = 0  # with none there is no FSDP2
+    ranks: int = 0  # 0 runs in this process, without FSDP2
 
 
 SETTINGS = {
@@ -53,7 +59,7 @@ SETTINGS = {
 }
 
 
-def build(setting: Setting, device: torch.device) -> Any:
+def build_model(setting: Setting, device: torch.device) -> Any:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)
@@ -80,14 +86,17 @@ def build(setting: Setting, device: torch.device) -> Any:
 
 
 def resident_megabytes(action: Action, device: torch.device) -> float:
-    """How far the process grows. torch's profiler would miss what gloo's threads free."""
+    """Returns how far the process's resident memory grows during `action`.
+
+    torch's profiler does not see the tensors that gloo's threads free, so it cannot be used.
+    """
 
     def peak() -> int:
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
     libc = ctypes.CDLL(None)
-    libc.mallopt(M_MMAP_THRESHOLD, 1 << 14)  # so that a freed tensor leaves the process at once
-    action()  # which loads code
+    libc.mallopt(M_MMAP_THRESHOLD, 1 << 14)  # a freed tensor's pages go back to the OS at once
+    action()  # a warm-up, so that loading code does not count
     libc.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = peak()
@@ -95,9 +104,9 @@ def resident_megabytes(action: Action, device: torch.device) -> float:
     return (peak() - before) / 1e6
 
 
-def peaks(setting: Setting, device: torch.device) -> dict[str, float]:
-    """Of this rank, in megabytes."""
-    model = build(setting, device)
+def measure_peaks(setting: Setting, device: torch.device) -> dict[str, float]:
+    """Returns this rank's megabytes for "step", for each method, and for the "result"."""
+    model = build_model(setting, device)
     batch = torch.randint(setting.vocabulary, (setting.texts, setting.tokens), device=device)
 
     def step() -> None:
@@ -106,48 +115,52 @@ def peaks(setting: Setting, device: torch.device) -> dict[str, float]:
 
     over_gloo = setting.ranks and device.type == "cpu"
     measure = resident_megabytes if over_gloo else machine.peak_megabytes
-    found = {"step": measure(step, device)}
+    megabytes = {"step": measure(step, device)}
     for name, method in METHODS.items():
         estimate = partial(method, model, [batch] * 2, forward=lk.causal_lm)
-        found[name] = measure(estimate, device)
-    found["result"] = sum(local(p).nbytes for p in model.parameters() if p.requires_grad) / 1e6
-    return found
+        megabytes[name] = measure(estimate, device)
+    trainable = (param for param in model.parameters() if param.requires_grad)
+    shards = (param.to_local() if isinstance(param, DTensor) else param for param in trainable)
+    megabytes["result"] = sum(shard.nbytes for shard in shards) / 1e6
+    return megabytes
 
 
-def on_a_rank(rank: int, setting: Setting, device: torch.device, folder: str) -> None:
+def run_rank(rank: int, setting: Setting, device: torch.device, folder: str) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device := torch.device("cuda", rank))
     torch.set_num_threads(1)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, f"file://{folder}/store", world_size=setting.ranks, rank=rank)
-    torch.save(peaks(setting, device), f"{folder}/{rank}")
+    torch.save(measure_peaks(setting, device), f"{folder}/{rank}")
     dist.barrier()
     dist.destroy_process_group()
 
 
-def over_ranks(setting: Setting, device: torch.device) -> dict[str, float]:
+def measure_peaks_on_ranks(setting: Setting, device: torch.device) -> dict[str, float]:
+    """Starts a process for each rank, and returns the largest of each of their figures."""
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(on_a_rank, (setting, device, folder), setting.ranks)
-        each = [torch.load(f"{folder}/{rank}") for rank in range(setting.ranks)]
-    return {name: max(found[name] for found in each) for name in each[0]}
+        torch.multiprocessing.spawn(run_rank, (setting, device, folder), setting.ranks)
+        by_rank = [torch.load(f"{folder}/{rank}") for rank in range(setting.ranks)]
+    return {name: max(megabytes[name] for megabytes in by_rank) for name in by_rank[0]}
 
 
 def main(argv: list[str]) -> None:
-    parser = report.parser(__doc__, "importance_memory", rounds=1)
-    parser.add_argument("--settings", nargs="+", default=list(SETTINGS), choices=SETTINGS)
+    parser = options.timing_parser(__name__, __doc__, rounds=1)
+    parser.add_subset("--settings", list(SETTINGS))
     args = parser.parse_args(argv)
-    out = report.Report(args.csv, args.device)
+    report = Report(args.csv, args.device)
     for name in args.settings:
         setting = SETTINGS[name]
         if args.device.type == "cuda" and setting.ranks > torch.cuda.device_count():
             continue
-        found = (over_ranks if setting.ranks else peaks)(setting, args.device)
+        measure = measure_peaks_on_ranks if setting.ranks else measure_peaks
+        megabytes = measure(setting, args.device)
         for method in METHODS:
-            out.add(
+            report.add(
                 setting=name,
                 method=method,
-                peak_mb=found[method],
-                result_mb=found["result"],
-                step_mb=found["step"],
-                ratio=(found[method] - found["result"]) / found["step"],
+                peak_mb=megabytes[method],
+                result_mb=megabytes["result"],
+                step_mb=megabytes["step"],
+                ratio=(megabytes[method] - megabytes["result"]) / megabytes["step"],
             )

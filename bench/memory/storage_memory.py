@@ -1,6 +1,10 @@
-"""The peak of tensor memory while a bfloat16 distilgpt2 trains under AdamW with a penalty.
+"""Peak memory of training with a penalty, with 32-, 16- and 8-bit state.
 
-The weights are random, which changes no size. `activations` is the peak of a forward pass.
+    python -m bench storage_memory
+
+A bfloat16 model of distilgpt2's shape takes two steps of AdamW on 32 tokens. Its weights are
+random, which affects no size. The last two rows step in backward, with and without tied embeddings.
+`activations_mb` is the peak of a forward pass alone. `--rounds` has no effect.
 """
 
 from typing import Any
@@ -10,30 +14,46 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import lifelong_kernels as lk
 
-from ..common import machine, report
+from ..common import machine, options
+from ..common.problem import Compact
+from ..common.report import Report
+
+# compact, whether to step in backward, and whether the embeddings are tied
+CASES: list[tuple[Compact, bool, bool]] = [
+    (False, False, True),
+    (True, False, True),
+    ("8bit", False, True),
+    ("8bit", True, True),
+    ("8bit", True, False),
+]
 
 
-def measure(compact: Any, in_backward: bool, tied: bool, device: torch.device) -> dict[str, float]:
-    ids, models = torch.randint(1000, (1, 32), device=device), list[Any]()
+def measure(
+    compact: Compact, in_backward: bool, tied: bool, device: torch.device
+) -> dict[str, float]:
+    ids = torch.randint(1000, (1, 32), device=device)
+    model: Any = None
+    backward_hooks: Any = None
 
     def train() -> None:
+        """Creates the model too, so that the weights count toward the peak."""
+        nonlocal model, backward_hooks
         with device:
             config = GPT2Config(n_layer=6, tie_word_embeddings=tied)
             model = GPT2LMHeadModel._from_config(config, dtype=torch.bfloat16)
-        models.append(model)
         penalty = lk.Penalty(model, 1.0, compact=compact)
         penalty.consolidate(0.1)
         optimizer = lk.AdamW(model.parameters(), penalty=penalty, compact=compact)
         if in_backward:
-            models.append(optimizer.step_in_backward())
+            backward_hooks = optimizer.step_in_backward()
         for _ in range(2):
             model(ids, labels=ids).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
 
-    peak, model = machine.peak_megabytes(train, device), models[0]
+    peak = machine.peak_megabytes(train, device)
     if in_backward:
-        models[1].remove()
+        backward_hooks.remove()
     return {
         "million_weights": model.num_parameters() / 1e6,
         "peak_mb": peak,
@@ -43,9 +63,8 @@ def measure(compact: Any, in_backward: bool, tied: bool, device: torch.device) -
 
 
 def main(argv: list[str]) -> None:
-    args = report.parser(__doc__, "storage_memory", rounds=1).parse_args(argv)
-    out = report.Report(args.csv, args.device)
-    cases = [(compact, False, True) for compact in (False, True, "8bit")]
-    for compact, in_backward, tied in (*cases, ("8bit", True, True), ("8bit", True, False)):
-        found = measure(compact, in_backward, tied, args.device)
-        out.add(compact=str(compact), in_backward=str(in_backward), tied=str(tied), **found)
+    args = options.timing_parser(__name__, __doc__, rounds=1).parse_args(argv)
+    report = Report(args.csv, args.device)
+    for compact, in_backward, tied in CASES:
+        sizes = measure(compact, in_backward, tied, args.device)
+        report.add(compact=compact, in_backward=in_backward, tied=tied, **sizes)

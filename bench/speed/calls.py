@@ -1,6 +1,10 @@
-"""Times every public call but the estimators beside the nearest PyTorch, to find slow corners.
+"""Time of the optimizers', penalty's and ops' calls, against the nearest PyTorch code.
 
-The shapes are not those of any model, and not the ones that the kernels were tuned on.
+    python -m bench calls --shapes 500x1000 --calls 'AdamW*' consolidate
+
+The purpose is to find slow cases, so the default shapes are neither those of a model nor those that
+the kernels were tuned on. `ratio` is the fastest peer's time over ours, and `low` and `high` are
+its 95% interval.
 """
 
 import copy
@@ -8,11 +12,11 @@ import io
 import random
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatch
 from functools import partial
 from itertools import cycle
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -20,13 +24,15 @@ from torch import nn
 import lifelong_kernels as lk
 from lifelong_kernels.timing import Action, interleaved, ratio
 
-from ..common import peers, report
+from ..common import options, peers
 from ..common.problem import STRENGTH, Problem
+from ..common.report import Report, ratio_columns
 from ..common.shapes import shapes_of
 
-Case = tuple[str, Action, list[Action]]  # a name, ours, and the peers
 SHAPES = ["1x1000", "1x1e7", "500x1000", "30x300007", "3000x101"]
-OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
+LR = 1e-5
+# For each case's name, the optimizer and its settings.
+OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
     "SGD": ("SGD", {}),
     "SGD, momentum": ("SGD", {"momentum": 0.9}),
     "SGD, all options": (
@@ -38,117 +44,135 @@ OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def versus_stock(name: str, params: Any, kind: str, **options: Any) -> Case:
-    def step(library: Any, **mode: Any) -> Action:
-        return getattr(library, kind)(params(), 1e-5, **options, **mode).step
+class Case(NamedTuple):
+    name: str
+    ours: Action
+    peers: list[Action]
+
+
+def step_case(name: str, get_params: Callable[[], Any], optimizer: str, **settings: Any) -> Case:
+    """Returns our optimizer's step, with each of the three modes of `torch.optim` as a peer."""
+
+    def make_step(library: Any, **mode: Any) -> Action:
+        return getattr(library, optimizer)(get_params(), LR, **settings, **mode).step
 
     modes = ({"foreach": False}, {"foreach": True}, {"fused": True})
-    return name, step(lk), [step(torch.optim, **mode) for mode in modes]
+    return Case(name, make_step(lk), [make_step(torch.optim, **mode) for mode in modes])
 
 
 def optimizer_cases(problem: Problem) -> Iterator[Case]:
-    for name, (kind, options) in OPTIONS.items():
-        yield versus_stock(name, lambda: problem.params, kind, **options)
-    groups = lambda: [{"params": [param]} for param in problem.params]  # noqa: E731
-    yield versus_stock("AdamW, a group each", groups, "AdamW")
-    for dtype in (torch.float64, torch.bfloat16, torch.float16):
-        other = Problem(problem.shapes, problem.device, dtype)
-        for kind, options in (("SGD", {"momentum": 0.9}), ("AdamW", {})):
-            yield versus_stock(f"{kind}, {str(dtype)[6:]}", other.model.parameters, kind, **options)
-            if dtype == torch.bfloat16:
-                compact = getattr(lk, kind)(other.params, 1e-5, **options, compact=True).step
-                yield (
-                    f"{kind}, compact",
-                    compact,
-                    versus_stock("", other.model.parameters, kind, **options)[2],
-                )
+    for name, (optimizer, settings) in OPTIMIZERS.items():
+        yield step_case(name, lambda: problem.params, optimizer, **settings)
+    yield step_case(
+        "AdamW, a group each", lambda: [{"params": [param]} for param in problem.params], "AdamW"
+    )
+    for dtype in ("float64", "bfloat16", "float16"):
+        cast = Problem(problem.shapes, problem.device, getattr(torch, dtype))
+        for optimizer, settings in (("SGD", {"momentum": 0.9}), ("AdamW", {})):
+            yield step_case(f"{optimizer}, {dtype}", cast.model.parameters, optimizer, **settings)
+            if dtype == "bfloat16":
+                compact = getattr(lk, optimizer)(cast.params, LR, **settings, compact=True)
+                name = f"{optimizer}, compact"
+                case = step_case(name, cast.model.parameters, optimizer, **settings)
+                yield case._replace(ours=compact.step)
     convs = Problem([(max(s[0] // 72, 1), 8, 3, 3) for s in problem.shapes], problem.device)
     convs.model.to(memory_format=torch.channels_last)
-    yield versus_stock("AdamW, channels_last", convs.model.parameters, "AdamW")
+    yield step_case("AdamW, channels_last", convs.model.parameters, "AdamW")
 
+    # About 800 steps with zero gradients leave a subnormal momentum, which can be slow on a CPU.
     idle = Problem(problem.shapes, problem.device)
-    case = versus_stock("SGD, long idle", idle.model.parameters, "SGD", momentum=0.9)
-    torch._foreach_mul_(idle.grads, 1e-38)  # the momentum that some 800 idle steps leave
-    for step in (case[1], *case[2]):
+    case = step_case("SGD, long idle", idle.model.parameters, "SGD", momentum=0.9)
+    torch._foreach_mul_(idle.grads, 1e-38)
+    for step in (case.ours, *case.peers):
         step()
     torch._foreach_zero_(idle.grads)
     yield case
 
 
-def missing_cases(problem: Problem) -> Iterator[Case]:
+def missing_gradient_cases(problem: Problem) -> Iterator[Case]:
     """A random fifth of the gradients is missing at each step, as with routed experts."""
-    draw, count = random.Random(0), len(problem.params)
-    choices = [set(draw.sample(range(count), count // 5)) for _ in range(50)]
+    rng, count = random.Random(0), len(problem.params)
+    missing = [set(rng.sample(range(count), count // 5)) for _ in range(50)]
 
-    def stepper(library: Any, **mode: Any) -> Action:
-        own = Problem(problem.shapes, problem.device)
-        optimizer, grads = library.AdamW(own.params, 1e-5, **mode), own.grads
-        changes = cycle(zip(choices, [*choices[1:], choices[0]], strict=True))
+    def make_step(library: Any, **mode: Any) -> Action:
+        separate = Problem(problem.shapes, problem.device)
+        optimizer, grads = library.AdamW(separate.params, LR, **mode), separate.grads
+        changes = cycle(zip(missing, [*missing[1:], missing[0]], strict=True))
 
-        def step() -> None:  # both sides pay for setting the gradients
-            back, gone = next(changes)
-            for index in back:
-                own.params[index].grad = grads[index]
-            for index in gone:
-                own.params[index].grad = None
+        def step() -> None:  # both sides' times include setting the gradients
+            missing_before, missing_now = next(changes)
+            for index in missing_before:
+                separate.params[index].grad = grads[index]
+            for index in missing_now:
+                separate.params[index].grad = None
             optimizer.step()
 
         return step
 
-    yield "AdamW, gradients missing", stepper(lk), [stepper(torch.optim, fused=True)]
+    yield Case("AdamW, gradients missing", make_step(lk), [make_step(torch.optim, fused=True)])
 
 
 def penalty_cases(problem: Problem) -> Iterator[Case]:
-    params, grads, b, anchors = problem.params, problem.grads, problem.importances, problem.anchors
-    data, named = [p.detach() for p in params], {str(i): t for i, t in enumerate(b)}
-    adders = [
-        torch.no_grad()(make(problem)) for make in (peers.add_in_a_loop, peers.add_with_foreach)
-    ]
-    eager = [
-        peers.eager(problem, "SGD", make) for make in (peers.add_in_a_loop, peers.add_with_foreach)
-    ]
-    penalty, pair = problem.penalty(), {"importances": b, "anchors": anchors, "strength": STRENGTH}
+    params, grads = problem.params, problem.grads
+    importances, anchors = problem.importances, problem.anchors
+    weights = [param.detach() for param in params]
+    adders = peers.PENALTY_ADDERS.values()
+    eager_adds = [torch.no_grad()(adder(problem)) for adder in adders]
+    eager_steps = [peers.eager_step(problem, "SGD", adder) for adder in adders]
+    penalty = problem.penalty()
+    terms: dict[str, Any] = {"importances": importances, "anchors": anchors, "strength": STRENGTH}
 
-    def value() -> None:
-        gaps = torch._foreach_sub(data, anchors)
-        torch.stack([(w * gap).dot(gap) for w, gap in zip(b, gaps, strict=True)]).sum()
+    def eager_value() -> None:
+        drifts = torch._foreach_sub(weights, anchors)
+        torch.stack([(b * d).dot(d) for b, d in zip(importances, drifts, strict=True)]).sum()
 
-    accums = [torch.zeros_like(t) for t in data]
-    op = partial(lk.ops.apply_momentum_, params, grads, accums, **pair, **peers.SETTINGS["SGD"])  # type: ignore[arg-type]
-    yield "ops.apply_momentum_", op, eager
-    yield "ops.add_penalty_grad_", partial(lk.ops.add_penalty_grad_, params, grads, **pair), adders  # type: ignore[arg-type]
-    yield "ops.penalty_value", partial(lk.ops.penalty_value, params, **pair), [value]  # type: ignore[arg-type]
-    yield (
+    momenta = [torch.zeros_like(weight) for weight in weights]
+    yield Case(
+        "ops.apply_momentum_",
+        partial(lk.ops.apply_momentum_, params, grads, momenta, **terms, **peers.SETTINGS["SGD"]),
+        eager_steps,
+    )
+    yield Case(
+        "ops.add_penalty_grad_",
+        partial(lk.ops.add_penalty_grad_, params, grads, **terms),
+        eager_adds,
+    )
+    yield Case("ops.penalty_value", partial(lk.ops.penalty_value, params, **terms), [eager_value])
+    yield Case(
         "ops.squared_norm",
         partial(lk.ops.squared_norm, grads),
         [partial(nn.utils.get_total_norm, grads, foreach=True)],
     )
-    yield "value", penalty.value, [value]
-    yield "add_to_grads", penalty.add_to_grads, adders
-    stock = torch.optim.SGD(params, **peers.SETTINGS["SGD"], fused=True)
-    problem.penalty().attach(stock)
-    yield "attach", stock.step, eager
+    yield Case("value", penalty.value, [eager_value])
+    yield Case("add_to_grads", penalty.add_to_grads, eager_adds)
+    torch_sgd = torch.optim.SGD(params, **peers.SETTINGS["SGD"], fused=True)
+    problem.penalty().attach(torch_sgd)
+    yield Case("attach", torch_sgd.step, eager_steps)
 
-    totals, centres = [t.clone() for t in b], [t.clone() for t in anchors]
+    # Merging a task sums the importances, and moves each anchor to the importance-weighted mean.
+    totals = [importance.clone() for importance in importances]
+    mean_anchors = [anchor.clone() for anchor in anchors]
 
-    def fold() -> None:  # with no checks, and no constant
-        torch._foreach_add_(totals, b)
-        torch._foreach_lerp_(centres, data, torch._foreach_div(b, totals))
+    def unchecked_merge() -> None:
+        torch._foreach_add_(totals, importances)
+        torch._foreach_lerp_(mean_anchors, weights, torch._foreach_div(importances, totals))
 
-    def checked_fold() -> None:
-        ends = [end for tensors in (b, data) for t in tensors for end in t.aminmax()]
-        lows = torch.stack(ends)
-        if not (lows.isfinite().all() & (lows[: 2 * len(b)] >= 0).all()):
+    def checked_merge() -> None:
+        """Also validates the inputs and computes the penalty's constant, as `consolidate` does."""
+        extremes = torch.stack([x for tensor in importances + weights for x in tensor.aminmax()])
+        if not (extremes.isfinite().all() & (extremes[: 2 * len(importances)] >= 0).all()):
             raise ValueError
-        gaps, new = torch._foreach_sub(data, centres), torch._foreach_add(totals, b)
-        moves = torch._foreach_mul(torch._foreach_div(b, new), gaps)
-        pulls = torch._foreach_mul(totals, gaps)
-        torch.stack([pull.dot(move) for pull, move in zip(pulls, moves, strict=True)]).tolist()
-        torch._foreach_add_(centres, moves)
-        totals[:] = new
+        drifts = torch._foreach_sub(weights, mean_anchors)
+        new_totals = torch._foreach_add(totals, importances)
+        moves = torch._foreach_mul(torch._foreach_div(importances, new_totals), drifts)
+        weighted = torch._foreach_mul(totals, drifts)
+        torch.stack([w.dot(move) for w, move in zip(weighted, moves, strict=True)]).tolist()
+        torch._foreach_add_(mean_anchors, moves)
+        totals[:] = new_totals
 
-    yield "consolidate", partial(penalty.consolidate, named), [checked_fold]
-    yield "consolidate, peer unchecked", partial(penalty.consolidate, named), [fold]
+    consolidate = partial(penalty.consolidate, problem.named_importances)
+    yield Case("consolidate", consolidate, [checked_merge])
+    yield Case("consolidate, peer unchecked", consolidate, [unchecked_merge])
 
 
 def state_cases(problem: Problem) -> Iterator[Case]:
@@ -159,44 +183,57 @@ def state_cases(problem: Problem) -> Iterator[Case]:
     def load(optimizer: torch.optim.Optimizer, saved: bytes) -> None:
         optimizer.load_state_dict(torch.load(io.BytesIO(saved)))
 
-    ours, theirs = lk.AdamW(problem.params), torch.optim.AdamW(problem.params)
-    ours.step(), theirs.step()
-    yield "save", partial(save, ours), [partial(save, theirs)]
-    yield "load", partial(load, ours, save(ours)), [partial(load, theirs, save(theirs))]
-    # torch's optimizer goes on to write into what it was given, unless that is a copy.
-    kept = copy.deepcopy(theirs.state_dict())
-    copying = lambda: theirs.load_state_dict(copy.deepcopy(kept))  # noqa: E731
-    yield "load, leaving the source alone", partial(ours.load_state_dict, kept), [copying]
+    ours, peer = lk.AdamW(problem.params), torch.optim.AdamW(problem.params)
+    ours.step()
+    peer.step()
+    yield Case("save", partial(save, ours), [partial(save, peer)])
+    yield Case("load", partial(load, ours, save(ours)), [partial(load, peer, save(peer))])
+    # torch's optimizer keeps the loaded tensors and updates them in place, so it needs a copy.
+    state = copy.deepcopy(peer.state_dict())
+    yield Case(
+        "load, leaving the source alone",
+        partial(ours.load_state_dict, state),
+        [lambda: peer.load_state_dict(copy.deepcopy(state))],
+    )
 
     @torch.no_grad()
     def flatten() -> None:
         for tensors in (problem.params, problem.grads):
             nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(tensors), tensors)
 
-    yield "flatten", partial(lk.flatten, problem.params), [flatten]
+    yield Case("flatten", partial(lk.flatten, problem.params), [flatten])
+
+
+def import_in_new_process(module: str) -> Action:
+    return partial(subprocess.run, [sys.executable, "-c", f"import {module}"])
 
 
 def main(argv: list[str]) -> None:
-    parser = report.parser(__doc__, "calls", rounds=7)
-    parser.add_argument("--shapes", nargs="+", default=SHAPES, help=shapes_of.__doc__)
-    parser.add_argument("--calls", nargs="+", default=["*"], help="such as 'SGD*'")
+    parser = options.timing_parser(__name__, __doc__, rounds=7)
+    parser.add_shapes(SHAPES)
+    parser.add_argument(
+        "--calls", nargs="+", default=["*"], metavar="PATTERN", help="calls to time, such as 'SGD*'"
+    )
     args = parser.parse_args(argv)
-    out = report.Report(args.csv, args.device)
+    report = Report(args.csv, args.device)
 
-    def measure(shapes: str, name: str, ours: Action, others: list[Action]) -> None:
-        if not any(fnmatch(name, pattern) for pattern in args.calls):
+    def measure(shapes: str, case: Case) -> None:
+        if not any(fnmatch(case.name, pattern) for pattern in args.calls):
             return
-        actions = {str(i): action for i, action in enumerate([ours, *others])}
-        own, *rest = interleaved(actions, args.device, args.rounds).values()
-        times = {"ms": own.total, "best_peer_ms": min(rest).total}
-        out.add(shapes=shapes, call=name, **times, **report.columns(ratio(min(rest), own)))
+        actions = {str(index): action for index, action in enumerate([case.ours, *case.peers])}
+        our_time, *peer_times = interleaved(actions, args.device, args.rounds).values()
+        best_peer = min(peer_times)
+        report.add(
+            shapes=shapes,
+            call=case.name,
+            ms=our_time.total,
+            best_peer_ms=best_peer.total,
+            **ratio_columns(ratio(best_peer, our_time)),
+        )
 
-    imports = [
-        partial(subprocess.run, [sys.executable, "-c", f"import {n}"])
-        for n in (lk.__name__, "torch")
-    ]
-    measure("-", "import", imports[0], [imports[1]])
+    import_ours, import_torch = map(import_in_new_process, (lk.__name__, "torch"))
+    measure("-", Case("import", import_ours, [import_torch]))
     for shapes in args.shapes:
-        for cases in (optimizer_cases, missing_cases, penalty_cases, state_cases):
+        for cases in (optimizer_cases, missing_gradient_cases, penalty_cases, state_cases):
             for case in cases(Problem(shapes_of(shapes), args.device)):
-                measure(shapes, *case)
+                measure(shapes, case)

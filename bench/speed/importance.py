@@ -1,14 +1,24 @@
-"""Times the estimators beside every exact peer, after checking that the results agree.
+"""Time of EWC, MAS and SCP, against a loop over samples, vmap and BackPACK.
 
-`ms` is for one batch, with set-up included. `ratio` is a row's time over ours. `peak_mb` includes
-the result, whose size is `result_mb`. A peer that cannot run a model is left out, with its error.
+    python -m bench importance --models mlp cnn --methods ewc
+
+Every peer computes the exact importance, and must agree with ours before it is timed. A peer that
+cannot run a model is left out, and its error is printed. An ordinary forward and backward pass is
+timed too. SCP runs only on mlp and cnn, against a loop over its slices.
+
+Columns:
+  ms         the time for one batch, set-up included
+  ratio      the contender's time over ours
+  peak_mb    the peak of tensor memory, the result included
+  result_mb  the size of the result
 """
 
 import copy
 import warnings
+from collections.abc import Callable
 from fnmatch import fnmatch
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,12 +27,31 @@ from torch import Tensor, nn
 import lifelong_kernels as lk
 from lifelong_kernels.timing import interleaved
 
-from ..common import machine, report
-from ..common.models import WORKLOADS, Batch, Logits, summed_loss
+from ..common import machine, models, options
+from ..common.models import Batch, Logits, random_images, random_tokens, summed_loss
+from ..common.report import Report
 
-Sums = list[Tensor]
-SLICES = 100
-STEP = "forward + backward"
+Importance = list[Tensor]  # a tensor for each trainable parameter
+SCP_SLICES = 100
+
+
+class Workload(NamedTuple):
+    make_model: Callable[[], nn.Module]
+    make_batch: Callable[[], Batch]
+    batches: int
+
+
+WORKLOADS = {
+    "mlp": Workload(
+        partial(models.mlp, 784, 1024, 512, 256, 10), partial(random_images, 128, 784), 32
+    ),
+    "cnn": Workload(models.cnn, partial(random_images, 128, 3, 32, 32), 8),
+    "resnet18": Workload(models.resnet18, partial(random_images, 32, 3, 96, 96), 8),
+    "gpt2": Workload(partial(models.gpt2, 6), partial(random_tokens, 50257, 8, 64), 4),
+    "llama": Workload(models.llama, partial(random_tokens, 8000, 16, 64), 8),
+    "lora": Workload(models.llama_with_lora, partial(random_tokens, 8000, 16, 64), 8),
+    "mixtral": Workload(models.mixtral, partial(random_tokens, 8000, 16, 64), 4),
+}
 
 
 def trainable(model: nn.Module) -> dict[str, Tensor]:
@@ -30,30 +59,34 @@ def trainable(model: nn.Module) -> dict[str, Tensor]:
 
 
 def objective(method: str, output: Tensor, targets: Tensor) -> Tensor:
+    """Returns the scalar whose per-sample gradients define EWC's or MAS's importance."""
     return summed_loss(output, targets) if method == "ewc" else output.square().sum()
 
 
-def ours(model: nn.Module, data: list[Batch], method: str) -> Sums:
+def ours(model: nn.Module, data: list[Batch], method: str) -> Importance:
     return list(getattr(lk, method)(model, data, forward=lambda m, b: (m(b[0]), b[1])).values())
 
 
-def ordinary(model: nn.Module, data: list[Batch], method: str) -> Sums:
+def forward_backward(model: nn.Module, data: list[Batch], method: str) -> Importance:
     for x, y in data:
         summed_loss(model(x), y).backward()
         model.zero_grad()
     return []
 
 
-def mean(sums: Sums, data: list[Batch]) -> Sums:
+def divide_by_samples(sums: Importance, data: list[Batch]) -> Importance:
     return [total.div_(sum(len(x) for x, _ in data)) for total in sums]
 
 
-def summed_powers(method: str, grads: Tensor) -> Tensor:
-    """In place, which spares the peers a second tensor of samples x weights."""
+def reduce_over_samples(method: str, grads: Tensor) -> Tensor:
+    """Sums the squares (EWC) or absolute values (MAS) of per-sample gradients.
+
+    Working in place spares the peers a second tensor of samples x weights.
+    """
     return (grads.square_() if method == "ewc" else grads.abs_()).sum(0)
 
 
-def loop(model: nn.Module, data: list[Batch], method: str) -> Sums:
+def loop_over_samples(model: nn.Module, data: list[Batch], method: str) -> Importance:
     params = list(trainable(model).values())
     sums = [torch.zeros_like(param) for param in params]
     for x, y in data:
@@ -64,85 +97,99 @@ def loop(model: nn.Module, data: list[Batch], method: str) -> Sums:
             else:
                 torch._foreach_abs_(grads)
                 torch._foreach_add_(sums, grads)
-    return mean(sums, data)
+    return divide_by_samples(sums, data)
 
 
-def vmap(model: nn.Module, data: list[Batch], method: str) -> Sums:
+def with_vmap(model: nn.Module, data: list[Batch], method: str) -> Importance:
     params = {name: param.detach() for name, param in trainable(model).items()}
 
-    def one(params: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
+    def sample_objective(params: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
         return objective(method, torch.func.functional_call(model, params, x[None]), y[None])
 
     sums = [torch.zeros_like(param) for param in params.values()]
     for x, y in data:
-        grads = torch.func.vmap(torch.func.grad(one), (None, 0, 0))(params, x, y)
+        grads = torch.func.vmap(torch.func.grad(sample_objective), (None, 0, 0))(params, x, y)
         for total, grad in zip(sums, grads.values(), strict=True):
-            total += summed_powers(method, grad)
-    return mean(sums, data)
+            total += reduce_over_samples(method, grad)
+    return divide_by_samples(sums, data)
 
 
 @cache
-def _extended(model: nn.Module) -> Any:
+def backpack_copy(model: nn.Module) -> Any:
+    """Returns a copy of the model with BackPACK's hooks."""
     from backpack import extend
 
-    twin = copy.deepcopy(model)
+    model_copy = copy.deepcopy(model)
     if isinstance(model, Logits):
-        for owner in {name.rpartition(".")[0] for name in trainable(twin)}:
-            if not isinstance(layer := twin.get_submodule(owner), nn.Linear | nn.Embedding):
-                raise NotImplementedError("it has no rules for Hugging Face's own layers")
+        for layer_name in {name.rpartition(".")[0] for name in trainable(model_copy)}:
+            layer = model_copy.get_submodule(layer_name)
+            if not isinstance(layer, nn.Linear | nn.Embedding):
+                raise NotImplementedError("BackPACK has no rules for Hugging Face's layers")
             extend(layer)
-        return twin
-    for module in twin.modules():
+        return model_copy
+    for module in model_copy.modules():
         if isinstance(module, nn.ReLU):
             module.inplace = False
-    # Its converter rewrites residual connections, which its hooks cannot follow.
-    return extend(twin, use_converter=not isinstance(model, nn.Sequential)).eval()
+    # BackPACK's hooks cannot follow residual connections, so its converter must rewrite them.
+    return extend(model_copy, use_converter=not isinstance(model, nn.Sequential)).eval()
 
 
-def with_backpack(model: nn.Module, data: list[Batch], method: str) -> Sums:
+def with_backpack(model: nn.Module, data: list[Batch], method: str) -> Importance:
     from backpack import backpack, extensions
 
-    extended = _extended(model)
-    params: Any = trainable(extended).values()  # BackPACK gives them attributes
+    extended = backpack_copy(model)
+    params: Any = trainable(extended).values()  # BackPACK stores its results on these
     sums = [torch.zeros_like(param) for param in params]
-    # On sequences, its own sum of squares is several times slower than squaring its gradients.
-    summed = method == "ewc" and not isinstance(model, Logits)
+    # On sequences, SumGradSquared is several times slower than squaring the result of BatchGrad.
+    sum_squares = method == "ewc" and not isinstance(model, Logits)
     for x, y in data:
-        with backpack(extensions.SumGradSquared() if summed else extensions.BatchGrad()):
+        with backpack(extensions.SumGradSquared() if sum_squares else extensions.BatchGrad()):
             objective(method, extended(x), y).backward()
         for total, p in zip(sums, params, strict=True):
-            total += p.sum_grad_squared if summed else summed_powers(method, p.grad_batch)
+            if sum_squares:
+                total += p.sum_grad_squared
+            else:
+                total += reduce_over_samples(method, p.grad_batch)
         extended.zero_grad()
-    return mean(sums, data)
+    return divide_by_samples(sums, data)
 
 
-def loop_over_slices(model: nn.Module, data: list[Batch], method: str) -> Sums:
-    """One forward pass over all the data, whose graph serves every slice."""
+def loop_over_slices(model: nn.Module, data: list[Batch], method: str) -> Importance:
+    """SCP with one forward pass over all the data, and a backward pass for each slice."""
     params = list(trainable(model).values())
-    phi = torch.cat([model(x) for x, _ in data]).mean(0)
+    mean_output = torch.cat([model(x) for x, _ in data]).mean(0)
     sums = [torch.zeros_like(param) for param in params]
-    # Random rotations of the basis: random unit vectors, whose mean is the limit that we compute.
-    bases = torch.linalg.qr(torch.randn(SLICES // len(phi), len(phi), len(phi))).Q.flatten(0, 1)
-    for direction in F.normalize(bases).to(phi):
-        grads = torch.autograd.grad(direction @ phi, params, retain_graph=True)
-        torch._foreach_addcmul_(sums, grads, grads, 1 / SLICES)
+    # The slices are the rows of random orthogonal matrices. The mean over such slices equals the
+    # limit for infinitely many slices, which is what `lk.scp` computes.
+    width = len(mean_output)
+    bases = torch.linalg.qr(torch.randn(SCP_SLICES // width, width, width)).Q.flatten(0, 1)
+    for direction in F.normalize(bases).to(mean_output):
+        grads = torch.autograd.grad(direction @ mean_output, params, retain_graph=True)
+        torch._foreach_addcmul_(sums, grads, grads, 1 / SCP_SLICES)
     return sums
 
 
-def distance(actual: Sums, expected: Sums) -> float:
+def relative_error(actual: Importance, expected: Importance) -> float:
     flat = [torch.cat([tensor.flatten() for tensor in sums]) for sums in (actual, expected)]
     return float((flat[0] - flat[1]).norm() / flat[1].norm())
 
 
-def runnable(
+def checked_contenders(
     model: nn.Module, data: list[Batch], method: str, skip: list[str]
-) -> dict[str, partial[Sums]]:
-    peers = {"loop": loop, "vmap": vmap, "BackPACK": with_backpack}
-    found = {"lk": partial(ours, model, data, method), STEP: partial(ordinary, model, data, method)}
+) -> dict[str, Callable[..., Importance]]:
+    """Returns our estimator, an ordinary pass, and the peers that can run the model.
+
+    Exits if a peer's result on the first batch differs from ours.
+    """
+    peers = {"loop": loop_over_samples, "vmap": with_vmap, "BackPACK": with_backpack}
+    if method == "scp":
+        peers = {"loop over slices": loop_over_slices}
+    contenders: dict[str, Callable[..., Importance]] = {
+        "lk": ours,
+        "forward + backward": forward_backward,
+    }
     expected = ours(model, data[:1], method)
-    for name, peer in (
-        {"loop over slices": loop_over_slices} if method == "scp" else peers
-    ).items():
+    for name, peer in peers.items():
         if any(fnmatch(name, pattern) for pattern in skip):
             continue
         try:
@@ -150,41 +197,43 @@ def runnable(
         except (RuntimeError, NotImplementedError, AttributeError, ImportError) as error:
             print(f"{name} cannot run this: {str(error).splitlines()[0][:100]}")
             continue
-        if distance(actual, expected) > 1e-3:
-            raise SystemExit(f"{name} disagrees with ours by {distance(actual, expected):.1e}")
-        found[name] = partial(peer, model, data, method)
-    return found
+        if (difference := relative_error(actual, expected)) > 1e-3:
+            raise SystemExit(f"{name} disagrees with ours by {difference:.1e}")
+        contenders[name] = peer
+    return contenders
 
 
 def main(argv: list[str]) -> None:
-    parser = report.parser(__doc__, "importance", rounds=3)
-    parser.add_argument("--models", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
-    parser.add_argument("--methods", nargs="+", default=["ewc", "mas", "scp"])
-    parser.add_argument("--skip", nargs="+", default=[], help="peers")
-    parser.add_argument("--batches", type=int, help="instead of each model's own number")
+    parser = options.timing_parser(__name__, __doc__, rounds=3)
+    parser.add_subset("--models", list(WORKLOADS))
+    parser.add_subset("--methods", ["ewc", "mas", "scp"])
+    parser.add_skip("BackPACK")
+    parser.add_argument("--batches", type=int, help="how many (default: 4 to 32, by model)")
     args = parser.parse_args(argv)
-    warnings.simplefilter("ignore", UserWarning)  # the peers' notes on hooks and slow fallbacks
-    torch.backends.cudnn.allow_tf32 = False  # or no two contenders would agree
-    out = report.Report(args.csv, args.device)
+    warnings.simplefilter("ignore", UserWarning)  # peers warn of hooks and slow fallbacks
+    torch.backends.cudnn.allow_tf32 = False  # with TF32, no two contenders would agree
+    report = Report(args.csv, args.device)
     for name in args.models:
         torch.manual_seed(0)
         workload = WORKLOADS[name]
-        model = workload.model().to(args.device).eval()
-        draws = (workload.batch() for _ in range(args.batches or workload.batches))
-        data = [(x.to(args.device), y.to(args.device)) for x, y in draws]
+        model = workload.make_model().to(args.device).eval()
+        batches = (workload.make_batch() for _ in range(args.batches or workload.batches))
+        data = [(x.to(args.device), y.to(args.device)) for x, y in batches]
         for method in args.methods:
             if method == "scp" and name not in ("mlp", "cnn"):
                 continue
-            runs = runnable(model, data, method, args.skip)
-            times = interleaved(runs, args.device, args.rounds)
+            contenders = checked_contenders(model, data, method, args.skip)
+            actions = {key: partial(run, model, data, method) for key, run in contenders.items()}
+            times = interleaved(actions, args.device, args.rounds)
             for contender, time in times.items():
-                briefly = partial(runs[contender].func, model, data[:2], method)  # peaks as high
-                out.add(
+                # Two batches reach the same peak as all of them.
+                two_batches = partial(contenders[contender], model, data[:2], method)
+                report.add(
                     model=name,
                     method=method,
                     contender=contender,
                     ms=time.total / len(data),
                     ratio=time.total / times["lk"].total,
-                    peak_mb=machine.peak_megabytes(briefly, args.device),
+                    peak_mb=machine.peak_megabytes(two_batches, args.device),
                     result_mb=sum(param.nbytes for param in trainable(model).values()) / 1e6,
                 )
