@@ -16,6 +16,7 @@ import lifelong_kernels as lk
 
 from ..common import options
 from ..common.lora_training import LR, OLD_TEXTS, LoraModel
+from ..common.report import Report
 from ..common.texts import GERMAN, SPANISH
 
 DAMPING = 0.3
@@ -23,24 +24,29 @@ DAMPING = 0.3
 
 def main(argv: list[str]) -> None:
     parser = options.Parser(__name__, __doc__)
+    parser.add_csv()
     parser.add_fortunes()
     parser.add_argument("--strength", type=float, default=1.0, help="(default: %(default)s)")
     args = parser.parse_args(argv)
     lora = LoraModel("distilbert/distilgpt2", args.fortunes)
+    report = Report(args.csv, lora.model.device)
     base_curvature = lora.curvature(damping=DAMPING)
 
     def train(language: str, penalty: lk.Penalty | None) -> None:
         lora.train(language, lk.AdamW(lora.params, LR, weight_decay=0, penalty=penalty), seed=0)
 
     def score(stage: str) -> None:
-        losses = (f"{lora.loss(language, 'test'):9.3f}" for language in (GERMAN, SPANISH))
-        print(f"{stage:24}{lora.kl('test'):9.3f}", *losses, flush=True)
+        report.add(
+            stage=stage,
+            kl=lora.kl("test"),
+            german_loss=lora.loss(GERMAN, "test"),
+            spanish_loss=lora.loss(SPANISH, "test"),
+        )
 
     lora.reset(0)
     penalty = lk.Penalty(lora.model, args.strength)
     penalty.consolidate(base_curvature)
     train(GERMAN, penalty)
-    print(f"{'':24}{'KL':>9} {'German':>9} {'Spanish':>9}")
     score("after German")
     batches = lora.blocks(GERMAN, "train")[: OLD_TEXTS // 2].split(8)
     german_curvature = lk.kronecker(lora.model, batches, forward=lk.causal_lm, damping=DAMPING)

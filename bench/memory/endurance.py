@@ -15,10 +15,13 @@ import lifelong_kernels as lk
 
 from ..common import options
 from ..common.models import mlp, summed_loss
+from ..common.report import Report
 
 
 def main(argv: list[str]) -> None:
-    options.Parser(__name__, __doc__).parse_args(argv)
+    parser = options.Parser(__name__, __doc__)
+    parser.add_csv()
+    report = Report(parser.parse_args(argv).csv)
     model = mlp(32, 64, 10)
     penalty = lk.Penalty(model, 1.0)
     optimizer = lk.AdamW(model.parameters(), penalty=penalty, max_grad_norm=1.0)
@@ -31,4 +34,4 @@ def main(argv: list[str]) -> None:
         penalty.consolidate(lk.ewc(model, [(x, y)]))
         if task in (2, 10, 50, 100):
             pages = int(Path("/proc/self/statm").read_text().split()[1])
-            print(f"after task {task:3}: {pages * resource.getpagesize() / 1e6:.1f} MB")
+            report.add(task=task, resident_mb=f"{pages * resource.getpagesize() / 1e6:.1f}")
