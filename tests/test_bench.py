@@ -1,0 +1,105 @@
+"""The benchmarks' command line and CSV files. No benchmark is timed, and nothing is downloaded."""
+
+import re
+import shutil
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+RESULTS = ROOT / "docs/results"
+GROUPS = ("speed", "memory", "forgetting")
+NAMES = sorted(path.stem for group in GROUPS for path in ROOT.glob(f"bench/{group}/[!_]*.py"))
+ONLY_IN_THE_BENCH_EXTRA = {"skimage", "torchvision"}
+
+
+@pytest.fixture
+def main(monkeypatch):
+    """`python -m bench` as a function of its arguments."""
+    monkeypatch.syspath_prepend(ROOT)
+    return import_module("bench.__main__").main
+
+
+@pytest.fixture
+def report(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    return import_module("bench.common.report")
+
+
+def test_every_documented_command_names_a_benchmark():
+    named = set()
+    for path in (ROOT / "README.md", ROOT / ".ci/gpu", *ROOT.glob("docs/*.md")):
+        text = path.read_text("utf-8")
+        assert not re.search(r"python -m bench(\.\w| --(?!help))", text), path
+        named |= set(re.findall(r"python -m bench\s+(\w+)", text))
+    assert named - {"NAME"} == set(NAMES)
+
+
+@pytest.mark.parametrize("arguments", [[], ["--help"]], ids=str)
+def test_the_list_needs_no_installed_package(arguments):
+    command = [sys.executable, "-S", "-m", "bench", *arguments]  # -S hides site-packages
+    listing = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert tuple(re.findall(r"^(\w+):$", listing, re.MULTILINE)) == GROUPS
+    assert sorted(re.findall(r"^  (\w+) +[A-Z].*\.$", listing, re.MULTILINE)) == NAMES
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_benchmarks_help_shows_how_to_run_it(name, main, capsys):
+    try:
+        with pytest.raises(SystemExit, match=r"^0$"):
+            main([name, "--help"])
+    except ModuleNotFoundError as error:
+        if error.name not in ONLY_IN_THE_BENCH_EXTRA:
+            raise
+        pytest.skip(f"needs {error.name}")
+    text = capsys.readouterr().out
+    assert text.startswith(f"usage: python -m bench {name} ")
+    assert f"\n    python -m bench {name}" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["stepz"], "no benchmark is named 'stepz'. Did you mean 'steps'"),
+        (["peers"], "no benchmark is named 'peers'"),
+        (["--rounds", "1"], "python -m bench steps"),
+    ],
+)
+def test_a_wrong_name_is_explained(arguments, message, main):
+    with pytest.raises(SystemExit, match=message):
+        main(arguments)
+
+
+def test_a_report_round_trips(report, tmp_path):
+    path = tmp_path / "new folder/results.csv"
+    report.Report(path).add(earlier="run")
+    table = report.Report(path)
+    table.add(case='with, "quotes" and µs', count=123456, ms=1.23456)
+    table.add(case="empty", count=0, ms=None)
+    rows = report.read_rows(path)
+    assert list(rows[0]) == ["case", "count", "ms", "machine"]
+    assert all("torch" in row.pop("machine") for row in rows)
+    assert rows == [
+        {"case": 'with, "quotes" and µs', "count": "123456", "ms": "1.235"},
+        {"case": "empty", "count": "0", "ms": ""},
+    ]
+
+
+def test_a_resumed_file_keeps_its_rows_and_refuses_other_columns(report, tmp_path):
+    path = tmp_path / "runs.csv"
+    for seed in range(2):
+        report.CsvWriter(path, resume=True).write({"seed": seed, "lr": 1.23456e-5})
+    with pytest.raises(ValueError, match="has the columns"):
+        report.CsvWriter(path, resume=True).write({"seed": 2, "strength": 1.0})
+    assert path.read_text() == "seed,lr\n0,1.23456e-05\n1,1.23456e-05\n"
+
+
+def test_the_plots_read_the_published_results(main, tmp_path):
+    for name in ("budget_mnist.csv", "budget_lm.csv"):
+        shutil.copy(RESULTS / name, tmp_path)
+    main(["budget_plot", str(tmp_path)])
+    main(["steps_plot", str(RESULTS / "steps_cpu.csv"), "--out", str(tmp_path / "steps.png")])
+    assert {path.name for path in tmp_path.glob("*.png")} == {"budget.png", "steps.png"}
