@@ -4,29 +4,16 @@ import re
 import shutil
 import subprocess
 import sys
-from importlib import import_module
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from bench.__main__ import GROUPS, find_benchmarks, main
+from bench.common import report
+from tests.support.environment import ROOT
+
 RESULTS = ROOT / "docs/results"
-GROUPS = ("speed", "memory", "forgetting")
-NAMES = sorted(path.stem for group in GROUPS for path in ROOT.glob(f"bench/{group}/[!_]*.py"))
+NAMES = sorted(find_benchmarks())
 ONLY_IN_THE_BENCH_EXTRA = {"skimage", "torchvision"}
-
-
-@pytest.fixture
-def main(monkeypatch):
-    """`python -m bench` as a function of its arguments."""
-    monkeypatch.syspath_prepend(ROOT)
-    return import_module("bench.__main__").main
-
-
-@pytest.fixture
-def report(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
-    return import_module("bench.common.report")
 
 
 def test_every_documented_command_names_a_benchmark():
@@ -47,7 +34,7 @@ def test_the_list_needs_no_installed_package(arguments):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_benchmarks_help_shows_how_to_run_it(name, main, capsys):
+def test_a_benchmarks_help_shows_how_to_run_it(name, capsys):
     try:
         with pytest.raises(SystemExit, match=r"^0$"):
             main([name, "--help"])
@@ -68,12 +55,12 @@ def test_a_benchmarks_help_shows_how_to_run_it(name, main, capsys):
         (["--rounds", "1"], "python -m bench steps"),
     ],
 )
-def test_a_wrong_name_is_explained(arguments, message, main):
+def test_a_wrong_name_is_explained(arguments, message):
     with pytest.raises(SystemExit, match=message):
         main(arguments)
 
 
-def test_a_report_round_trips(report, tmp_path):
+def test_a_report_round_trips(tmp_path):
     path = tmp_path / "new folder/results.csv"
     report.Report(path).add(earlier="run")
     table = report.Report(path)
@@ -88,7 +75,7 @@ def test_a_report_round_trips(report, tmp_path):
     ]
 
 
-def test_a_resumed_file_keeps_its_rows_and_refuses_other_columns(report, tmp_path):
+def test_a_resumed_file_keeps_its_rows_and_refuses_other_columns(tmp_path):
     path = tmp_path / "runs.csv"
     for seed in range(2):
         report.CsvWriter(path, resume=True).write({"seed": seed, "lr": 1.23456e-5})
@@ -97,7 +84,7 @@ def test_a_resumed_file_keeps_its_rows_and_refuses_other_columns(report, tmp_pat
     assert path.read_text() == "seed,lr\n0,1.23456e-05\n1,1.23456e-05\n"
 
 
-def test_the_plots_read_the_published_results(main, tmp_path):
+def test_the_plots_read_the_published_results(tmp_path):
     for name in ("budget_mnist.csv", "budget_lm.csv"):
         shutil.copy(RESULTS / name, tmp_path)
     main(["budget_plot", str(tmp_path)])

@@ -1,16 +1,12 @@
 """What the estimators allocate, beside a training step."""
 
-import runpy
-
 import pytest
 import torch
 import transformers as hf
 
 import lifelong_kernels as lk
-from tests.support.environment import ROOT
+from bench.common.machine import peak_megabytes
 from tests.support.importance_oracle import each_estimator
-
-MACHINE = runpy.run_path(str(ROOT / "bench/common/machine.py"))
 
 
 def llama(layers, vocabulary):
@@ -22,7 +18,7 @@ def llama(layers, vocabulary):
 
 
 def peak(action):
-    return 1e6 * MACHINE["peak_megabytes"](action, torch.device("cpu"))
+    return 1e6 * peak_megabytes(action, torch.device("cpu"))
 
 
 def beyond_the_result(method, model, batches):
