@@ -3,7 +3,8 @@
 from . import ops
 from ._native.flat import FlatParameters, flatten
 from .budget import Budget
-from .importance import causal_lm, ewc, generated_batches, kronecker, mas, scp
+from .execution import causal_lm, generated_batches
+from .importance import ewc, kronecker, mas, scp
 from .optim import SGD, Adam, AdamW, Penalty
 
 __all__ = [

@@ -9,7 +9,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from lifelong_kernels import _C
-from lifelong_kernels.importance import loop
+from lifelong_kernels.importance import general_path
 from tests.support import global_state
 from tests.support.targets import TARGETS
 
@@ -40,6 +40,6 @@ def device(request):
 @pytest.fixture
 def looped(monkeypatch):
     """The parameters that took the general path."""
-    seen, add = set(), loop.add
-    monkeypatch.setattr(loop, "add", lambda *args: (seen.update(args[-1]), add(*args)))
+    seen, add = set(), general_path.add
+    monkeypatch.setattr(general_path, "add", lambda *args: (seen.update(args[-1]), add(*args)))
     return seen

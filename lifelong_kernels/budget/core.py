@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .._compat.compiler import uncompiled
 from .._native.extension import _C
-from ..importance.forwards import Forward
+from ..execution import Forward
 from ..penalty import BasePenalty
 from ..penalty.diagonal import check_number
 from ..penalty.saving import FORMAT, check_format

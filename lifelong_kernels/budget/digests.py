@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..importance import trees
+from ..execution import trees
 
 
 def digest(batch: Any) -> str:

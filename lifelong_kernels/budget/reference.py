@@ -14,10 +14,14 @@ from torch import Tensor, nn
 
 from ..distributed import sharding
 from ..distributed.ranks import Ranks
-from ..importance import forwards, likelihoods, trees
-from ..importance.predictions import Prediction
-from ..importance.sandbox import sandboxed
-from ..importance.state import Randomness
+from ..execution import (
+    Forward,
+    Prediction,
+    model_devices,
+    predicting,
+    trees,
+)
+from ..importance import declared_likelihood, resolve_likelihood
 from .digests import digest, find_batches
 
 NUMBERS = 1 << 24  # of 4 bytes, that all batches share
@@ -37,26 +41,26 @@ class Reference:
         self,
         model: nn.Module,
         batches: Iterable[Any],
-        forward: forwards.Forward | None,
+        forward: Forward | None,
         likelihood: str | None,
         group: Any,
     ) -> None:
         if isinstance(batches, Tensor | Mapping):
             raise TypeError("batches must be an iterable; for a single batch, pass [batch]")
         self._model, self._forward, self._group = model, forward, group
-        kinds = {device.type for device in forwards.devices(model)}
+        kinds = {device.type for device in model_devices(model)}
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in filter(torch.amp.is_autocast_available, kinds)
         ]
-        likelihood = likelihoods.declared(model, likelihood)
+        likelihood = declared_likelihood(model, likelihood)
         with self._predicting() as (ranks, predictions):
             self.batches = ranks.gather([*map(_copied, batches)])
             own: dict[int, list[Entry]] = {}
             for index in range(ranks.rank, len(self.batches), ranks.size):
                 own[index], generator = [], torch.Generator().manual_seed(index)
                 for prediction, parts in predictions(self.batches[index]):
-                    likelihood = likelihoods.chosen(likelihood, prediction)
+                    likelihood = resolve_likelihood(likelihood, prediction)
                     room = NUMBERS // len(self.batches) // parts
                     own[index].append(_entry(prediction, likelihood, room, generator))
                     _check_size(own.values())
@@ -128,27 +132,11 @@ class Reference:
         """The model runs as it did for the reference: with that autocast, and the same noise."""
         sharding.reshard(self._model)
         self.ranks = ranks = self._find_ranks()
-        noise = Randomness(forwards.devices(self._model))
-        with sandboxed(self._model, ranks) as sandbox, ExitStack() as undo:
-            undo.callback(noise.restore)
-            undo.enter_context(torch.no_grad())
+        with ExitStack() as stack:
+            predict = stack.enter_context(predicting(self._model, self._forward, ranks))
             for kind, dtype, enabled in self._autocast:
-                undo.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
-            reader = forwards.reader_for(sharding.unwrap(self._model), self._forward)
-
-            def predict(part: Any) -> Prediction:
-                noise.seed(0)
-                with sandbox.forward_pass():
-                    prediction = reader.predict(part)
-                sandbox.contents.stop_watching_if_unwritten()
-                return prediction
-
-            def predictions(batch: Any) -> Iterator[tuple[Prediction, int]]:
-                parts = reader.parts(trees.mapped(torch.clone, batch))  # the model may write to it
-                for part in parts:
-                    yield predict(part), len(parts)
-
-            yield ranks, predictions
+                stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+            yield ranks, predict
 
 
 def _copied(tree: Any) -> Any:

@@ -15,9 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from .._compat import peft
 from ..distributed import sharding
 from ..distributed.ranks import Ranks
-from ..importance import causal_lm, generated_batches
-from ..importance.forwards import Forward
-from ..importance.texts import IGNORED
+from ..execution import IGNORED, Forward, causal_lm, generated_batches
 from . import prompts
 from .prompts import Ids
 

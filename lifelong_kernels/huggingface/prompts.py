@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from ..importance.generated import each_prompt
+from ..execution import list_prompts
 
 Ids = list[int]
 _MARK = "\u2063turn\u2063"  # stands for a user's words, and is in no template
@@ -68,7 +68,7 @@ def tokenized(prompts: Iterable[Any], tokenizer: Any) -> list[Ids]:
     chats = is_for_chats(tokenizer)
     cue = _rendered(tokenizer, _MARK).partition(_MARK)[2].strip() if chats else ""
     found = []
-    for prompt in each_prompt(prompts):
+    for prompt in list_prompts(prompts):
         if not len(prompt):
             raise ValueError("a prompt is empty")
         messages = isinstance(prompt[0], Mapping)

@@ -17,8 +17,7 @@ from ..budget.core import check_budget
 from ..budget.digests import find_batches
 from ..distributed import sharding
 from ..distributed.ranks import Ranks
-from ..importance import forwards
-from ..importance.state import Randomness
+from ..execution import Forward, seeded
 from ..optim import AdamW, Penalty
 from ..optim.penalized import innermost
 from . import curvature, refusals
@@ -35,7 +34,7 @@ def protect(
     budget: float | None = None,
     strength: float | None = None,
     prompts: Iterable[Any] | None = None,
-    forward: forwards.Forward | None = None,
+    forward: Forward | None = None,
     compact: quantization.Compact = False,
     hold_statistics: bool = True,
     samples: int | None = None,
@@ -97,9 +96,7 @@ class _Run(TrainerCallback):
         if getattr(optimizer, "penalty", None) is not self.penalty:
             self.penalty.attach(optimizer)
             optimizer.saves_penalty = False  # it has a file of its own, even under save_only_model
-        noise = Randomness(forwards.devices(self.penalty.model))
-        with noise.replayed():
-            noise.seed(args.seed)
+        with seeded(self.penalty.model, args.seed):
             if self.checkpoint:
                 self._resume(self.checkpoint)
             elif self.budget is None:

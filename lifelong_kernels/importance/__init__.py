@@ -1,9 +1,8 @@
-"""Exact importances. docs/importance.md defines them, and shows how."""
+"""The estimators: EWC, MAS, SCP and Kronecker factors. docs/importance.md defines them."""
 
-from .forwards import causal_lm
-from .generated import generated_batches
+from .ewc_mas import ewc, mas
 from .kronecker import kronecker
-from .per_sample import ewc, mas
-from .sliced import scp
+from .likelihoods import declared_likelihood, resolve_likelihood
+from .scp import scp
 
-__all__ = ["causal_lm", "ewc", "generated_batches", "kronecker", "mas", "scp"]
+__all__ = ["declared_likelihood", "ewc", "kronecker", "mas", "resolve_likelihood", "scp"]

@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from . import witness
-from .predictions import Prediction, masked
-from .runs import Run, Runner
-from .state import Randomness
-from .witness import Sketch
+from ..execution.predictions import Prediction, masked
+from ..execution.randomness import RandomState
+from . import single_sample_check
+from .passes import Run, Runner
+from .single_sample_check import Sketch
 
 
 class History:
@@ -47,10 +47,12 @@ class Batch:
         self, runner: Runner, part: Any, history: History, devices: frozenset[torch.device]
     ) -> None:
         self.part, self._runner, self._history = part, runner, history
-        self._randomness = Randomness(devices)
+        self._randomness = RandomState(devices)
         size = runner.reader.size(part)
         witnesses = history.witnesses(size or 0, runner.reader.most_padded(part))
-        alone = [witness.alone(runner, runner.reader.sample(part, n)) for n in witnesses]
+        alone = [
+            single_sample_check.alone(runner, runner.reader.sample(part, n)) for n in witnesses
+        ]
         if alone:
             self._randomness.restore()
         run = runner.run(part)
@@ -66,7 +68,7 @@ class Batch:
         if size != self.size:  # the batch is opaque
             witnesses, alone = history.witnesses(self.size), [None]
         self._seen = {n: Sketch.of(run.prediction, n) for n in witnesses}
-        self._epsilon = witness.epsilon(run)
+        self._epsilon = single_sample_check.epsilon(run)
         self._split = self._can_be_split(alone)
         self.together = self.size == 1 or self._are_independent(run)
 
@@ -119,7 +121,7 @@ class Batch:
             return
         for n, sketch in seen.items():
             with self._randomness.replayed():
-                agrees = witness.agrees(
+                agrees = single_sample_check.agrees(
                     self._runner, self.part, self.size, n, sketch, self._epsilon
                 )
             if agrees is False and not self._is_random(n, sketch):

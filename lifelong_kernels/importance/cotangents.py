@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .runs import Run
+from .passes import Run
 
 
 class Cotangents(NamedTuple):

@@ -11,17 +11,17 @@ from torch import Tensor, nn
 
 from .._compat import peft
 from ..distributed import sharding
+from ..execution.readers import Forward
+from .batch_cache import SPOOL_BYTES, Spool
 from .batches import Batch
 from .cotangents import Objective
-from .forwards import Forward
-from .likelihoods import Scores, declared
-from .marks import Mark, mark_calls, marks_in
-from .measurement import Measurement, measuring
+from .estimation import Measurement, measuring
+from .layer_hooks import Mark, mark_calls, marks_in
+from .likelihoods import Scores, declared_likelihood
 from .padding import Padding
-from .runs import Run
+from .passes import Run
 from .sketch import Sketch
 from .spectrum import FACTORS
-from .spool import SPOOL_BYTES, Spool
 
 
 def kronecker(
@@ -50,7 +50,7 @@ def kronecker(
         raise ValueError(f"rank must be a whole number of at least 1, not {rank!r}")
     if not 0 <= damping < torch.inf:
         raise ValueError(f"damping must be finite and >= 0, not {damping}")
-    scores = Scores(declared(model, likelihood), labels, generator)
+    scores = Scores(declared_likelihood(model, likelihood), labels, generator)
     layers = _layers(model, [skip] if isinstance(skip, str) else [*skip])
     factors = {layer: _Factors(layer, rank) for layer in layers.values()}
     sketches = [sketch for own in factors.values() for sketch in (own.inputs, own.outputs)]

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ..distributed import sharding
+from ..execution.packing import IGNORED
+from ..execution.predictions import AS_POSITIONS, Prediction, masked
 from .batches import Batch
 from .cotangents import Cotangents, Objective
-from .predictions import AS_POSITIONS, Prediction, masked
-from .runs import Run
-from .texts import IGNORED
+from .passes import Run
 
 LABELS = ("true", "predicted", "sampled", "expected")
 LIKELIHOODS = (None, "softmax", "bernoulli")
@@ -30,7 +30,7 @@ class Scores:
 
     def __call__(self, batch: Batch) -> Objective:
         prediction = batch.prediction
-        self._likelihood = chosen(self._likelihood, prediction)
+        self._likelihood = resolve_likelihood(self._likelihood, prediction)
         bernoulli = self._likelihood == "bernoulli"
         draws: dict[int, Tensor] = {}
         if self._labels == "sampled":
@@ -45,7 +45,7 @@ class Scores:
         return partial(_bernoulli if bernoulli else _softmax, self._labels, draws)
 
 
-def declared(model: nn.Module, likelihood: str | None) -> str | None:
+def declared_likelihood(model: nn.Module, likelihood: str | None) -> str | None:
     """The user's, or else the one that the model's configuration names."""
     if likelihood not in LIKELIHOODS:
         raise ValueError(f"likelihood must be one of {LIKELIHOODS}, not {likelihood!r}")
@@ -53,7 +53,7 @@ def declared(model: nn.Module, likelihood: str | None) -> str | None:
     return likelihood or ("bernoulli" if problem == "multi_label_classification" else None)
 
 
-def chosen(likelihood: str | None, prediction: Prediction) -> str | None:
+def resolve_likelihood(likelihood: str | None, prediction: Prediction) -> str | None:
     """That one, or else the one that the targets show. It raises if the output does not suit it."""
     if (likelihood := likelihood or _inferred(prediction)) != "bernoulli":
         _check_classes(prediction)

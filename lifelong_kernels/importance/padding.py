@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..distributed import sharding
 from .batches import Batch
-from .runs import Run
+from .passes import Run
 
 
 class Padding:

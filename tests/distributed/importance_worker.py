@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lifelong_kernels as lk
 from lifelong_kernels.distributed.sharding import full_tensor, is_sharded
-from lifelong_kernels.importance import sharded
+from lifelong_kernels.execution import fsdp
 from tests.support.importance_oracle import assert_importance_close
 from tests.support.ranks import run_checks
 
@@ -133,13 +133,13 @@ def check_only_the_layer_at_hand_is_whole(rank, folder):
     for name, call in CALLS.items():
         model, weights, sums = shard(Model(call)), set(), set()
 
-        def gather(self, layer, original=sharded.ShardedWeights._gather, held=weights, own=sums):
+        def gather(self, layer, original=fsdp.ShardedWeights._gather, held=weights, own=sums):
             original(self, layer)
             held.add(sum(bool(each.untyped_storage().nbytes()) for each in self._whole.values()))
             own.add(len(self._sums.pending))
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(sharded.ShardedWeights, "_gather", gather)
+            patch.setattr(fsdp.ShardedWeights, "_gather", gather)
             lk.ewc(model, own(data()[:2]))
         # The root has 7 parameters and a block 6. The first block is used twice, so its sums wait.
         assert max(weights) <= 7 + 6 and max(sums) <= 7 + 6, name

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import lifelong_kernels as lk
-from lifelong_kernels.importance import factors
+from lifelong_kernels.importance.per_sample import factors
 from tests.support import architectures
 from tests.support.importance_oracle import (
     assert_importance_close,

@@ -7,7 +7,8 @@ import transformers as hf
 from torch import nn
 
 import lifelong_kernels as lk
-from lifelong_kernels.importance import likelihoods, texts
+from lifelong_kernels.execution import packing
+from lifelong_kernels.importance import likelihoods
 from tests.support.architectures import SMALL, Net, gpt2_model, llama_model
 from tests.support.importance_oracle import (
     assert_importance_close,
@@ -106,7 +107,7 @@ def test_padded_texts_on_the_general_path(method):
 
 def test_unpacked_texts_take_no_more_tokens_than_their_pack():
     positions = torch.cat([torch.arange(n) for n in (2, 2, 40, *[3] * 20)])[None]
-    parts = texts.apart({"input_ids": positions + 1, "position_ids": positions})
+    parts = packing.apart({"input_ids": positions + 1, "position_ids": positions})
     assert sum(len(part["input_ids"]) for part in parts) == 23
     assert max(part["input_ids"].numel() for part in parts) <= positions.numel()
 

@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 
 from lifelong_kernels import _C
-from lifelong_kernels.importance import factors
-from lifelong_kernels.importance.factors import Convolved, Dense, Outer, Rows, accumulate
+from lifelong_kernels.importance.per_sample import factors
+from lifelong_kernels.importance.per_sample.factors import Convolved, Dense, Outer, Rows, accumulate
 from tests.support.global_state import instruction_set, thread_count
 
 WEIGHT = 0.75

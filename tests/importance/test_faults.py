@@ -2,6 +2,7 @@
 
 import copy
 from collections import UserDict
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader
 import lifelong_kernels as lk
 from lifelong_kernels._compat import autograd
 from lifelong_kernels.distributed import ranks
-from lifelong_kernels.importance import sliced, state
+from lifelong_kernels.execution.randomness import RandomState
 from tests.support.architectures import VOCABULARY, Net, llama, llama_model
 from tests.support.importance_oracle import (
     assert_importance_close,
@@ -216,7 +217,7 @@ def test_a_forward_that_writes_to_its_batch(method, gain, how, monkeypatch):
         labels = data.pop("labels")
         return model(**data), labels
 
-    monkeypatch.setattr(sliced, "PASS_BYTES", 1)
+    monkeypatch.setattr(import_module("lifelong_kernels.importance.scp"), "PASS_BYTES", 1)
     parts = {"body": mlp(), "gain": torch.ones(3).double()}
     model, (x, y) = Net(lambda m, x: m.body(x.mul_(0.5)) * gain(m.gain), **parts), batch(5)
     expected = reference_importance(
@@ -391,8 +392,8 @@ class Recorded(torch.utils.data.Dataset):
 
 @pytest.mark.parametrize("options", [{"max_samples": 4}, {}])
 def test_scp_takes_one_set_from_persistent_workers(options, monkeypatch):
-    monkeypatch.setattr(sliced, "PASS_BYTES", 1)
-    monkeypatch.setattr(sliced, "SPOOL_BYTES", 1)
+    monkeypatch.setattr(import_module("lifelong_kernels.importance.scp"), "PASS_BYTES", 1)
+    monkeypatch.setattr(import_module("lifelong_kernels.importance.scp"), "SPOOL_BYTES", 1)
     workers = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
     loader = DataLoader(Recorded(), 5, shuffle=True, drop_last=True, **workers)
     importance = lk.scp(nn.Linear(12, 3).double(), loader, **options)["weight"]
@@ -451,7 +452,7 @@ def test_a_replay_rewinds_the_generator_of_each_device(monkeypatch):
     )
     monkeypatch.setattr(torch, "get_device_module", lambda device: fake)
     states[card] = "first pass"
-    randomness = state.Randomness(frozenset({card, torch.device("cpu")}))
+    randomness = RandomState(frozenset({card, torch.device("cpu")}))
     states[card] = "later"
     with randomness.replayed():
         assert states[card] == "first pass"

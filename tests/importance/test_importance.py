@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from importlib import import_module
 
 import pytest
 import torch
@@ -10,7 +11,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import lifelong_kernels as lk
-from lifelong_kernels.importance import sliced
 from tests.support.architectures import Net, llama
 from tests.support.importance_oracle import each_estimator
 from tests.support.oracle import assert_same
@@ -173,7 +173,9 @@ def test_hooks_on_parameters_sleep(method, data):
 def test_scp_reads_the_same_samples_in_every_pass(data, own_generator, monkeypatch):
     model, results = mlp(), []
     for pass_bytes in (1, 1 << 20):
-        monkeypatch.setattr(sliced, "PASS_BYTES", pass_bytes)
+        monkeypatch.setattr(
+            import_module("lifelong_kernels.importance.scp"), "PASS_BYTES", pass_bytes
+        )
         generator = (torch.Generator() if own_generator else torch.default_generator).manual_seed(0)
         options = {"shuffle": True, "generator": generator if own_generator else None}
         results.append(
@@ -184,7 +186,7 @@ def test_scp_reads_the_same_samples_in_every_pass(data, own_generator, monkeypat
 
 @pytest.mark.parametrize("pass_bytes", [1, 1 << 20])
 def test_scp_squares_the_gradient_of_the_whole_data_sets_mean(data, pass_bytes, monkeypatch):
-    monkeypatch.setattr(sliced, "PASS_BYTES", pass_bytes)
+    monkeypatch.setattr(import_module("lifelong_kernels.importance.scp"), "PASS_BYTES", pass_bytes)
     model = mlp()
     expected = squared_gradients(model, model(data[0]).mean(0) / 3**0.5)
     assert_close(lk.scp(model, batched(data, 4)), expected)
@@ -200,7 +202,7 @@ def test_scp_takes_random_slices_of_many_outputs():
 
 
 def test_scp_makes_several_passes_over_an_iterator(data, monkeypatch):
-    monkeypatch.setattr(sliced, "PASS_BYTES", 1)
+    monkeypatch.setattr(import_module("lifelong_kernels.importance.scp"), "PASS_BYTES", 1)
     model = mlp()
     assert_close(lk.scp(model, iter(batched(data, 4))), lk.scp(model, [data]))
 

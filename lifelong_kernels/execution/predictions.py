@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .texts import IGNORED
+from .packing import IGNORED
 
 AS_POSITIONS = (
     "pass a forward that returns (logits, targets) as [samples, positions, classes] and [samples, "

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from .._compat.autograd import Node, Shape, dtype_of, results_of, shape_of
-from . import layers
-from .flow import signed
+from ..._compat.autograd import Node, Shape, dtype_of, results_of, shape_of
+from . import layer_rules
+from .batch_dim_rules import signed
 from .graph import Consumers
-from .layers import View
+from .layer_rules import View
 
 _COPIES = {"ToCopyBackward0", "CloneBackward0", "AliasBackward0", "AddBackward1"}
 _SPLITS = {"SplitBackward0", "SplitWithSizesBackward0"}
@@ -22,7 +22,7 @@ class Use(NamedTuple):
     """A rule that gives a parameter's per-sample gradients from those of `node`'s result."""
 
     node: Node
-    rule: layers.Rule
+    rule: layer_rules.Rule
     views: tuple[View, ...]  # that lead from the parameter to the operand
 
 
@@ -87,7 +87,7 @@ def _follow(
             yield from _follow(graph, node, (*views, select), transposed)
         else:
             listener = _broadcaster(graph, node) if name == "EmbeddingBackward0" else node
-            rule = layers.rule_for(node, argument, operand, shape_of(listener), transposed)
+            rule = layer_rules.rule_for(node, argument, operand, shape_of(listener), transposed)
             yield rule and Use(listener, rule, views)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.autograd import Node
-from .runs import Run
+from .passes import Run
 
 _KEY = "lifelong_kernels.mark"  # in a node's metadata, so that a mark dies with its graph
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .._compat import peft
-from . import texts, trees
+from . import packing, trees
+from .packing import IGNORED, Inputs
 from .predictions import Prediction, as_targets, logits
-from .texts import IGNORED, Inputs
 
 Forward = Callable[[nn.Module, Any], Any]
 
@@ -58,7 +58,7 @@ class Reader:
         output, targets = returned if paired else (returned, None)
         prediction = Prediction.of(output, targets, declared=True)
         inputs = dict(part) if isinstance(part, Mapping) else {}
-        if texts.is_packed(inputs) and len(prediction.output) == len(inputs["input_ids"]):
+        if packing.is_packed(inputs) and len(prediction.output) == len(inputs["input_ids"]):
             raise ValueError(
                 "a row of the batch packs several texts, and forward returns it as one sample; "
                 "pass forward=lk.causal_lm, or call that in your forward"
@@ -71,7 +71,7 @@ class _Plain(Reader):
 
     def parts(self, batch: Any) -> list[Any]:
         inputs, targets = _inputs_and_targets(batch)
-        if isinstance(inputs, dict) and texts.is_packed(inputs):
+        if isinstance(inputs, dict) and packing.is_packed(inputs):
             raise ValueError(
                 "a row of the batch packs several texts; pass forward=lk.causal_lm for a language "
                 "model, and else batches with one text a row"
@@ -123,7 +123,7 @@ class _Tokens(Reader):
     def parts(self, batch: Any) -> list[Any]:
         inputs, labels = _inputs_and_targets(batch)
         inputs = inputs if isinstance(inputs, dict) else {"input_ids": inputs}
-        return texts.apart(inputs if labels is None else {**inputs, "labels": labels})
+        return packing.apart(inputs if labels is None else {**inputs, "labels": labels})
 
     def size(self, part: Inputs) -> int | None:
         return _common_length(trees.leaves(part)) if self._split or _has_only_rows(part) else None
@@ -135,7 +135,7 @@ class _Tokens(Reader):
         return int(lengths.masked_fill(lengths < 2, mask.shape[1]).argmin())  # one that can count
 
     def sample(self, part: Inputs, index: int) -> Inputs:
-        return texts.unpadded(super().sample(part, index))
+        return packing.unpadded(super().sample(part, index))
 
     def predict(self, part: Inputs) -> Prediction:
         inputs = dict(self._to_model(part))
@@ -145,7 +145,7 @@ class _Tokens(Reader):
 
 class _NextTokens(_Tokens):
     def parts(self, batch: Any) -> list[Any]:
-        return texts.apart(_causal_inputs(self.model, batch))
+        return packing.apart(_causal_inputs(self.model, batch))
 
     def predict(self, part: Inputs) -> Prediction:
         return Prediction.of(*_next_tokens(self.model, self._to_model(part)), declared=True)
@@ -169,7 +169,7 @@ def causal_lm(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
     and `labels` (unshifted, as Hugging Face has them). Rows may be padded on either side, or pack
     several texts.
     """
-    (inputs,) = texts.apart(_causal_inputs(model, batch), in_one=True)
+    (inputs,) = packing.apart(_causal_inputs(model, batch), in_one=True)
     return _next_tokens(model, _mover(model)(inputs))
 
 
@@ -242,7 +242,7 @@ def _device(param: Tensor) -> torch.device:
     return param.device if mesh is None else torch.device(mesh.device_type)
 
 
-def devices(model: nn.Module) -> frozenset[torch.device]:
+def model_devices(model: nn.Module) -> frozenset[torch.device]:
     return frozenset(map(_device, model.parameters()))
 
 

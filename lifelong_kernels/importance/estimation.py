@@ -12,11 +12,11 @@ from tqdm import tqdm
 
 from ..distributed import sharding
 from ..distributed.ranks import OtherRankError, Ranks, deal
-from . import forwards
+from ..execution import readers
+from ..execution.randomness import RandomState
+from ..execution.sandbox import sandboxed
 from .batches import Batch, History
-from .runs import Runner
-from .sandbox import sandboxed
-from .state import Randomness
+from .passes import Runner
 
 
 class Measurement:
@@ -26,7 +26,7 @@ class Measurement:
         self.weights, self.ranks = runner.weights, ranks
         self.samples = 0  # that have counted, over all ranks
         self._runner = runner
-        self._devices = forwards.devices(runner.reader.model)
+        self._devices = readers.model_devices(runner.reader.model)
         self._last_part: list[Any] = []
 
     def rounds(
@@ -110,7 +110,7 @@ class Measurement:
 
     def _run_as_in_training(self, part: Any) -> None:
         self._runner.contents.watched = True
-        with Randomness(self._devices).replayed():
+        with RandomState(self._devices).replayed():
             run = self._runner.run(part, prepare=_train)
             if run.graph and not run.graph.known:
                 run.aim(iter([run.scratch.zero_()]), keep=False)
@@ -127,14 +127,14 @@ def _train(model: nn.Module) -> None:
 
 @contextmanager
 def measuring(
-    model: nn.Module, forward: forwards.Forward | None, split: bool, group: Any
+    model: nn.Module, forward: readers.Forward | None, split: bool, group: Any
 ) -> Iterator[Measurement]:
     sharding.reshard(model)
     if not any(param.requires_grad for param in model.parameters()):
         raise ValueError("the model has no trainable parameter")
     ranks = Ranks(model, group)
     with sandboxed(model, ranks) as sandbox, ExitStack() as undo:
-        reader = forwards.reader_for(sharding.unwrap(model), forward, split)
+        reader = readers.reader_for(sharding.unwrap(model), forward, split)
         runner = Runner(reader, sandbox)
         undo.callback(runner.put_back_batch)
         yield Measurement(runner, ranks)

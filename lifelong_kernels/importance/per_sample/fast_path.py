@@ -7,14 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._compat.autograd import Node
-from .batches import Batch
-from .cotangents import Objective
+from ..._compat.autograd import Node
+from ...execution.weights import Sums, Weights
+from ..batches import Batch
+from ..cotangents import Objective
+from ..passes import Run
 from .factors import Factor, accumulate
-from .layers import View
-from .runs import Run
-from .uses import Use, uses_of
-from .weights import Sums, Weights
+from .layer_rules import View
+from .weight_uses import Use, uses_of
 
 _Factors = dict[tuple[tuple[View, ...], int], list[Factor]]  # by operand, and by set of samples
 

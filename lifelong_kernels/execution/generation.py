@@ -12,9 +12,9 @@ from tqdm import tqdm
 from .._compat import peft
 from ..distributed import sharding
 from ..distributed.ranks import Ranks
+from .packing import IGNORED
 from .predictions import logits
 from .sandbox import Sandbox, sandboxed
-from .texts import IGNORED
 
 _CACHES = ("cache", "past_key_values")  # Hugging Face has had both names
 
@@ -75,7 +75,7 @@ def _ids(prompt: Any) -> Any:
     return ids[mask != 0]
 
 
-def each_prompt(prompts: Any) -> list[Any]:
+def list_prompts(prompts: Any) -> list[Any]:
     if isinstance(prompts, Mapping) and not torch.as_tensor(prompts["input_ids"][0]).dim():
         prompts = [prompts]
     elif isinstance(prompts, Mapping):  # a tokenizer's batch
@@ -93,7 +93,7 @@ def _starts(model: nn.Module, prompts: Any, tokens: int) -> list[Tensor]:
         prompts = [(_special(model, "bos") or _special(model, "eos"))[:1]]
         if not prompts[0]:
             raise ValueError("the model names no BOS or EOS token to start from; pass prompts=")
-    prompts = each_prompt(prompts)
+    prompts = list_prompts(prompts)
     if any(isinstance(prompt, str) for prompt in prompts):
         raise TypeError("prompts are sequences of token ids; pass tokenizer(text).input_ids")
     starts = [torch.as_tensor(prompt, device="cpu") for prompt in prompts]

@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import torch
 
-from . import trees
+from ..execution import trees
 from .batches import Batch
 
 SPOOL_BYTES = 64 << 20  # of batches are kept in memory for the next pass, and more go to disk

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._compat.autograd import Shape
+from ..._compat.autograd import Shape
 
 NOBODY = -1
 BySample = Callable[[Tensor], Tensor]  # from [rows, ...] to [samples, rows of a sample, ...]

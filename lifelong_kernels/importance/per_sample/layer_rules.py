@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._compat.autograd import Node, Shape, saved
+from ..._compat.autograd import Node, Shape, saved
+from .batch_dim_rules import signed
 from .factors import Convolved, Dense, Factor, Outer, Rows, widen
-from .flow import signed
-from .owners import BySample
+from .sample_index import BySample
 
 _BATCH_NORMS = {
     "NativeBatchNormBackward0",

@@ -5,10 +5,10 @@ from functools import partial
 
 from torch import Tensor
 
+from ..execution.weights import Sums
 from .batches import Batch
 from .cotangents import Objective
-from .factors import add_power
-from .weights import Sums
+from .per_sample.factors import add_power
 
 
 def add(

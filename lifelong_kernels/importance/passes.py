@@ -11,12 +11,12 @@ from torch.autograd.graph import GradientEdge
 
 from .._compat import autograd
 from .._compat.autograd import Node
-from .forwards import Reader
-from .graph import Graph, Trace
-from .predictions import Prediction
-from .sandbox import Sandbox
-from .state import Data
-from .weights import Finish, set_aside
+from ..execution.predictions import Prediction
+from ..execution.readers import Reader
+from ..execution.sandbox import Sandbox
+from ..execution.snapshots import Data
+from ..execution.weights import Finish, set_aside
+from .per_sample.graph import Graph, Trace
 
 
 class Runner:

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._compat import autograd
-from .._compat.autograd import Node, Shape
-from .owners import NOBODY, Label, Owners, Unowned
+from ..._compat import autograd
+from ..._compat.autograd import Node, Shape
+from .sample_index import NOBODY, Label, Owners, Unowned
 
 SHARED, MIXED, LOST = Unowned.SHARED, Unowned.MIXED, Unowned.LOST
 

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from ..distributed import sharding
+from ..execution.predictions import Prediction, masked
+from ..execution.readers import Forward
+from ..execution.weights import Sums, zeros
+from .batch_cache import SPOOL_BYTES, Spool
 from .batches import Batch
 from .cotangents import Cotangents
-from .forwards import Forward
-from .measurement import Measurement, measuring
-from .predictions import Prediction, masked
-from .runs import Run
-from .spool import SPOOL_BYTES, Spool
-from .weights import Sums, zeros
+from .estimation import Measurement, measuring
+from .passes import Run
 
 # The square is taken of a sum over all the data, so each direction in flight holds one gradient.
 # As many share a pass as fit in these bytes.

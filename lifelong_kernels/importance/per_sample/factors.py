@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._native.extension import _C
+from ..._native.extension import _C
 
 # Elements in a tile: what a CPU keeps in cache between the product and the square, and what keeps
 # a GPU busy.

@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import batched, loop
+from ..execution.predictions import masked
+from ..execution.readers import Forward
+from . import general_path
 from .batches import Batch
 from .cotangents import Cotangents, Objective
-from .forwards import Forward
-from .likelihoods import Scores, declared
-from .measurement import Measurement, measuring
-from .predictions import masked
-from .runs import Run
+from .estimation import Measurement, measuring
+from .likelihoods import Scores, declared_likelihood
+from .passes import Run
+from .per_sample import fast_path
 
 log = logging.getLogger("lifelong_kernels")
 
@@ -52,7 +53,7 @@ def ewc(
     """
     if log_prob is not None and (forward or likelihood or labels != "true"):
         raise ValueError("log_prob replaces forward, labels and likelihood; pass it alone")
-    likelihood = declared(model, likelihood)
+    likelihood = declared_likelihood(model, likelihood)
     scores = Scores(likelihood, labels, generator) if log_prob is None else lambda _: _ones
     with measuring(model, log_prob or forward, split, group) as measurement:
         return _mean(measurement, measurement.rounds(batches, max_samples, "EWC"), scores, power=2)
@@ -83,10 +84,10 @@ def _mean(
     sums, count = weights.sums(), len(weights.params)
     for batch in filter(None, rounds):
         objective = objective_for(batch)
-        if rest := batched.add(sums, power, batch, objective, weights):
+        if rest := fast_path.add(sums, power, batch, objective, weights):
             if batch.size > 1:
                 log.info("%d of %d parameters take the general path", len(rest), count)
-            loop.add(sums, power, batch, objective, rest)
+            general_path.add(sums, power, batch, objective, rest)
     totals = sums.over_ranks().items()
     return measurement.named({param: total.div_(measurement.samples) for param, total in totals})
 

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from . import trees
-from .predictions import Prediction
-from .runs import Run, Runner
+from ..execution import trees
+from ..execution.predictions import Prediction
+from .passes import Run, Runner
 
 _NUMBERS = 1 << 16  # about as many of a sample's outputs are compared
 _FEW = 64

@@ -185,39 +185,6 @@ def _is_plain(item: Any) -> bool:
     )
 
 
-class Randomness:
-    """The state of the default generators: the CPU's, and those of the given devices."""
-
-    def __init__(self, devices: frozenset[torch.device]) -> None:
-        self._cpu = torch.get_rng_state()
-        self._others = {
-            device: torch.get_device_module(device).get_rng_state(device)
-            for device in devices
-            if device.type not in ("cpu", "meta")
-        }
-
-    def restore(self) -> None:
-        torch.set_rng_state(self._cpu)
-        for device, state in self._others.items():
-            torch.get_device_module(device).set_rng_state(state, device)
-
-    def seed(self, number: int) -> None:
-        torch.default_generator.manual_seed(number)
-        for device in self._others:
-            state = torch.Generator(device).manual_seed(number).get_state()
-            torch.get_device_module(device).set_rng_state(state, device)
-
-    @contextmanager
-    def replayed(self) -> Iterator[None]:
-        """The same numbers are drawn again, and afterwards it is as if none had been."""
-        now = Randomness(frozenset(self._others))
-        self.restore()
-        try:
-            yield
-        finally:
-            now.restore()
-
-
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Dropout is off and statistics are held, but the model takes the paths that training takes.

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from .._compat import autograd
-from .._compat.autograd import Node, Shape
-from . import flow
-from .owners import Label, Owners, RowOwners, Unowned, joined
+from ..._compat import autograd
+from ..._compat.autograd import Node, Shape
+from . import batch_dim_rules
+from .sample_index import Label, Owners, RowOwners, Unowned, joined
 
 Consumers = dict[Node, list[tuple[Node, int]]]  # who takes a node's results, in which argument
 
@@ -51,7 +51,7 @@ class Graph:
             )
         self._builtin = not (hooked or custom)
         # A custom function may use weights out of sight, or run a backward pass of its own.
-        self.known = not hooked and all(map(flow.is_quantized_product, custom))
+        self.known = not hooked and all(map(batch_dim_rules.is_quantized_product, custom))
 
     @cached_property
     def reusable(self) -> bool:
@@ -84,7 +84,7 @@ class Trace:
         # during the backward pass, which recomputes them.
         self._later: list[Node] = []
         for node in _backward_order(graph):
-            reads = flow.reads_indices(node.__class__)
+            reads = batch_dim_rules.reads_indices(node.__class__)
             if self._later or (reads and self._is_owned(node) and autograd.is_packed(node)):
                 self._later.append(node)
             else:
@@ -123,9 +123,13 @@ class Trace:
                     continue
                 result, operand = self._shape((node, which)), self._shape(source)
                 if 0 not in result and 0 not in operand:  # or no gradient goes this way
-                    self._rough |= len(label.ids) == 1 or flow.reads_indices(node.__class__)
-                    step = flow.Step(node, which, result, label, argument, operand, self._samples)
-                    self._add(source, flow.through(step))
+                    self._rough |= len(label.ids) == 1 or batch_dim_rules.reads_indices(
+                        node.__class__
+                    )
+                    step = batch_dim_rules.Step(
+                        node, which, result, label, argument, operand, self._samples
+                    )
+                    self._add(source, batch_dim_rules.through(step))
 
     def _add(self, result: tuple[Node, int], label: Label) -> None:
         node, which = result

@@ -1,0 +1,26 @@
+"""Runs a user's model with no side effect: it reads batches, predicts and generates text.
+
+This package alone protects the model's state. Every forward pass of the library goes through
+`sandbox.sandboxed`, which undoes whatever the pass wrote to the model.
+"""
+
+from . import trees
+from .generation import generated_batches, list_prompts
+from .packing import IGNORED
+from .predictions import Prediction
+from .randomness import seeded
+from .readers import Forward, causal_lm, model_devices
+from .sandbox import predicting
+
+__all__ = [
+    "IGNORED",
+    "Forward",
+    "Prediction",
+    "causal_lm",
+    "generated_batches",
+    "list_prompts",
+    "model_devices",
+    "predicting",
+    "seeded",
+    "trees",
+]
