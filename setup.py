@@ -96,7 +96,7 @@ def write_build_file(path: Path, target: Path) -> None:
         archs = cuda_architectures(nvcc)
         codes = [f"-gencode=arch=compute_{a},code=sm_{a}" for a in archs]
         codes.append(f"-gencode=arch=compute_{archs[-1]},code=compute_{archs[-1]}")
-        units["cuda.o"] = (CSRC / "cuda/walker.cu", [nvcc, *NVCC_FLAGS, "--threads=0", *codes])
+        units["cuda.o"] = (CSRC / "cuda/backend.cu", [nvcc, *NVCC_FLAGS, "--threads=0", *codes])
         cxx.append(f'-DLK_CUDA_ARCHITECTURES="{" ".join(archs)}"')
         libraries += cuda_link_flags(nvcc)
     for source in sorted(CSRC.rglob("*.cpp")):
@@ -104,7 +104,10 @@ def write_build_file(path: Path, target: Path) -> None:
     if platform.machine() == "x86_64":
         for name, flags in X86_INSTRUCTION_SETS.items():
             units[f"{name}.o"] = (CSRC / "cpu/kernel.cpp", cxx + flags)
-            units[f"powers_{name}.o"] = (CSRC / "powers/kernel.cpp", [*cxx, *flags, "-mfma"])
+            units[f"per_sample_{name}.o"] = (
+                CSRC / "per_sample/kernel.cpp",
+                [*cxx, *flags, "-mfma"],
+            )
 
     def quoted(words: list[str]) -> str:
         return ninja.escape(shlex.join(words))

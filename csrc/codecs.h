@@ -1,56 +1,58 @@
-// One codec for each way to store a stream. `load` brings a pack of elements into registers,
-// `decode` turns one lane of it into a number, and `store` takes a pack of numbers back to memory.
+// One codec for each way to store a stream. `load` brings a pack's raw bits into registers,
+// `decode` turns one lane of them into a number, and `store` rounds a pack of numbers and writes it
+// back.
 #pragma once
 
 #include "storage.h"
 
 namespace lk {
 
-// Where a pack lies in each stream.
+// The position of a pack in a span.
 struct Cursor {
   void* const* data;
-  int64_t slot, at;  // of its first element
-  int count;         // how many elements it has; the rest of the pack reads as zero
+  int64_t slot, index;  // of the first element; they differ only where rows are padded
+  int count;            // the number of valid elements; the rest of the pack reads as zero
 
   template <class Number, class Pack>
   LK_INLINE void read(int stream, Pack& pack) const {
-    pack.read(static_cast<const Number*>(data[stream]) + at, count);
+    pack.read(static_cast<const Number*>(data[stream]) + index, count);
   }
   template <class Number, class Pack>
   LK_INLINE void write(int stream, const Pack& pack) const {
-    pack.write(static_cast<Number*>(data[stream]) + at, count);
+    pack.write(static_cast<Number*>(data[stream]) + index, count);
   }
   LK_INLINE uint8_t* scales(int stream) const {
-    return static_cast<uint8_t*>(data[scales_of(stream)]) + static_cast<uint64_t>(slot) / kGroup;
+    return static_cast<uint8_t*>(data[scale_stream(stream)]) +
+           static_cast<uint64_t>(slot) / kGroupSize;
   }
 };
 
-// A pack as it is stored: the stream's own bits, and those of the streams that go with it.
+// A pack as it is stored: the stream's bits, plus the correction or the scales that go with them.
 template <class Pack>
-struct Stored {
-  Pack own, correction;
-  uint32_t scales[Pack::kGroups];
+struct RawPack {
+  Pack payload, correction;
+  uint32_t scale_exponents[Pack::kGroups];
 };
 
-// A pack as a rule has left it, with the noise to round it by.
+// A rule's output for one stream, and the noise for rounding it stochastically.
 template <class Pack>
 struct Results {
   typename Pack::Real values[Pack::kLanes];
   typename Pack::Word noise[Pack::kLanes];
 };
 
-// float32 or float64, which is the type of the arithmetic.
+// float32 or float64: the type of the arithmetic, so nothing is converted.
 template <class T>
-struct Wide {
+struct FullPrecisionCodec {
   int stream;
 
   template <class Pack>
-  LK_INLINE void load(Cursor cursor, Stored<Pack>& bits) const {
-    cursor.read<T>(stream, bits.own);
+  LK_INLINE void load(Cursor cursor, RawPack<Pack>& raw) const {
+    cursor.read<T>(stream, raw.payload);
   }
   template <class Pack>
-  LK_INLINE auto decode(const Stored<Pack>& bits, int lane) const {
-    return bits.own.wide(lane);
+  LK_INLINE auto decode(const RawPack<Pack>& raw, int lane) const {
+    return raw.payload.wide(lane);
   }
   template <class Pack>
   LK_INLINE void store(Cursor cursor, const Results<Pack>& results) const {
@@ -61,19 +63,19 @@ struct Wide {
   }
 };
 
-// bfloat16 or float16, rounded to nearest or at random.
-struct Half {
+// bfloat16 or float16, rounded to nearest or stochastically.
+struct HalfPrecisionCodec {
   int stream;
   Format format;
   bool stochastic;
 
   template <class Pack>
-  LK_INLINE void load(Cursor cursor, Stored<Pack>& bits) const {
-    cursor.read<uint16_t>(stream, bits.own);
+  LK_INLINE void load(Cursor cursor, RawPack<Pack>& raw) const {
+    cursor.read<uint16_t>(stream, raw.payload);
   }
   template <class Pack>
-  LK_INLINE auto decode(const Stored<Pack>& bits, int lane) const {
-    return from_word<typename Pack::Real>(format, bits.own.half(lane));
+  LK_INLINE auto decode(const RawPack<Pack>& raw, int lane) const {
+    return from_word<typename Pack::Real>(format, raw.payload.half(lane));
   }
   template <class Pack>
   LK_INLINE void store(Cursor cursor, const Results<Pack>& results) const {
@@ -88,18 +90,18 @@ struct Half {
   }
 };
 
-// A 16-bit weight whose next 16 bits are in the correction's stream.
-struct Corrected {
+// A 16-bit weight whose next 16 mantissa bits are in the correction stream.
+struct CorrectedCodec {
   Format format;
 
   template <class Pack>
-  LK_INLINE void load(Cursor cursor, Stored<Pack>& bits) const {
-    cursor.read<uint16_t>(kWeight, bits.own);
-    cursor.read<uint16_t>(kCorrection, bits.correction);
+  LK_INLINE void load(Cursor cursor, RawPack<Pack>& raw) const {
+    cursor.read<uint16_t>(kWeight, raw.payload);
+    cursor.read<uint16_t>(kCorrection, raw.correction);
   }
   template <class Pack>
-  LK_INLINE auto decode(const Stored<Pack>& bits, int lane) const {
-    const auto word = add_correction(bits.own.half(lane), bits.correction.half(lane));
+  LK_INLINE auto decode(const RawPack<Pack>& raw, int lane) const {
+    const auto word = add_correction(raw.payload.half(lane), raw.correction.half(lane));
     return from_word<typename Pack::Real>(format, word);
   }
   template <class Pack>
@@ -116,42 +118,42 @@ struct Corrected {
   }
 };
 
-// A byte for each element, and a scale for each group: the exponent of its floor.
+// An 8-bit code for each element, and a power-of-two scale for each group, stored as its exponent.
 template <int kStream>
-struct Coded {
+struct QuantizedCodec {
   using Code = CodeFor<kStream>;
   bool stochastic;
 
   template <class Pack>
-  LK_INLINE void load(Cursor cursor, Stored<Pack>& bits) const {
-    cursor.read<uint8_t>(kStream, bits.own);
+  LK_INLINE void load(Cursor cursor, RawPack<Pack>& raw) const {
+    cursor.read<uint8_t>(kStream, raw.payload);
     if (!cursor.count) return;
     LK_UNROLL
-    for (int g = 0; g < Pack::kGroups; ++g) bits.scales[g] = cursor.scales(kStream)[g];
+    for (int g = 0; g < Pack::kGroups; ++g) raw.scale_exponents[g] = cursor.scales(kStream)[g];
   }
   template <class Pack>
-  LK_INLINE auto decode(const Stored<Pack>& bits, int lane) const {
-    const auto floor =
-        typename Pack::Word{} + (bits.scales[lane * Pack::kGroups / Pack::kLanes] << 23);
-    return Code::template decode<typename Pack::Real>(bits.own.byte(lane), floor);
+  LK_INLINE auto decode(const RawPack<Pack>& raw, int lane) const {
+    const auto scale =
+        typename Pack::Word{} + (raw.scale_exponents[lane * Pack::kGroups / Pack::kLanes] << 23);
+    return Code::template decode<typename Pack::Real>(raw.payload.byte(lane), scale);
   }
   template <class Pack>
   LK_INLINE void store(Cursor cursor, const Results<Pack>& results) const {
     using Word = typename Pack::Word;
-    Word sizes[Pack::kLanes];
+    Word magnitudes[Pack::kLanes];
     LK_UNROLL
-    for (int i = 0; i < Pack::kLanes; ++i) sizes[i] = size_of<Word>(results.values[i]);
-    const Word floors = floor_under(Pack::largest_in_groups(sizes), Code::kOctaves);
+    for (int i = 0; i < Pack::kLanes; ++i) magnitudes[i] = magnitude_bits<Word>(results.values[i]);
+    const Word group_scales = scale_for(Pack::largest_in_groups(magnitudes), Code::kOctaves);
 
     Pack pack = {};
     LK_UNROLL
     for (int i = 0; i < Pack::kLanes; ++i) {
-      const Word nudge = stochastic ? dither(results.noise[i], kStream, kNudgeBits)
-                                    : Word{} + (1u << (kNudgeBits - 1));
-      pack.set_byte(i, Code::encode(results.values[i], Pack::of_group(floors, i), nudge));
+      const Word rounding = stochastic ? dither(results.noise[i], kStream, kRoundingBits)
+                                       : Word{} + (1u << (kRoundingBits - 1));
+      pack.set_byte(i, Code::encode(results.values[i], Pack::of_group(group_scales, i), rounding));
     }
     cursor.write<uint8_t>(kStream, pack);
-    if (cursor.count) Pack::write_scales(cursor.scales(kStream), floors >> 23);
+    if (cursor.count) Pack::write_scales(cursor.scales(kStream), group_scales >> 23);
   }
 };
 
@@ -161,20 +163,21 @@ LK_INLINE void for_each_codec(L layout, Body body) {
   if constexpr (kSet >> s & 1) {
     const Format format = layout.format(s);
     if (!layout.has(s)) {
-      // It reads as zero.
+      // An absent stream reads as zero, and is not written.
     } else if (bytes_of(format) > 2) {
-      body(s, Wide<typename L::T>{s});
-    } else if (L::kCoded && (kCodable >> s & 1) && format == kCode) {
-      if constexpr (L::kCoded && (kCodable >> s & 1)) body(s, Coded<s>{layout.stochastic()});
+      body(s, FullPrecisionCodec<typename L::T>{s});
+    } else if (L::kHasQuantized && (kQuantizable >> s & 1) && format == kQuantized8) {
+      if constexpr (L::kHasQuantized && (kQuantizable >> s & 1))
+        body(s, QuantizedCodec<s>{layout.stochastic()});
     } else if constexpr (L::kNarrow) {
       if (s == kWeight && (kSet >> kCorrection & 1) && layout.has(kCorrection)) {
-        body(s, Corrected{format});
+        body(s, CorrectedCodec{format});
       } else {
-        body(s, Half{s, format, layout.stochastic()});
+        body(s, HalfPrecisionCodec{s, format, layout.stochastic()});
       }
     }
   }
-  if constexpr (s + 1 < kValues) for_each_codec<kSet, s + 1>(layout, body);
+  if constexpr (s + 1 < kNumValues) for_each_codec<kSet, s + 1>(layout, body);
 }
 
 }  // namespace lk

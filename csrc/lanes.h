@@ -1,7 +1,7 @@
-// What lets one expression run on a GPU thread's scalar and on a CPU's vector register.
+// Helpers that let one expression compile for a GPU thread's scalar and for a CPU's SIMD register.
 //
 // Rules and formats are templates over a value type V: float, double, or a GCC/Clang vector of
-// them. Arithmetic, comparisons and `?:` act lane by lane on both; this file adds the rest.
+// them. Arithmetic, comparisons and `?:` already work on all of these; this file adds the rest.
 #pragma once
 
 #include <cmath>
@@ -41,7 +41,7 @@ LK_INLINE To bit_cast(const From& from) {
   return to;
 }
 
-// One number, which on the host may lie at any address.
+// Copies one number. On the host, either address may be misaligned.
 template <class T>
 LK_INLINE void copy_number(T* to, const T* from) {
 #ifdef __CUDA_ARCH__
@@ -99,7 +99,7 @@ LK_INLINE constexpr V smaller(V a, V b) {
   return a < b ? a : b;
 }
 
-// Both let NaN through.
+// at_most and at_least clamp `x`, and propagate NaN.
 template <class V, class T>
 LK_INLINE V at_most(V x, T limit) {
   return smaller<V>(limit - V{}, x);

@@ -1,5 +1,6 @@
-// How CUDA and Triton cut spans into launches: one launch for all the spans of one layout, and one
-// block for each chunk of a span. A block finds its span by searching Span::first_chunk.
+// Plans the kernel launches of CUDA and Triton: one launch for all spans with the same layout, and
+// one thread block for each fixed-size *chunk* of a span. A block finds its span by binary search
+// over Span::first_chunk.
 #pragma once
 
 #include <algorithm>
@@ -11,18 +12,18 @@
 
 namespace lk {
 
-// A rule that sums runs on a fixed grid that strides over the chunks, so that the order of its
-// additions and the room for its partial sums do not depend on the device or the size.
+// A reduction runs on at most this many blocks, which stride over the chunks. The order of the
+// additions then does not depend on the device, and the memory for partial sums is bounded.
 constexpr int64_t kSumBlocks = 2048;
 
 struct Launch {
   Layout layout;
   int64_t first_span, spans, chunks, blocks;
-  int64_t first_block;  // counts the blocks of earlier launches
+  int64_t first_block;  // the total number of blocks in earlier launches
 };
 
-// Sorts `spans` by layout and numbers their chunks of `chunk` slots.
-inline std::vector<Launch> launches_for(std::span<Span> spans, int64_t chunk, bool sums) {
+// Sorts `spans` by layout, and sets their `first_chunk` for chunks of `chunk` slots.
+inline std::vector<Launch> plan_launches(std::span<Span> spans, int64_t chunk, bool is_reduction) {
   constexpr int64_t kMaxGrid = INT32_MAX;
   const auto by_layout = [](const Span& a, const Span& b) { return a.layout.bits < b.layout.bits; };
   if (!std::is_sorted(spans.begin(), spans.end(), by_layout)) {
@@ -36,8 +37,10 @@ inline std::vector<Launch> launches_for(std::span<Span> spans, int64_t chunk, bo
       spans[i].first_chunk = launch.chunks;
       launch.chunks += (spans[i].slots() + chunk - 1) / chunk;
     }
-    if (launch.chunks > kMaxGrid) throw std::runtime_error("too many elements for one launch");
-    launch.blocks = sums ? std::min(launch.chunks, kSumBlocks) : launch.chunks;
+    if (launch.chunks > kMaxGrid)
+      throw std::runtime_error(
+          "too many elements for one GPU launch; pass fewer tensors to each call");
+    launch.blocks = is_reduction ? std::min(launch.chunks, kSumBlocks) : launch.chunks;
     blocks += launch.blocks;
     launches.push_back(launch);
   }

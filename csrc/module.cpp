@@ -6,8 +6,8 @@
 #include <cstddef>
 #include <map>
 
-#include "backends.h"
-#include "cpu/walker.h"
+#include "cpu/backend.h"
+#include "dispatch.h"
 #include "table/table.h"
 
 #ifndef LK_CUDA_ARCHITECTURES
@@ -16,7 +16,7 @@
 
 namespace {
 
-// Fewer TLB misses while streaming. It is advice: the kernel may decline, and then nothing changes.
+// Asks Linux for transparent huge pages, to reduce TLB misses. The request may be ignored.
 void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
@@ -32,17 +32,17 @@ PYBIND11_MODULE(_C, m) {
   using namespace lk;
   py::class_<Table>(m, "Table")
       .def(py::init<std::string_view, const std::vector<std::map<std::string, std::string>>&>())
-      .def("gather", &Table::gather, py::arg("groups"), py::arg("stores"),
-           py::arg("prepare") = py::none(), py::arg("uses") = py::none(),
+      .def("collect_work", &Table::collect_work, py::arg("groups"), py::arg("stores"),
+           py::arg("prepare") = py::none(), py::arg("used_streams") = py::none(),
            py::arg("grads") = py::none())
-      .def_readwrite("ids", &Table::ids);
+      .def_readwrite("rounding_seeds", &Table::rounding_seeds);
   py::class_<Work>(m, "Work")
       .def("run", &Work::run, py::arg("rule"), py::arg("settings"), py::arg("strength"),
            py::arg("backend"), py::arg("grad_scale") = py::none(),
            py::arg("found_inf") = py::none(), py::arg("stochastic") = false,
-           py::arg("each") = false)
-      .def_readonly("gradless", &Work::gradless);
-  py::class_<Watch>(m, "Watch").def(py::init()).def("changed", &Watch::changed);
+           py::arg("per_row") = false)
+      .def_readonly("params_with_new_grad", &Work::params_with_new_grad);
+  py::class_<DictWatcher>(m, "DictWatcher").def(py::init()).def("changed", &DictWatcher::changed);
 
   py::dict settings, writes;
   for (const RuleInfo& rule : all_rules()) {
@@ -51,29 +51,29 @@ PYBIND11_MODULE(_C, m) {
     settings[rule.name] = py::tuple(names);
     writes[rule.name] = rule.writes;
   }
-  m.attr("settings") = settings;
-  m.attr("writes") = writes;
+  m.attr("rule_settings") = settings;
+  m.attr("rule_writes") = writes;
   m.attr("streams") = stream_names();
-  m.attr("group") = kGroup;
+  m.attr("group_size") = kGroupSize;
   m.attr("max_strength") = kMaxStrength;
   m.attr("layout_flags") = py::make_tuple(Layout::kStochastic, Layout::kMisaligned);
 
-  m.def("cuda_obstacle", cuda_obstacle);
+  m.def("cuda_unavailable_reason", cuda_unavailable_reason);
   m.attr("cuda_architectures") = LK_CUDA_ARCHITECTURES;
   m.def("instruction_sets", cpu::instruction_sets);
   m.def("instruction_set", cpu::instruction_set);
   m.def("use_instruction_set", cpu::use_instruction_set);
   m.def("advise_huge_pages", advise_huge_pages);
-  // Triton reads the same structs, as rows of 8-byte words.
-  m.attr("words") = std::map<std::string, size_t>{
-      {"Call", sizeof(Call) / 8},
-      {"Call.fixed_strength", offsetof(Call, fixed_strength) / 8},
-      {"Call.live_strength", offsetof(Call, live_strength) / 8},
-      {"Call.grad_scale", offsetof(Call, grad_scale) / 8},
-      {"Call.found_inf", offsetof(Call, found_inf) / 8},
+  // The Triton kernels read these structs as arrays of int64. Sizes and offsets are in that unit.
+  m.attr("struct_layout") = std::map<std::string, size_t>{
+      {"CallScalars", sizeof(CallScalars) / 8},
+      {"CallScalars.fixed_strength", offsetof(CallScalars, fixed_strength) / 8},
+      {"CallScalars.device_strength", offsetof(CallScalars, device_strength) / 8},
+      {"CallScalars.grad_scale", offsetof(CallScalars, grad_scale) / 8},
+      {"CallScalars.found_inf", offsetof(CallScalars, found_inf) / 8},
       {"Span", sizeof(Span) / 8},
       {"Span.size", offsetof(Span, size) / 8},
-      {"Span.row", offsetof(Span, row) / 8},
+      {"Span.row_length", offsetof(Span, row_length) / 8},
       {"Span.first_chunk", offsetof(Span, first_chunk) / 8},
       {"Span.step", offsetof(Span, step) / 8},
       {"Span.lr", offsetof(Span, lr) / 8},

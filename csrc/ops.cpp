@@ -1,7 +1,7 @@
-// The torch ops: their schemas, and which argument feeds which stream of which rule. They keep
-// nothing between calls. lifelong_kernels/ops.py documents them and gives them fake kernels.
-#include "catalog.h"
-#include "request.h"
+// The stateless torch ops: their schemas, and which argument feeds which stream of which rule.
+// lifelong_kernels/ops.py documents them, and _native/extension.py registers their fake kernels.
+#include "op_arguments.h"
+#include "rule_info.h"
 #include "rules.h"
 
 namespace lk {
@@ -11,13 +11,13 @@ using List = const TensorList&;
 using MaybeTensor = const std::optional<Tensor>&;
 constexpr bool kOptional = true;
 
-Request penalty_request(List params, List importances, List anchors, double strength,
-                        bool optional = false) {
-  Request request{.strength = strength};
-  request.columns[kWeight] = {"params", &params};
-  request.columns[kImportance] = {"importances", &importances, optional};
-  request.columns[kAnchor] = {"anchors", &anchors, optional};
-  return request;
+OpArguments penalty_arguments(List params, List importances, List anchors, double strength,
+                              bool optional = false) {
+  OpArguments args{.strength = strength};
+  args.lists[kWeight] = {"params", &params};
+  args.lists[kImportance] = {"importances", &importances, optional};
+  args.lists[kAnchor] = {"anchors", &anchors, optional};
+  return args;
 }
 
 // An optimizer's op takes params, grads and its own state, and then these arguments.
@@ -33,95 +33,98 @@ Request penalty_request(List params, List importances, List anchors, double stre
   importances, anchors, corrections, steps, lrs, settings, group_sizes, strength, grad_scale, \
       found_inf, stochastic
 
-Request step_request(List params, List grads, LK_STEP_PARAMETERS) {
-  Request request = penalty_request(params, importances, anchors, strength, kOptional);
+OpArguments step_arguments(List params, List grads, LK_STEP_PARAMETERS) {
+  OpArguments args = penalty_arguments(params, importances, anchors, strength, kOptional);
   // Single gradients may be absent, but an empty list is a mistake.
-  request.columns[kGrad] = {"grads", &grads, /*optional=*/grads.size() != 0};
-  request.columns[kCorrection] = {"corrections", &corrections, kOptional};
-  request.columns[kStep] = {"steps", &steps, kOptional};
-  request.lrs = &lrs;
-  request.settings = settings;
-  request.group_sizes = group_sizes;
-  request.grad_scale = grad_scale;
-  request.found_inf = found_inf;
-  request.stochastic = stochastic;
-  return request;
+  args.lists[kGrad] = {"grads", &grads, /*optional=*/grads.size() != 0};
+  args.lists[kCorrection] = {"corrections", &corrections, kOptional};
+  args.lists[kStep] = {"steps", &steps, kOptional};
+  args.lrs = &lrs;
+  args.settings = settings;
+  args.group_sizes = group_sizes;
+  args.grad_scale = grad_scale;
+  args.found_inf = found_inf;
+  args.stochastic = stochastic;
+  return args;
 }
 
 void apply_momentum(List params, List grads, List accums, LK_STEP_PARAMETERS,
                     const std::string& backend) {
-  Request request = step_request(params, grads, LK_STEP_ARGUMENTS);
-  request.columns[kMomentum] = {"accums", &accums, kOptional};
-  request.check_span = [](const Span& span, int64_t index) {
+  OpArguments args = step_arguments(params, grads, LK_STEP_ARGUMENTS);
+  args.lists[kMomentum] = {"accums", &accums, kOptional};
+  args.check_span = [](const Span& span, int64_t index) {
     const auto s = span.settings_as<Momentum<float>::Settings>();
-    if (s.momentum && !span.layout.has(kMomentum)) refuse("momentum needs ", Name{"accums", index});
-    if (s.momentum && s.dampening && !span.step) refuse("dampening needs ", Name{"steps", index});
+    if (s.momentum && !span.layout.has(kMomentum))
+      fail("momentum needs ", ArgumentName{"accums", index});
+    if (s.momentum && s.dampening && !span.step)
+      fail("dampening needs ", ArgumentName{"steps", index});
   };
-  request.run("Momentum", backend);
+  args.run("Momentum", backend);
 }
 
 void apply_adam(List params, List grads, List exp_avgs, List exp_avg_sqs, LK_STEP_PARAMETERS,
                 const std::string& backend) {
-  Request request = step_request(params, grads, LK_STEP_ARGUMENTS);
-  request.columns[kMomentum] = {"exp_avgs", &exp_avgs};
-  request.columns[kVariance] = {"exp_avg_sqs", &exp_avg_sqs};
-  request.columns[kStep].optional = false;
-  request.run("Adam", backend);
+  OpArguments args = step_arguments(params, grads, LK_STEP_ARGUMENTS);
+  args.lists[kMomentum] = {"exp_avgs", &exp_avgs};
+  args.lists[kVariance] = {"exp_avg_sqs", &exp_avg_sqs};
+  args.lists[kStep].optional = false;
+  args.run("Adam", backend);
 }
 
 void add_penalty_grad(List params, List grads, List importances, List anchors, double strength,
                       MaybeTensor grad_scale, const std::string& backend) {
-  Request request = penalty_request(params, importances, anchors, strength);
-  request.columns[kGrad] = {"grads", &grads};
-  request.grad_scale = grad_scale;
-  request.set(PenaltyGrad<float>::Settings{.maximize = false});
-  request.run("PenaltyGrad", backend);
+  OpArguments args = penalty_arguments(params, importances, anchors, strength);
+  args.lists[kGrad] = {"grads", &grads};
+  args.grad_scale = grad_scale;
+  args.set_settings(PenaltyGrad<float>::Settings{.maximize = false});
+  args.run("PenaltyGrad", backend);
 }
 
 Tensor penalty_value(List params, List importances, List anchors, double strength,
                      const std::string& backend) {
-  return *penalty_request(params, importances, anchors, strength).run("PenaltyValue", backend);
+  return *penalty_arguments(params, importances, anchors, strength).run("PenaltyValue", backend);
 }
 
 Tensor fold(List params, List additions, List importances, List anchors, List steps, double decay,
             bool online, const std::string& backend) {
-  Request request = penalty_request(params, importances, anchors, 0);
-  request.columns[kGrad] = {"additions", &additions, kOptional};
-  request.columns[kStep] = {"steps", &steps, kOptional};
-  request.stochastic = steps.size() != 0;
-  request.set(Fold<float>::Settings{.decay = decay, .online = double(online), .uniform = 0});
-  return *request.run("Fold", backend);
+  OpArguments args = penalty_arguments(params, importances, anchors, 0);
+  args.lists[kGrad] = {"additions", &additions, kOptional};
+  args.lists[kStep] = {"steps", &steps, kOptional};
+  args.stochastic = steps.size() != 0;
+  args.set_settings(Fold<float>::Settings{.decay = decay, .online = double(online), .uniform = 0});
+  return *args.run("Fold", backend);
 }
 
-// Between `values` and the codes of the stream of this name.
-void recode(const char* rule, List values, List codes, List scales, const std::string& stream,
-            const std::string& backend) {
+// Runs Encode or Decode. `stream` names the stream whose 8-bit code is used.
+void convert_codes(const char* rule, List values, List codes, List scales,
+                   const std::string& stream, const std::string& backend) {
   const int s = std::ranges::find(stream_names(), stream) - stream_names().begin();
-  if (!(kCodable >> s & 1)) refuse("there is no 8-bit code for the stream '", stream, "'");
-  Request request;
-  request.columns[kGrad] = {"values", &values};
-  request.columns[s] = {"codes", &codes};
-  request.columns[scales_of(s)] = {"scales", &scales};
-  request.check_span = [](const Span& span, int64_t index) {
-    if (!span.layout.coded()) refuse(Name{"codes", index}, " must be uint8");
+  if (!(kQuantizable >> s & 1))
+    fail("stream must be 'momentum', 'variance' or 'importance', not '", stream, "'");
+  OpArguments args;
+  args.lists[kGrad] = {"values", &values};
+  args.lists[s] = {"codes", &codes};
+  args.lists[scale_stream(s)] = {"scales", &scales};
+  args.check_span = [](const Span& span, int64_t index) {
+    if (!span.layout.has_quantized()) fail(ArgumentName{"codes", index}, " must be uint8");
   };
-  request.run(rule, backend);
+  args.run(rule, backend);
 }
 
 void encode(List values, List codes, List scales, const std::string& stream,
             const std::string& backend) {
-  recode("Encode", values, codes, scales, stream, backend);
+  convert_codes("Encode", values, codes, scales, stream, backend);
 }
 
 void decode(List values, List codes, List scales, const std::string& stream,
             const std::string& backend) {
-  recode("Decode", values, codes, scales, stream, backend);
+  convert_codes("Decode", values, codes, scales, stream, backend);
 }
 
 Tensor squared_norm(List tensors, MaybeTensor grad_scale, const std::string& backend) {
-  Request request{.grad_scale = grad_scale};
-  request.columns[kGrad] = {"tensors", &tensors};
-  return *request.run("SquaredNorm", backend);
+  OpArguments args{.grad_scale = grad_scale};
+  args.lists[kGrad] = {"tensors", &tensors};
+  return *args.run("SquaredNorm", backend);
 }
 
 }  // namespace

@@ -1,8 +1,13 @@
-// The mathematics of one element, once, for the CPU and for CUDA. docs/mathematics.md derives it.
+// The rules: the mathematics of one element, shared by the CPU and CUDA. docs/mathematics.md
+// derives the formulas.
 //
-// A rule's constructor runs once per span, in double precision. Its call operator runs per element
-// in T, with no fused multiply-add: the order of operations below fixes every bit of the result.
-// A stream that a span lacks reads as zero. A rule that returns a value is summed over elements.
+// A rule's constructor runs once per span, and computes coefficients in double precision. Its call
+// operator runs per element in T, with no fused multiply-add: the order of operations below fixes
+// every bit of the result. A stream that a span lacks reads as zero. If the call operator returns a
+// value, the rule is a reduction, and the kernel sums that value over all elements.
+//
+// Notation: theta is the weight, lambda the penalty's strength, and gap = theta - anchor. The
+// *stiffness* k = 2 * lambda * importance is the second derivative of the penalty.
 #pragma once
 
 #include <cfloat>
@@ -11,36 +16,37 @@
 
 namespace lk {
 
-// A rule's settings, in the one place that orders them. The ops, the table, Python and Triton all
-// find them by these names.
+// Declares a rule's settings (its hyperparameters). This is the only place that fixes their order:
+// the ops, the table, Python and Triton all look them up by name.
 #define LK_SETTINGS(...)            \
   struct Settings {                 \
     __VA_OPT__(double __VA_ARGS__;) \
   };                                \
   static constexpr const char* kSettings = #__VA_ARGS__
 
-// Beyond this stiffness a weight is pinned as tightly as a float can show, so a step stops there.
-// The square of its pull then stays finite.
-constexpr float kStiffest = 0x1p50f;
-constexpr float kLargest = 0x1p126f;  // where a sum or product saturates, short of overflow
+// Optimizer steps clamp the stiffness to this value, which already holds a weight at its anchor to
+// float32 precision. The clamp keeps the square of the penalty's gradient finite.
+constexpr float kMaxStiffness = 0x1p50f;
+constexpr float kSaturation = 0x1p126f;  // sums and products are clamped here, to avoid overflow
 
+// The values of all streams at one position, or at one vector register's worth of positions.
 template <class V>
 struct Element {
-  V values[kValues];
-  bool penalized;  // whether it has an importance and an anchor
+  V values[kNumValues];
+  bool penalized;  // whether the span has an importance and an anchor
 
   LK_INLINE V& operator[](int stream) { return values[stream]; }
 };
 
-// State that decays under a zero gradient would stick at a subnormal, which many CPUs handle a
-// hundred times slower.
+// Without this, state that decays under a zero gradient would get stuck at a subnormal value, which
+// many CPUs handle a hundred times slower.
 template <class T, class V>
 LK_INLINE V flush_subnormal(V x) {
-  constexpr T tiny = sizeof(T) == 4 ? FLT_MIN : DBL_MIN;
-  return magnitude(x) < tiny ? V{} : x;
+  constexpr T smallest_normal = sizeof(T) == 4 ? FLT_MIN : DBL_MIN;
+  return magnitude(x) < smallest_normal ? V{} : x;
 }
 
-// By squaring, because pow() differs in the last bit between platforms.
+// Exponentiation by squaring, because pow() differs in the last bit between platforms.
 LK_INLINE double power(double base, int64_t exponent) {
   double result = 1;
   for (; exponent > 0; exponent >>= 1, base *= base) {
@@ -49,13 +55,13 @@ LK_INLINE double power(double base, int64_t exponent) {
   return result;
 }
 
-// The task's gradient as an optimizer sees it: unscaled, then with coupled weight decay.
+// The gradient of the task's loss, unscaled and with coupled (L2) weight decay added.
 template <class T>
 struct TaskGradient {
   T unscale, weight_decay;
   bool decays;
 
-  LK_INLINE TaskGradient(const Call& call, bool maximize, double weight_decay)
+  LK_INLINE TaskGradient(const CallScalars& call, bool maximize, double weight_decay)
       : unscale((maximize ? -1 : 1) / call.grad_scale.value_or(1)),
         weight_decay(weight_decay),
         decays(this->weight_decay != 0) {}
@@ -75,21 +81,21 @@ struct Momentum {
   static constexpr unsigned kReads = kWrites | stream_set(kGrad, kImportance, kAnchor);
 
   TaskGradient<T> task_gradient;
-  T lr, mu, undamped, two_lambda;
+  T lr, mu, grad_factor, two_lambda;
   T lr_c, lr_d;  // one step moves theta by -(lr_c * g + lr_d * v)
   bool nesterov;
 
-  LK_INLINE Momentum(const Settings& s, const Span& span, const Call& call)
+  LK_INLINE Momentum(const Settings& s, const Span& span, const CallScalars& call)
       : task_gradient(call, s.maximize, s.weight_decay) {
     const double rate = span.lr.value_or(s.lr);
     // As in torch.optim.SGD, the first gradient enters undamped.
-    const double share = s.momentum == 0 || span.steps() == 1 ? 1 : 1 - s.dampening;
+    const double undamped = s.momentum == 0 || span.steps() == 1 ? 1 : 1 - s.dampening;
     lr = rate;
     mu = s.momentum;
-    undamped = share;
+    grad_factor = undamped;
     two_lambda = 2 * call.strength();
     nesterov = s.nesterov;
-    lr_c = rate * (nesterov ? 1 + s.momentum * share : share);
+    lr_c = rate * (nesterov ? 1 + s.momentum * undamped : undamped);
     lr_d = rate * (nesterov ? s.momentum * s.momentum : s.momentum);
   }
 
@@ -98,23 +104,24 @@ struct Momentum {
     V &theta = e[kWeight], &v = e[kMomentum];
     V g = task_gradient(e);
     if (e.penalized) {
-      const V k = at_most(e[kImportance] * two_lambda, T(kStiffest)), gap = theta - e[kAnchor];
+      const V k = at_most(e[kImportance] * two_lambda, T(kMaxStiffness)), gap = theta - e[kAnchor];
       const auto soft = k * lr <= T(0.5);
       if (all_lanes(soft)) {  // the usual case needs no division
         g += k * gap;
       } else {
-        // A stiff weight would overshoot and diverge, so its penalty is taken at the new weight.
-        // A rigid one also drops its momentum, which a lower rate may have let grow without bound.
+        // An explicit step would make a stiff weight overshoot and diverge, so take the penalty's
+        // gradient at the new weight (an implicit step). A very stiff weight also drops its
+        // momentum, which may have grown without bound while the learning rate was lower.
         v = soft ? v : k * lr_c > T(4) ? V{} : v;
         g = soft ? g + k * gap : (g + k * (gap - v * lr_d)) / (k * lr_c + T(1));
       }
     }
-    v = flush_subnormal<T>(v * mu + g * undamped);
+    v = flush_subnormal<T>(v * mu + g * grad_factor);
     theta -= nesterov ? g * lr + (v * mu) * lr : v * lr;
   }
 };
 
-// Adam and AdamW. The penalty's gradient joins the task's before the moments.
+// Adam and AdamW. The penalty's gradient is added to the task's before the moments are updated.
 template <class T>
 struct Adam {
   LK_SETTINGS(lr, beta1, beta2, eps, weight_decay, decoupled, maximize);
@@ -122,18 +129,19 @@ struct Adam {
   static constexpr unsigned kReads = kWrites | stream_set(kGrad, kImportance, kAnchor);
 
   TaskGradient<T> task_gradient;
-  T step_size, shrink, rest1, beta2, rest2, debias2, eps, two_lambda;
+  T step_size, decay_factor, one_minus_beta1, beta2, one_minus_beta2, bias_correction2, eps,
+      two_lambda;
 
-  LK_INLINE Adam(const Settings& s, const Span& span, const Call& call)
+  LK_INLINE Adam(const Settings& s, const Span& span, const CallScalars& call)
       : task_gradient(call, s.maximize, s.decoupled ? 0 : s.weight_decay) {
     const double rate = span.lr.value_or(s.lr);
     const auto t = static_cast<int64_t>(fmin(span.steps(), 1e15));
     step_size = rate / (1 - power(s.beta1, t));
-    shrink = s.decoupled ? 1 - rate * s.weight_decay : 1;
-    rest1 = 1 - s.beta1;
+    decay_factor = s.decoupled ? 1 - rate * s.weight_decay : 1;
+    one_minus_beta1 = 1 - s.beta1;
     beta2 = s.beta2;
-    rest2 = 1 - s.beta2;
-    debias2 = 1 / sqrt(1 - power(s.beta2, t));
+    one_minus_beta2 = 1 - s.beta2;
+    bias_correction2 = 1 / sqrt(1 - power(s.beta2, t));
     eps = s.eps;
     two_lambda = 2 * call.strength();
   }
@@ -141,23 +149,23 @@ struct Adam {
   template <class V>
   LK_INLINE void operator()(Element<V>& e) const {
     V &theta = e[kWeight], &m = e[kMomentum], &v = e[kVariance];
-    const V k = e.penalized ? at_most(e[kImportance] * two_lambda, T(kStiffest)) : V{};
+    const V k = e.penalized ? at_most(e[kImportance] * two_lambda, T(kMaxStiffness)) : V{};
     V g = task_gradient(e);
     if (e.penalized) g += k * (theta - e[kAnchor]);
     if (!all_lanes(v <= T(0x1p40))) {
-      // Moments a million times larger than anything that acts on the weight now are those of a
-      // pull that has ended. They would hold it still for good, so it starts afresh.
+      // Moments a million times larger than the current gradient and stiffness are left over from a
+      // penalty that was since weakened or released. They would freeze the weight, so reset them.
       const V bound = (magnitude(g) + k + T(1)) * T(0x1p20);
       m = v > bound * bound ? V{} : m;
       v = v > bound * bound ? V{} : v;
     }
-    m = flush_subnormal<T>(m + (g - m) * rest1);
-    v = flush_subnormal<T>(v * beta2 + g * rest2 * g);
-    theta = theta * shrink - m * step_size / (square_root(v) * debias2 + eps);
+    m = flush_subnormal<T>(m + (g - m) * one_minus_beta1);
+    v = flush_subnormal<T>(v * beta2 + g * one_minus_beta2 * g);
+    theta = theta * decay_factor - m * step_size / (square_root(v) * bias_correction2 + eps);
   }
 };
 
-// Adds the penalty's gradient, at the scale of the gradients that are already there.
+// Adds the penalty's gradient to the gradient stream, multiplied by GradScaler's scale if any.
 template <class T>
 struct PenaltyGrad {
   LK_SETTINGS(maximize);
@@ -166,18 +174,19 @@ struct PenaltyGrad {
 
   T two_lambda, scale, limit;
 
-  LK_INLINE PenaltyGrad(const Settings& s, const Span& span, const Call& call)
+  LK_INLINE PenaltyGrad(const Settings& s, const Span& span, const CallScalars& call)
       : two_lambda(2 * call.strength()),
         scale((s.maximize ? -1 : 1) * call.grad_scale.value_or(1)),
-        limit(span.layout.format(kGrad) == kFloat16 ? 0x1p15f : kLargest) {}
+        limit(span.layout.format(kGrad) == kFloat16 ? 0x1p15f : kSaturation) {}
 
   template <class V>
   LK_INLINE void operator()(Element<V>& e) const {
-    const V k = at_most(e[kImportance] * two_lambda, T(kLargest));
+    const V k = at_most(e[kImportance] * two_lambda, T(kSaturation));
     e[kGrad] += at_least(at_most(k * (e[kWeight] - e[kAnchor]) * scale, limit), -limit);
   }
 };
 
+// Sums lambda * importance * gap^2.
 template <class T>
 struct PenaltyValue {
   LK_SETTINGS();
@@ -186,25 +195,26 @@ struct PenaltyValue {
 
   T lambda;
 
-  LK_INLINE PenaltyValue(const Settings&, const Span&, const Call& call)
+  LK_INLINE PenaltyValue(const Settings&, const Span&, const CallScalars& call)
       : lambda(call.strength()) {}
 
   template <class V>
   LK_INLINE V operator()(Element<V>& e) const {
     const V gap = e[kWeight] - e[kAnchor];
-    return at_most(at_most(e[kImportance] * lambda, T(kLargest)) * gap * gap, T(kLargest));
+    return at_most(at_most(e[kImportance] * lambda, T(kSaturation)) * gap * gap, T(kSaturation));
   }
 };
 
+// Sums the squares of the unscaled gradient, for gradient clipping.
 template <class T>
 struct SquaredNorm {
   LK_SETTINGS();
   static constexpr unsigned kWrites = 0;
   static constexpr unsigned kReads = stream_set(kGrad);
 
-  T unscale;  // first, because the square of a scaled gradient may overflow
+  T unscale;  // applied before squaring, because the square of a scaled gradient may overflow
 
-  LK_INLINE SquaredNorm(const Settings&, const Span&, const Call& call)
+  LK_INLINE SquaredNorm(const Settings&, const Span&, const CallScalars& call)
       : unscale(1 / call.grad_scale.value_or(1)) {}
 
   template <class V>
@@ -214,15 +224,16 @@ struct SquaredNorm {
   }
 };
 
-// Whether a task may be folded. The sum is NaN if a weight is not finite, and otherwise the number
-// of importances, in the gradient's stream, that are negative or no finite float32.
+// Validates the input of Fold, with the new task's importance in the gradient stream. The sum is
+// NaN if a weight is not finite. Otherwise it counts the importances that are negative, NaN, or too
+// large for float32.
 template <class T>
-struct Faults {
+struct CountInvalid {
   LK_SETTINGS();
   static constexpr unsigned kWrites = 0;
   static constexpr unsigned kReads = stream_set(kWeight, kGrad);
 
-  LK_INLINE Faults(const Settings&, const Span&, const Call&) {}
+  LK_INLINE CountInvalid(const Settings&, const Span&, const CallScalars&) {}
 
   template <class V>
   LK_INLINE V operator()(Element<V>& e) const {
@@ -231,9 +242,9 @@ struct Faults {
   }
 };
 
-// Folds a new task, anchored at the current weights, into the pair (importance, anchor). Its
-// importance is `uniform` plus the gradient's stream. Returns what completing the square leaves
-// over.
+// Merges a new task's quadratic penalty, anchored at the current weights, into the stored pair
+// (importance, anchor) by completing the square. The new task's importance is `uniform` plus the
+// gradient stream. Sums the constant that completing the square leaves over.
 template <class T>
 struct Fold {
   LK_SETTINGS(decay, online, uniform);
@@ -243,29 +254,30 @@ struct Fold {
   T decay, uniform;
   bool online;
 
-  LK_INLINE Fold(const Settings& s, const Span&, const Call&)
+  LK_INLINE Fold(const Settings& s, const Span&, const CallScalars&)
       : decay(s.decay), uniform(s.uniform), online(s.online) {}
 
   template <class V>
   LK_INLINE V operator()(Element<V>& e) const {
-    const V kept = at_most(e[kImportance] * decay, T(kLargest));
-    const V added = at_most(e[kGrad] + uniform, T(kLargest)), gap = e[kWeight] - e[kAnchor];
-    const V pull = online ? V{} : kept;  // what holds the anchor back
+    const V kept = at_most(e[kImportance] * decay, T(kSaturation));
+    const V added = at_most(e[kGrad] + uniform, T(kSaturation)), gap = e[kWeight] - e[kAnchor];
+    const V anchored = online ? V{} : kept;  // the importance that stays with the old anchor
     e[kImportance] = kept + added;
-    const V share = pull > 0 ? added / e[kImportance] : V{};
-    e[kAnchor] = pull > 0 ? e[kAnchor] + share * gap : e[kWeight];
-    return at_most(pull * share * gap * gap, T(kLargest));
+    const V fraction = anchored > 0 ? added / e[kImportance] : V{};
+    e[kAnchor] = anchored > 0 ? e[kAnchor] + fraction * gap : e[kWeight];
+    return at_most(anchored * fraction * gap * gap, T(kSaturation));
   }
 };
 
-// These two move numbers between the gradient's stream and the one stream of codes that a span has.
+// Encode quantizes the gradient stream into the span's only quantized stream. Decode is its
+// inverse. Both just copy, because the codecs convert and absent streams read as zero.
 template <class T>
 struct Encode {
   LK_SETTINGS();
-  static constexpr unsigned kWrites = kCodable;
-  static constexpr unsigned kReads = kCodable | stream_set(kGrad);
+  static constexpr unsigned kWrites = kQuantizable;
+  static constexpr unsigned kReads = kQuantizable | stream_set(kGrad);
 
-  LK_INLINE Encode(const Settings&, const Span&, const Call&) {}
+  LK_INLINE Encode(const Settings&, const Span&, const CallScalars&) {}
 
   template <class V>
   LK_INLINE void operator()(Element<V>& e) const {
@@ -277,9 +289,9 @@ template <class T>
 struct Decode {
   LK_SETTINGS();
   static constexpr unsigned kWrites = stream_set(kGrad);
-  static constexpr unsigned kReads = kCodable | kWrites;
+  static constexpr unsigned kReads = kQuantizable | kWrites;
 
-  LK_INLINE Decode(const Settings&, const Span&, const Call&) {}
+  LK_INLINE Decode(const Settings&, const Span&, const CallScalars&) {}
 
   template <class V>
   LK_INLINE void operator()(Element<V>& e) const {
@@ -289,11 +301,13 @@ struct Decode {
 
 #define LK_FOR_EACH_RULE(X) \
   X(Momentum)               \
-  X(Adam) X(PenaltyGrad) X(PenaltyValue) X(SquaredNorm) X(Faults) X(Fold) X(Encode) X(Decode)
+  X(Adam) X(PenaltyGrad) X(PenaltyValue) X(SquaredNorm) X(CountInvalid) X(Fold) X(Encode) X(Decode)
 
+// Whether a rule returns a value to be summed.
 template <class Rule>
-constexpr bool kSums = false;
+constexpr bool kIsReduction = false;
 template <template <class> class Rule, class T>
-constexpr bool kSums<Rule<T>> = std::is_same_v<std::invoke_result_t<Rule<T>, Element<T>&>, T>;
+constexpr bool kIsReduction<Rule<T>> =
+    std::is_same_v<std::invoke_result_t<Rule<T>, Element<T>&>, T>;
 
 }  // namespace lk

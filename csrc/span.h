@@ -1,42 +1,51 @@
-// The plain data that a walker gets. Nothing here or in a walker knows about torch.
+// The plain data that a back end (CPU, CUDA or Triton) receives. Nothing here depends on torch.
+//
+// Three terms are used throughout csrc:
+// - A *stream* is one per-element array of a parameter, such as its weight, gradient or momentum.
+//   It has nothing to do with a CUDA stream.
+// - A *span* is the work for one parameter: a length, and a pointer for each stream.
+// - A *rule* is the elementwise function that a kernel applies to a span; see rules.h.
 #pragma once
 
 #include "lanes.h"
 
 namespace lk {
 
-// The arrays of a span. A rule sees one value for each element of the streams before kValues. Those
-// after them belong to a codec, which needs them to store one of the values.
+// A rule reads and writes the first kNumValues streams. The remaining streams are storage details
+// that only the codecs see: the low bits of 16-bit weights, and the quantization scales.
 #define LK_STREAMS                                                                         \
   kWeight, kGrad, kMomentum, kVariance, kImportance, kAnchor, kCorrection, kMomentumScale, \
       kVarianceScale, kImportanceScale
-enum Stream { LK_STREAMS, kStreams, kValues = kCorrection };
+enum Stream { LK_STREAMS, kNumStreams, kNumValues = kCorrection };
 
+// A set of streams, as a bit mask.
 template <class... Streams>
 constexpr unsigned stream_set(Streams... streams) {
   return (0u | ... | (1u << streams));
 }
 
-// These streams may hold 8-bit codes. Each group of codes then has a byte in a stream of scales.
-constexpr unsigned kCodable = stream_set(kMomentum, kVariance, kImportance);
-constexpr int kGroup = 16;
+// The streams that can be quantized to 8-bit codes. Each group of kGroupSize consecutive codes
+// shares a one-byte scale, which is stored in the stream `scale_stream(stream)`.
+constexpr unsigned kQuantizable = stream_set(kMomentum, kVariance, kImportance);
+constexpr int kGroupSize = 16;
 
-LK_INLINE constexpr int scales_of(int stream) { return stream - kMomentum + kMomentumScale; }
+LK_INLINE constexpr int scale_stream(int stream) { return stream - kMomentum + kMomentumScale; }
 LK_INLINE constexpr int64_t round_up(int64_t n, int64_t unit) {
   return (n + unit - 1) / unit * unit;
 }
 
-enum Format : uint32_t { kAbsent, kFloat32, kFloat64, kBFloat16, kFloat16, kInt16, kCode };
+// How one stream is stored.
+enum Format : uint32_t { kAbsent, kFloat32, kFloat64, kBFloat16, kFloat16, kInt16, kQuantized8 };
 
 LK_INLINE constexpr int bytes_of(Format format) {
-  return format == kFloat64 ? 8 : format == kFloat32 ? 4 : format == kCode ? 1 : 2;
+  return format == kFloat64 ? 8 : format == kFloat32 ? 4 : format == kQuantized8 ? 1 : 2;
 }
 
-// How a span is stored: four bits of Format per stream but the scales, and two flags at the top.
+// How a span is stored: a four-bit Format for each stream except the scales, and two flags.
 struct Layout {
-  static constexpr uint64_t kStochastic = 1ull << 60;  // round to 16 or 8 bits at random
-  static constexpr uint64_t kMisaligned = 1ull << 61;  // a stream or row is off a 16-byte boundary
-  static_assert(4 * kStreams <= 60);
+  static constexpr uint64_t kStochastic = 1ull << 60;  // use stochastic rounding
+  static constexpr uint64_t kMisaligned = 1ull << 61;  // a stream or row is not 16-byte aligned
+  static_assert(4 * kNumStreams <= 60);
 
   uint64_t bits;
 
@@ -44,24 +53,25 @@ struct Layout {
   LK_INLINE constexpr bool has(int stream) const { return format(stream) != kAbsent; }
   LK_INLINE constexpr bool stochastic() const { return bits & kStochastic; }
   LK_INLINE constexpr bool aligned() const { return !(bits & kMisaligned); }
-  LK_INLINE constexpr bool coded() const {
-    return format(kMomentum) == kCode || format(kVariance) == kCode || format(kImportance) == kCode;
+  LK_INLINE constexpr bool has_quantized() const {
+    return format(kMomentum) == kQuantized8 || format(kVariance) == kQuantized8 ||
+           format(kImportance) == kQuantized8;
   }
   LK_INLINE constexpr void add(int stream, Format format) {
     bits |= uint64_t{format} << 4 * stream;
   }
 
-  // The bits that leave a layout with just these streams.
+  // `bits & mask(streams)` keeps the flags and the formats of `streams`, and drops other streams.
   static constexpr uint64_t mask(unsigned streams) {
     uint64_t bits = kStochastic | kMisaligned;
-    for (int s = 0; s < kStreams; ++s) bits |= (streams >> s & 1ull) * 15 << 4 * s;
+    for (int s = 0; s < kNumStreams; ++s) bits |= (streams >> s & 1ull) * 15 << 4 * s;
     return bits;
   }
 };
 
-// A number that is read from the device when the kernel runs, so that it needs no host sync and
-// stays live in a CUDA graph. At most one pointer is set.
-struct LiveScalar {
+// An optional scalar in device memory. The kernel reads it when it runs, so it needs no host
+// synchronization and can change between replays of a CUDA graph. At most one pointer is set.
+struct DeviceScalar {
   const float* as_float;
   const double* as_double;
 
@@ -72,25 +82,28 @@ struct LiveScalar {
 
 constexpr int kMaxSettings = 7;
 
-// One tensor's worth of work: `size` elements that pair by position across the streams.
+// The work for one parameter: `size` elements that pair by position across the streams.
 //
-// No group of codes crosses from one row to the next, so that a tensor can be split between any two
-// rows. Walkers therefore count in slots: the elements, with each row padded to whole groups.
+// A quantization group never crosses from one row of a tensor (an index of dimension 0) to the
+// next, so that the tensor can be sharded between any two rows. Kernels therefore count positions
+// in *slots*: the elements, with each row padded to a whole number of groups.
 struct Span {
-  void* data[kStreams];
+  void* data[kNumStreams];
   int64_t size;
-  int64_t row;          // its length, if the last group of each row is short; otherwise 0
-  int64_t first_chunk;  // its place in a GPU launch; see launches.h
-  double* step;         // counts the steps that were not skipped; may be null
-  LiveScalar lr;        // overrides the first of `settings`
+  int64_t row_length;   // 0 unless the span is quantized and its rows need padding
+  int64_t first_chunk;  // index of the span's first chunk in its GPU launch; see launches.h
+  double* step;         // the step count, which a skipped step leaves unchanged; may be null
+  DeviceScalar lr;      // if set, overrides settings[0]
   Layout layout;
-  uint32_t seed;                  // tells its rounding noise from that of other spans
+  uint32_t seed;                  // gives each span different rounding noise
   double settings[kMaxSettings];  // the rule's Settings
 
   LK_INLINE double steps() const { return step ? *step : 0.0; }
-  LK_INLINE int64_t slots() const { return row ? size / row * round_up(row, kGroup) : size; }
+  LK_INLINE int64_t slots() const {
+    return row_length ? size / row_length * round_up(row_length, kGroupSize) : size;
+  }
 
-  void take_settings(const Span& other) {
+  void copy_settings(const Span& other) {
     lr = other.lr;
     memcpy(settings, other.settings, sizeof settings);
   }
@@ -104,14 +117,14 @@ struct Span {
   }
 };
 
-// What all spans of one call share.
-struct Call {
+// The scalars that all spans of one call share.
+struct CallScalars {
   double fixed_strength;
-  LiveScalar grad_scale = {};  // the factor by which the stored gradients are too large
-  LiveScalar found_inf = {};
-  LiveScalar live_strength = {};  // overrides the fixed one
+  DeviceScalar grad_scale = {};       // GradScaler's scale, which gradients are divided by
+  DeviceScalar found_inf = {};        // GradScaler's flag: nonzero skips the step
+  DeviceScalar device_strength = {};  // if set, overrides fixed_strength
 
-  LK_INLINE double strength() const { return live_strength.value_or(fixed_strength); }
+  LK_INLINE double strength() const { return device_strength.value_or(fixed_strength); }
   LK_INLINE bool skipped() const { return found_inf.value_or(0.0) != 0.0; }
 };
 

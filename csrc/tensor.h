@@ -17,6 +17,7 @@ namespace lk {
 using torch::stable::Tensor;
 using Handle = AtenTensorHandle;
 
+// Calls one of the stable ABI's getters, and returns its result or throws.
 template <class T, class Subject>
 T query(AOTITorchError (*getter)(Subject, T*), Subject subject) {
   T value;
@@ -24,15 +25,15 @@ T query(AOTITorchError (*getter)(Subject, T*), Subject subject) {
   return value;
 }
 
-struct Place {
+struct Device {
   int32_t type, index;
 
-  static Place of(Handle tensor) {
+  static Device of(Handle tensor) {
     return {query(aoti_torch_get_device_type, tensor), query(aoti_torch_get_device_index, tensor)};
   }
   bool is_cpu() const { return type == aoti_torch_device_type_cpu(); }
   bool is_cuda() const { return type == aoti_torch_device_type_cuda(); }
-  bool operator==(const Place& other) const {
+  bool operator==(const Device& other) const {
     return type == other.type && (index == other.index || is_cpu());
   }
 };
@@ -44,18 +45,18 @@ inline bool same_dims(Dims a, Dims b) {
   return std::ranges::equal(a, b, [](int64_t x, int64_t y) { return x == y; });
 }
 
-inline Tensor empty(Dims sizes, Dims strides, int32_t dtype, Place place) {
+inline Tensor empty(Dims sizes, Dims strides, int32_t dtype, Device device) {
   Handle handle;
-  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, place.type,
-                               place.index, &handle)) {
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device.type,
+                               device.index, &handle)) {
     throw std::runtime_error("could not allocate scratch memory: the device is out of memory");
   }
   return Tensor(handle);
 }
 
-inline Tensor empty(int64_t count, int32_t dtype, Place place) {
+inline Tensor empty(int64_t count, int32_t dtype, Device device) {
   const int64_t stride = 1;
-  return empty({&count, 1}, {&stride, 1}, dtype, place);
+  return empty({&count, 1}, {&stride, 1}, dtype, device);
 }
 
 // Owns the handles of a Tensor[] argument.

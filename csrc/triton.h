@@ -1,4 +1,4 @@
-// The way from an op to the Triton walker, which is Python: lifelong_kernels/triton.
+// Calls the Triton back end, which is written in Python: lifelong_kernels/triton.
 #pragma once
 
 #include <functional>
@@ -8,9 +8,9 @@
 
 namespace lk::triton {
 
-// `device` is a CUDA index, or -1 for the CPU under Triton's interpreter. `partial_sums` is empty
-// for a rule that has no sum.
-void walk(const char* rule, std::span<Span> spans, const Call& call, int device,
-          const std::function<double*(int64_t count)>& partial_sums);
+// `device` is a CUDA index, or -1 for the CPU under Triton's interpreter. `allocate_partial_sums`
+// is empty unless the rule is a reduction.
+void run_rule(const char* rule, std::span<Span> spans, const CallScalars& call, int device,
+              const std::function<double*(int64_t count)>& allocate_partial_sums);
 
 }  // namespace lk::triton

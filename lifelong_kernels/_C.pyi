@@ -4,33 +4,33 @@ from typing import Any
 from torch import Tensor
 
 cuda_architectures: str
-group: int  # how many 8-bit codes share a scale
+group_size: int  # how many 8-bit codes share a scale
 max_strength: float
 streams: list[str]
-settings: dict[str, tuple[str, ...]]  # each rule's, in order
-writes: dict[str, int]  # for each rule, a bit for each stream that it changes
+rule_settings: dict[str, tuple[str, ...]]  # each rule's, in order
+rule_writes: dict[str, int]  # for each rule, a bit for each stream that it changes
 layout_flags: tuple[int, int]
-words: dict[str, int]
+struct_layout: dict[str, int]
 
 def instruction_sets() -> list[str]: ...
 def instruction_set() -> str: ...
 def use_instruction_set(name: str) -> None: ...
 def advise_huge_pages(address: int, size: int) -> None: ...
-def cuda_obstacle(device: int) -> str: ...
+def cuda_unavailable_reason(device: int) -> str: ...
 
-class Watch:
+class DictWatcher:
     def changed(self, dicts: Iterable[Any], keys: tuple[str, ...]) -> bool: ...
 
 class Table:
-    ids: list[int]  # seed the rows' rounding noise; a row past their end has its position
+    rounding_seeds: list[int]  # for stochastic rounding; a row past the end uses its position
 
     def __init__(self, rule: str, keys: Sequence[Mapping[str, str]]) -> None: ...
-    def gather(
+    def collect_work(
         self,
         groups: list[dict[str, Any]],
         stores: tuple[Mapping[Tensor, Any], ...],
         prepare: Callable[[list[tuple[Tensor, int]]], object] | None = None,
-        uses: list[int] | None = None,
+        used_streams: list[int] | None = None,
         grads: list[Any] | None = None,
     ) -> Work:
         """Checks the rows that take part, and lists their spans. It writes nothing.
@@ -44,7 +44,7 @@ class Table:
         """
 
 class Work:
-    gradless: list[Tensor]  # the parameters that `gather` gave a gradient to add to
+    params_with_new_grad: list[Tensor]  # the parameters that `gather` gave a gradient to add to
 
     def run(
         self,
@@ -55,10 +55,10 @@ class Work:
         grad_scale: Any = None,
         found_inf: Any = None,
         stochastic: bool = False,
-        each: bool = False,
+        per_row: bool = False,
     ) -> list[tuple[Tensor, Any, Any]]:
         """Runs a rule that only reads, or the table's own. That one writes once, however often run.
 
-        `settings` has a dict for each group. Returns the sums, for `table.total`, or with `each`
-        for `table.each`.
+        `settings` has a dict for each group. Returns the sums, for `table.sum_all_rows`, or with
+        `per_row` for `table.sum_per_row`.
         """

@@ -28,7 +28,7 @@ def obstacles() -> dict[tuple[str, str], str]:
     """For each device and back end, why it cannot run here, or nothing."""
     found = {("cpu", "native"): ""}
     if torch.cuda.is_available():
-        found["cuda", "native"] = _C.cuda_obstacle(torch.cuda.current_device())
+        found["cuda", "native"] = _C.cuda_unavailable_reason(torch.cuda.current_device())
         found["cuda", "triton"] = "" if find_spec("triton") else "Triton is not installed"
     return found
 

@@ -29,7 +29,7 @@ Tensors = Tensor | Sequence[Tensor | None]
 
 # What the registered ops take for None in a list.
 ABSENT = torch.empty(0, dtype=torch.bool, device="cpu")
-_SETTINGS = extension._C.settings
+_SETTINGS = extension._C.rule_settings
 
 
 def check_backend(backend: str) -> str:

@@ -1,4 +1,5 @@
-// Keep library code out of this file: the linker may pick its AVX-512 copy for everyone.
+// Use no inline library code here. This file is compiled for each instruction set, and the linker
+// could keep the AVX-512 copy of a shared function for every caller.
 #include "kernel.h"
 
 #include "../visit.h"
@@ -11,13 +12,14 @@ constexpr Isa kIsa = kRegisterBytes == 64   ? Isa::kAvx512
                      : kRegisterBytes == 32 ? Isa::kAvx2
                                             : Isa::kBaseline;
 
-// A double for each lane of a register. One oversized vector would live in memory.
+// A float64 accumulator for each lane of a register. It is split into register-sized vectors,
+// because the compiler would keep one oversized vector in memory.
 template <class T>
 struct RegisterSum {
   static constexpr int kDoubles = kRegisterBytes / 8;
-  Vector<double, kDoubles> sums[Registers<T, 1>::kWidth / kDoubles];
+  Vector<double, kDoubles> sums[RegisterPack<T, 1>::kWidth / kDoubles];
 
-  LK_INLINE void operator+=(typename Registers<T, 1>::Real terms) {
+  LK_INLINE void operator+=(typename RegisterPack<T, 1>::Real terms) {
     if constexpr (std::is_same_v<T, double>) {
       sums[0] += terms;
     } else {
@@ -35,64 +37,68 @@ struct RegisterSum {
   }
 };
 
-// Elements. Four registers are faster only where there are 32 to hold their values.
-constexpr int kOverlapped = kIsa == Isa::kAvx512 ? 4 * kGroup : kGroup;
+// Elements per pack for compact state. Interleaving four registers is faster only with AVX-512,
+// which has 32 registers to hold the intermediate values.
+constexpr int kInterleavedPack = kIsa == Isa::kAvx512 ? 4 * kGroupSize : kGroupSize;
 
 // `span` is a copy so that its fields can stay in registers across the stores.
 template <class Rule, class L>
-LK_INLINE double run(const Prepared<Rule> span, L layout, int64_t slot, int64_t end) {
+LK_INLINE double run(const PreparedSpan<Rule> span, L layout, int64_t slot, int64_t end) {
   using T = typename L::T;
-  // A sum takes one group at a time: its 16 interleaved parts round alike at any register width.
-  // The narrow formats have long chains of operations, which several registers overlap.
-  constexpr int kWidth = Registers<T, 1>::kWidth;
-  constexpr int kPack = L::kCompact && !kSums<Rule> ? kOverlapped
-                        : kSums<Rule> || L::kCoded  ? kGroup
-                                                    : kWidth;
-  using Pack = Registers<T, kPack / kWidth>;
+  // A reduction always takes 16 elements at a time into 16 accumulators, so that its rounding is
+  // the same at any register width. Compact formats have long dependency chains, which a wider pack
+  // overlaps.
+  constexpr int kWidth = RegisterPack<T, 1>::kWidth;
+  constexpr int kPack = L::kCompact && !kIsReduction<Rule>       ? kInterleavedPack
+                        : kIsReduction<Rule> || L::kHasQuantized ? kGroupSize
+                                                                 : kWidth;
+  using Pack = RegisterPack<T, kPack / kWidth>;
 
   RegisterSum<T> parts[Pack::kLanes] = {};
   const auto add_to_part = [&](int lane, auto terms) LK_LAMBDA { parts[lane] += terms; };
   double sum = 0;
-  if constexpr (L::kCoded) {
+  if constexpr (L::kHasQuantized) {
     while (slot < end) {
-      Cursor cursor = span.in_row(slot, at_most<int64_t>(end - slot, 1 << 30));
+      Cursor cursor = span.cursor_in_row(slot, at_most<int64_t>(end - slot, 1 << 30));
       const int64_t last = cursor.slot + cursor.count;
       for (cursor.count = kPack; cursor.slot + kPack <= last;
-           cursor.slot += kPack, cursor.at += kPack) {
+           cursor.slot += kPack, cursor.index += kPack) {
         visit<Pack>(span, layout, cursor, add_to_part);
       }
-      for (; cursor.slot < last; cursor.slot += kGroup, cursor.at += kGroup) {
-        cursor.count = smaller<int64_t>(last - cursor.slot, kGroup);
-        visit<Registers<T, kGroup / kWidth>>(span, layout, cursor, add_to_part);
+      for (; cursor.slot < last; cursor.slot += kGroupSize, cursor.index += kGroupSize) {
+        cursor.count = smaller<int64_t>(last - cursor.slot, kGroupSize);
+        visit<RegisterPack<T, kGroupSize / kWidth>>(span, layout, cursor, add_to_part);
       }
-      slot = round_up(last, kGroup);
+      slot = round_up(last, kGroupSize);
     }
   } else {
     for (; slot + kPack <= end; slot += kPack)
-      visit<Pack>(span, layout, span.at(slot, kPack), add_to_part);
+      visit<Pack>(span, layout, span.cursor_at(slot, kPack), add_to_part);
     for (; slot < end; ++slot) {
-      visit<Single<T>>(span, layout, span.at(slot, 1), [&](int, T term) LK_LAMBDA { sum += term; });
+      visit<ScalarPack<T>>(span, layout, span.cursor_at(slot, 1),
+                           [&](int, T term) LK_LAMBDA { sum += term; });
     }
   }
-  if constexpr (kSums<Rule>) {
-    double lanes[kGroup];
+  if constexpr (kIsReduction<Rule>) {
+    double lanes[kGroupSize];
     memcpy(lanes, parts, sizeof lanes);
     for (double lane : lanes) sum += lane;
   }
   return sum;
 }
 
-// The usual layouts get a loop of their own, which does not ask at run time which streams exist.
+// Gives each common layout a separate loop, in which the set of streams is a compile-time constant.
 template <class Rule, class L>
-double specialize(const Prepared<Rule>& span, L layout, int64_t begin, int64_t end) {
+double run_specialized(const PreparedSpan<Rule>& span, L layout, int64_t begin, int64_t end) {
   if constexpr (L::kFixed && (Rule::kWrites >> kWeight & 1)) {
-    constexpr uint64_t kPenalized = L::usual(Rule::kReads);
-    constexpr uint64_t kPlain = L::usual(Rule::kReads & ~stream_set(kImportance, kAnchor));
-    constexpr uint64_t kBare = L::usual(stream_set(kWeight, kGrad, kCorrection));  // no momentum
+    constexpr uint64_t kPenalized = L::default_bits(Rule::kReads);
+    constexpr uint64_t kNoPenalty =
+        L::default_bits(Rule::kReads & ~stream_set(kImportance, kAnchor));
+    constexpr uint64_t kNoMomentum = L::default_bits(stream_set(kWeight, kGrad, kCorrection));
     const uint64_t bits = layout.bits & ~Layout::kMisaligned;
     if (bits == kPenalized) return run(span, L{kPenalized}, begin, end);
-    if (bits == kPlain) return run(span, L{kPlain}, begin, end);
-    if (!L::kCoded && bits == kBare) return run(span, L{kBare}, begin, end);
+    if (bits == kNoPenalty) return run(span, L{kNoPenalty}, begin, end);
+    if (!L::kHasQuantized && bits == kNoMomentum) return run(span, L{kNoMomentum}, begin, end);
   }
   return run(span, layout, begin, end);
 }
@@ -100,14 +106,14 @@ double specialize(const Prepared<Rule>& span, L layout, int64_t begin, int64_t e
 }  // namespace
 
 template <Isa isa, template <class> class Rule>
-double kernel(const Span& span, const Call& call, int64_t begin, int64_t end) {
+double kernel(const Span& span, const CallScalars& call, int64_t begin, int64_t end) {
   return with_layout<Rule>(span.layout, [&]<class L>(L layout) {
-    return specialize(Prepared<Rule<typename L::T>>(span, call), layout, begin, end);
+    return run_specialized(PreparedSpan<Rule<typename L::T>>(span, call), layout, begin, end);
   });
 }
 
 #define LK_INSTANTIATE(Rule) \
-  template double kernel<kIsa, Rule>(const Span&, const Call&, int64_t, int64_t);
+  template double kernel<kIsa, Rule>(const Span&, const CallScalars&, int64_t, int64_t);
 LK_FOR_EACH_RULE(LK_INSTANTIATE)
 
 }  // namespace lk::cpu

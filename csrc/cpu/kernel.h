@@ -7,8 +7,8 @@ namespace lk::cpu {
 
 enum class Isa { kBaseline, kAvx2, kAvx512 };
 
-// Runs a rule over the slots [begin, end) of a span, and returns its sum if it has one.
+// Runs a rule over the slots [begin, end) of a span. For a reduction, returns the sum.
 template <Isa isa, template <class> class Rule>
-double kernel(const Span& span, const Call& call, int64_t begin, int64_t end);
+double kernel(const Span& span, const CallScalars& call, int64_t begin, int64_t end);
 
 }  // namespace lk::cpu

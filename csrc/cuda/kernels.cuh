@@ -1,5 +1,5 @@
-// The two CUDA kernels. They use no barrier or shared memory, and one kind of shuffle, so the tests
-// can run this very source on the host under sanitizers.
+// The two CUDA kernels. They use no barrier or shared memory, and only one kind of shuffle, so that
+// the tests can run this source on the host under sanitizers.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -12,38 +12,39 @@ namespace lk::cuda {
 
 constexpr int kThreads = 128, kWarp = 32;
 
-// Left to itself, ptxas spills the general layout to fit a fifth block on a multiprocessor.
+// Without this bound, ptxas spills registers for AnyLayout to fit a fifth block on a
+// multiprocessor.
 template <class L>
 constexpr int kMinBlocks = L::kFixed ? 0 : 4;
 
-// Spans travel as kernel arguments: that needs no pinned memory, and a CUDA graph keeps its own
-// copy.
+// Spans are passed as kernel arguments, which needs no pinned memory and lets a CUDA graph keep a
+// copy of them.
 template <int kCapacity>
-struct Parcel {
-  Call call;
+struct PrepareArguments {
+  CallScalars call;
   Span spans[kCapacity];
 };
 
-// One thread per span counts the step and works out the coefficients, in double precision.
+// One thread per span increments the step count and computes the rule's coefficients.
 template <class Rule, int kCapacity>
-__global__ void prepare(const __grid_constant__ Parcel<kCapacity> parcel, int count,
-                        Prepared<Rule>* prepared) {
+__global__ void prepare(const __grid_constant__ PrepareArguments<kCapacity> arguments, int count,
+                        PreparedSpan<Rule>* prepared) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i >= count) return;
-  const Span& span = parcel.spans[i];
-  const bool skipped = parcel.call.skipped();
+  const Span& span = arguments.spans[i];
+  const bool skipped = arguments.call.skipped();
   if (span.step && !skipped) *span.step += 1;
-  Prepared<Rule> result(span, parcel.call);
+  PreparedSpan<Rule> result(span, arguments.call);
   if (skipped) result.slots = 0;
   prepared[i] = result;
 }
 
-// The threads that hold one group of codes, when each has N elements of it.
+// The threads that share one quantization group, when each thread holds N of its elements.
 template <int N>
-struct Team {
-  static constexpr int kSize = kGroup / N;
+struct GroupThreads {
+  static constexpr int kSize = kGroupSize / N;
 
-  // Every thread of the warp calls this.
+  // Every thread of the warp must call this, because it shuffles.
   __device__ __forceinline__ static uint32_t largest_in_groups(const uint32_t (&lanes)[N]) {
     uint32_t x = lanes[0];
     LK_UNROLL
@@ -58,14 +59,17 @@ struct Team {
   }
 };
 
+// One element per thread, for misaligned spans and for the last elements of a span.
 template <class T>
-struct Scalar : Single<T>, Team<1> {};
+struct TailPack : ScalarPack<T>, GroupThreads<1> {};
 
-// N consecutive elements of one stream, all or none, moved 16 bytes at a time, or 8 if they are
-// codes. The intrinsics are plain global accesses, which the compiler cannot infer for a pointer
-// read from memory. Streaming hints lose 3%.
+// A thread's pack (see visit.h): N consecutive elements of one stream, moved 16 bytes at a time, or
+// 8 bytes for 8-bit codes. `count` must be N or 0.
+//
+// __ldca and __stwb are plain global-memory accesses. They are spelled out because the compiler
+// cannot infer the address space of a pointer that was read from memory. Streaming hints lose 3%.
 template <class T, int N>
-struct Packet : Team<N> {
+struct VectorPack : GroupThreads<N> {
   using Real = T;
   using Word = uint32_t;
   static constexpr int kLanes = N, kGroups = 1;
@@ -115,9 +119,10 @@ struct Packet : Team<N> {
   LK_INLINE static Word offset(int lane) { return lane; }
 };
 
-// The last span that starts at or before `chunk`. That passes over empty ones.
+// The last span that starts at or before `chunk`, which skips empty spans.
 template <class Rule>
-__device__ const Prepared<Rule>& owner(const Prepared<Rule>* prepared, int count, int64_t chunk) {
+__device__ const PreparedSpan<Rule>& find_span(const PreparedSpan<Rule>* prepared, int count,
+                                               int64_t chunk) {
   while (count > 1) {
     const int half = count / 2;
     if (prepared[half].first_chunk <= chunk) prepared += half;
@@ -126,33 +131,37 @@ __device__ const Prepared<Rule>& owner(const Prepared<Rule>* prepared, int count
   return *prepared;
 }
 
+// Applies the rule to one chunk per block. For a reduction, blocks stride over the chunks and each
+// thread writes one partial sum.
 template <class Rule, class L>
 __global__ void __launch_bounds__(kThreads, kMinBlocks<L>)
-    update(const Prepared<Rule>* __restrict__ prepared, int count, L layout, int chunk_size,
+    update(const PreparedSpan<Rule>* __restrict__ prepared, int count, L layout, int chunk_size,
            int64_t chunks, double* partial_sums) {
   using T = typename L::T;
   constexpr int N = L::kNarrow ? 8 : 16 / sizeof(T);
   double sum = 0;
   const auto add = [&](int, T term) LK_LAMBDA { sum += term; };
   for (int64_t chunk = blockIdx.x; chunk < chunks; chunk += gridDim.x) {
-    const Prepared<Rule> span = owner(prepared, count, chunk);
+    const PreparedSpan<Rule> span = find_span(prepared, count, chunk);
     const int64_t begin = (chunk - span.first_chunk) * chunk_size;
     const int64_t left = span.slots - begin;
     const int size = left < 0 ? 0 : left < chunk_size ? left : chunk_size;
     const int packed = layout.aligned() ? size - size % N : 0;
     // A shuffle needs whole warps, so threads past the end stay in the loop with no elements.
-    const int end = L::kCoded ? round_up(packed, kWarp * N) : packed;
+    const int end = L::kHasQuantized ? round_up(packed, kWarp * N) : packed;
     for (int i = threadIdx.x * N; i < end; i += kThreads * N) {
-      visit<Packet<T, N>>(span, layout, span.at(begin + i, !L::kCoded || i < packed ? N : 0), add);
+      visit<VectorPack<T, N>>(
+          span, layout, span.cursor_at(begin + i, !L::kHasQuantized || i < packed ? N : 0), add);
     }
-    const int rest = L::kCoded ? round_up(size - packed, kWarp) : size - packed;
+    const int rest = L::kHasQuantized ? round_up(size - packed, kWarp) : size - packed;
     for (int i = packed + threadIdx.x; i < packed + rest; i += kThreads) {
-      const Cursor cursor = L::kCoded ? span.in_row(begin + i, i < size) : span.at(begin + i, 1);
-      visit<Scalar<T>>(span, layout, cursor, add);
+      const Cursor cursor =
+          L::kHasQuantized ? span.cursor_in_row(begin + i, i < size) : span.cursor_at(begin + i, 1);
+      visit<TailPack<T>>(span, layout, cursor, add);
     }
-    if constexpr (!kSums<Rule>) break;  // the grid has a block for every chunk
+    if constexpr (!kIsReduction<Rule>) break;  // the grid has a block for every chunk
   }
-  if constexpr (kSums<Rule>) partial_sums[blockIdx.x * kThreads + threadIdx.x] = sum;
+  if constexpr (kIsReduction<Rule>) partial_sums[blockIdx.x * kThreads + threadIdx.x] = sum;
 }
 
 }  // namespace lk::cuda

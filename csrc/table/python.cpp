@@ -8,22 +8,24 @@
 
 #include <optional>
 
-#include "../view.h"
+#include "../tensor_view.h"
 
 namespace lk {
 namespace {
 
-// What is on its way through one of the two ops below.
-thread_local std::optional<TensorList> lent;
-thread_local std::optional<Tensor> offered;
+// The dispatcher converts between Python tensors and stable-ABI handles when it calls an op. Two
+// internal ops exist only for that: `_lend` stores its argument in `incoming`, and `_take` returns
+// `outgoing`.
+thread_local std::optional<TensorList> incoming;
+thread_local std::optional<Tensor> outgoing;
 
-void lend(StableIValue* stack, uint64_t, uint64_t) {
-  lent.emplace(reinterpret_cast<StableListHandle>(stack[0]));
+void receive_from_python(StableIValue* stack, uint64_t, uint64_t) {
+  incoming.emplace(reinterpret_cast<StableListHandle>(stack[0]));
 }
 
-Tensor take() {
-  if (!offered) refuse("this op is internal");
-  return *std::exchange(offered, std::nullopt);
+Tensor send_to_python() {
+  if (!outgoing) fail("lifelong_kernels::_take is internal, and cannot be called directly");
+  return *std::exchange(outgoing, std::nullopt);
 }
 
 py::handle op(const char* name) {
@@ -45,32 +47,36 @@ STABLE_TORCH_LIBRARY_FRAGMENT(lifelong_kernels, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(lifelong_kernels, CompositeExplicitAutograd, m) {
-  m.impl("_lend", lend);
-  m.impl("_take", TORCH_BOX(take));
+  m.impl("_lend", receive_from_python);
+  m.impl("_take", TORCH_BOX(send_to_python));
 }
 
-// The statics here are set under the GIL. A guarded initializer that lets go of it could deadlock.
+// The function-local statics here are assigned under the GIL and have no initializer. C++ guards an
+// initializer with a lock, which could deadlock if the initializer released the GIL.
 
-TensorList borrow(const py::list& tensors) {
+TensorList handles_of(const py::list& tensors) {
   if (tensors.empty()) return {};
   static py::handle call;
   if (!call) call = op("_lend");
-  lent.reset();
+  incoming.reset();
   call(tensors);
-  if (!lent) refuse("these tensors have no memory of their own, as fake or wrapped ones do not");
-  return *std::exchange(lent, std::nullopt);
+  if (!incoming)
+    fail(
+        "the kernels cannot reach the memory of a fake tensor or a wrapper subclass; "
+        "pass plain tensors or DTensors");
+  return *std::exchange(incoming, std::nullopt);
 }
 
-TensorList borrow_one(py::handle tensor) {
+TensorList handle_of(py::handle tensor) {
   py::list list;
   list.append(tensor);
-  return borrow(list);
+  return handles_of(list);
 }
 
 py::object to_python(Tensor tensor) {
   static py::handle call;
   if (!call) call = op("_take");
-  offered = std::move(tensor);
+  outgoing = std::move(tensor);
   return call();
 }
 
@@ -78,7 +84,7 @@ bool is_tensor(py::handle object) {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type().ptr()));
 }
 
-Glance::Glance(py::handle tensor) {
+TensorMeta::TensorMeta(py::handle tensor) {
   static const DLPackExchangeAPI* api;
   if (!api) api = py::capsule(tensor_type().attr("__dlpack_c_exchange_api__"));
   DLTensor seen;
@@ -87,13 +93,13 @@ Glance::Glance(py::handle tensor) {
     return;
   }
   data = static_cast<const char*>(seen.data) + seen.byte_offset;
-  kind = uint64_t(seen.device.device_id) << 32 | seen.device.device_type << 16 |
-         seen.dtype.code << 8 | seen.dtype.bits;
+  dtype_and_device = uint64_t(seen.device.device_id) << 32 | seen.device.device_type << 16 |
+                     seen.dtype.code << 8 | seen.dtype.bits;
   sizes = {seen.shape, size_t(seen.ndim)};
   strides = {seen.strides, size_t(seen.ndim)};
 }
 
-py::object host(const char* function) {
+py::object python_callback(const char* function) {
   static py::handle module;
   if (!module) module = py::module_::import("lifelong_kernels._native.table").release();
   return module.attr(function);

@@ -1,4 +1,4 @@
-// Tensors between Python and the stable ABI, which in torch 2.11 has no conversion of its own.
+// Passes tensors between Python and the stable ABI, which in torch 2.11 has no conversion for that.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -9,24 +9,25 @@ namespace lk {
 
 namespace py = pybind11;
 
-// The tensors of a list, by way of the dispatcher. A lazily negated or conjugated one arrives as a
-// resolved copy.
-TensorList borrow(const py::list& tensors);
-TensorList borrow_one(py::handle tensor);
+// Stable-ABI handles for Python tensors, obtained through the dispatcher. A lazily negated or
+// conjugated tensor arrives as a resolved copy.
+TensorList handles_of(const py::list& tensors);
+TensorList handle_of(py::handle tensor);
 py::object to_python(Tensor tensor);
 bool is_tensor(py::handle object);
 
-// What DLPack tells of a Python tensor. It takes half the time of `borrow`, and no reference.
-struct Glance {
-  // Everything is zero for a tensor that has no plain memory.
-  explicit Glance(py::handle tensor);
+// A Python tensor's metadata, read through DLPack. This takes half the time of `handles_of`, and
+// holds no reference to the tensor.
+struct TensorMeta {
+  // All fields stay zero for a tensor that DLPack cannot describe, such as a sparse one.
+  explicit TensorMeta(py::handle tensor);
 
   const char* data = nullptr;
-  uint64_t kind = 0;  // the dtype and the device
+  uint64_t dtype_and_device = 0;  // packed, for comparison only
   Dims sizes, strides;
 };
 
-// A function of lifelong_kernels/_native/table.py, for what only Python knows.
-py::object host(const char* function);
+// Looks up a function in lifelong_kernels/_native/table.py, for work that needs torch's Python API.
+py::object python_callback(const char* function);
 
 }  // namespace lk

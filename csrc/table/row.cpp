@@ -3,97 +3,101 @@
 namespace lk {
 namespace {
 
-using SharedLease = std::shared_ptr<Lease>;
+using SharedHandles = std::shared_ptr<CachedHandles>;
 
-void end_lease(void* pointer) {
-  const std::unique_ptr<SharedLease> lease(static_cast<SharedLease*>(pointer));
-  (*lease)->ended = true;
-  (*lease)->owned = {};
+void invalidate(void* pointer) {
+  const std::unique_ptr<SharedHandles> cache(static_cast<SharedHandles*>(pointer));
+  (*cache)->invalidated = true;
+  (*cache)->owned = {};
 }
 
 }  // namespace
 
-std::shared_ptr<const Lease> Lease::on(py::handle entry, const Keys& keys) {
-  if (const py::object held = entry.attr("lease"); !held.is_none()) {
-    return *py::capsule(held).get_pointer<SharedLease>();
+std::shared_ptr<const CachedHandles> CachedHandles::of(py::handle entry, const Keys& keys) {
+  if (const py::object existing = entry.attr("cached_handles"); !existing.is_none()) {
+    return *py::capsule(existing).get_pointer<SharedHandles>();
   }
-  const auto lease = std::make_shared<Lease>();
-  const py::object local = host("local");
+  const auto cache = std::make_shared<CachedHandles>();
+  const py::object local = python_callback("local_shard");
   py::list tensors;
   std::vector<int> operands;
-  const auto take = [&](int s, PyObject* value) {
+  const auto add_operand = [&](int s, PyObject* value) {
     if (value && is_tensor(value)) tensors.append(local(py::handle(value))), operands.push_back(s);
   };
-  for (int s = 0; s < kOperands; ++s) {
+  for (int s = 0; s < kNumOperands; ++s) {
     PyObject* value =
         keys[s].empty() ? nullptr : PyDict_GetItemString(entry.ptr(), keys[s].c_str());
-    if (value && PyDict_Check(value) && (kCodable >> s & 1)) {
-      take(s, PyDict_GetItemString(value, "codes"));
-      take(scales_of(s), PyDict_GetItemString(value, "scales"));
+    if (value && PyDict_Check(value) && (kQuantizable >> s & 1)) {
+      add_operand(s, PyDict_GetItemString(value, "codes"));
+      add_operand(scale_stream(s), PyDict_GetItemString(value, "scales"));
     } else {
-      take(s, value);
+      add_operand(s, value);
     }
   }
-  lease->owned = borrow(tensors);
-  for (size_t i = 0; i < operands.size(); ++i) lease->operands[operands[i]] = lease->owned[i];
-  entry.attr("lease") = py::capsule(new SharedLease(lease), end_lease);
-  return lease;
+  cache->owned = handles_of(tensors);
+  for (size_t i = 0; i < operands.size(); ++i) cache->operands[operands[i]] = cache->owned[i];
+  entry.attr("cached_handles") = py::capsule(new SharedHandles(cache), invalidate);
+  return cache;
 }
 
-TensorList Row::set(Spans& spans, py::handle weight, std::span<const Keys> keys, int64_t position) {
-  ready = false;
-  TensorList borrowed = borrow_one(weight);
-  Operand operands[kOperands] = {{borrowed[0], {"params", position}}};
+TensorList Row::rebuild(SpanBuilder& builder, py::handle weight, std::span<const Keys> keys,
+                        int64_t position) {
+  valid = false;
+  TensorList keep_alive = handle_of(weight);
+  Operand operands[kNumOperands] = {{keep_alive[0], {"params", position}}};
   for (size_t k = 0; k < keys.size(); ++k) {
-    leases_[k] = entries[k] ? Lease::on(entries[k], keys[k]) : nullptr;
-    for (int s = 0; leases_[k] && s < kOperands; ++s) {
-      const Handle tensor = leases_[k]->operands[s];
-      if (!tensor || keys[k][s].empty() || !(uses >> s & 1)) continue;
+    caches_[k] = entries[k] ? CachedHandles::of(entries[k], keys[k]) : nullptr;
+    for (int s = 0; caches_[k] && s < kNumOperands; ++s) {
+      const Handle tensor = caches_[k]->operands[s];
+      if (!tensor || keys[k][s].empty() || !(used_streams >> s & 1)) continue;
       operands[s] = {tensor, {keys[k][s].c_str(), position}};
-      if (kCodable >> s & 1)
-        operands[scales_of(s)] = {leases_[k]->operands[scales_of(s)], operands[s].name};
+      if (kQuantizable >> s & 1)
+        operands[scale_stream(s)] = {caches_[k]->operands[scale_stream(s)], operands[s].name};
     }
   }
-  const size_t staged = spans.staged();
-  claims.clear();
-  span = spans.describe(operands, claims);
+  const size_t staged = builder.staged_count();
+  ranges.clear();
+  span = builder.build(operands, ranges);
 
-  lead = spans.view_of(kWeight, operands[kWeight]);
-  dims_.assign(lead.sizes.begin(), lead.sizes.end());
-  dims_.insert(dims_.end(), lead.strides.begin(), lead.strides.end());
-  lead.sizes = Dims(dims_).first(lead.sizes.size());
-  lead.strides = Dims(dims_).last(lead.sizes.size());
-  if (spans.staged() != staged) return borrowed;
+  weight_view = builder.view_of(kWeight, operands[kWeight]);
+  dims_.assign(weight_view.sizes.begin(), weight_view.sizes.end());
+  dims_.insert(dims_.end(), weight_view.strides.begin(), weight_view.strides.end());
+  weight_view.sizes = Dims(dims_).first(weight_view.sizes.size());
+  weight_view.strides = Dims(dims_).last(weight_view.sizes.size());
+  if (builder.staged_count() != staged) return keep_alive;
 
-  kind_ = Glance(weight).kind;
-  marked_ = 0;
-  for (int s = kGrad + 1; s < kOperands; ++s) {
+  dtype_and_device_ = TensorMeta(weight).dtype_and_device;
+  fingerprint_count_ = 0;
+  for (int s = kGrad + 1; s < kNumOperands; ++s) {
     if (const Handle tensor = operands[s].tensor) {
-      marks_[marked_++] = {tensor, query(aoti_torch_get_data_ptr, tensor),
-                           query(aoti_torch_get_dtype, tensor)};
+      fingerprints_[fingerprint_count_++] = {tensor, query(aoti_torch_get_data_ptr, tensor),
+                                             query(aoti_torch_get_dtype, tensor)};
     }
   }
-  ready = true;
-  return borrowed;
+  valid = true;
+  return keep_alive;
 }
 
-// Resizing a storage moves it, so an address stands for the storage's size too.
-bool Row::entries_hold() const {
-  for (const auto& lease : leases_) {
-    if (lease && lease->ended) return false;
+// Resizing a storage moves its memory, so an unchanged address also shows an unchanged size.
+bool Row::entries_unchanged() const {
+  for (const auto& cache : caches_) {
+    if (cache && cache->invalidated) return false;
   }
-  return std::all_of(marks_, marks_ + marked_, [](const Mark& mark) {
-    void* data;
-    return !aoti_torch_get_data_ptr(mark.tensor, &data) && data == mark.data &&
-           query(aoti_torch_get_dtype, mark.tensor) == mark.dtype;
-  });
+  return std::all_of(
+      fingerprints_, fingerprints_ + fingerprint_count_, [](const Fingerprint& fingerprint) {
+        void* data;
+        return !aoti_torch_get_data_ptr(fingerprint.tensor, &data) && data == fingerprint.data &&
+               query(aoti_torch_get_dtype, fingerprint.tensor) == fingerprint.dtype;
+      });
 }
 
-// The row has no reference to the weight: torch.utils.swap_tensors refuses a tensor that has one.
-bool Row::weight_holds(py::handle weight) const {
-  const Glance now(weight);
-  return (now.data == lead.data || lead.count == 0) && now.kind == kind_ &&
-         same_dims(now.sizes, lead.sizes) && lead.has_strides(now.strides);
+// The row holds no reference to the weight, because torch.utils.swap_tensors refuses a tensor that
+// is referenced elsewhere.
+bool Row::weight_unchanged(py::handle weight) const {
+  const TensorMeta now(weight);
+  return (now.data == weight_view.data || weight_view.count == 0) &&
+         now.dtype_and_device == dtype_and_device_ && same_dims(now.sizes, weight_view.sizes) &&
+         weight_view.has_strides(now.strides);
 }
 
 }  // namespace lk

@@ -1,66 +1,71 @@
-// One parameter's row of the table: a span that was checked once, and how to tell that it holds.
+// One parameter's row of the table: a fully checked span, and a cheap test that it is still valid.
 #pragma once
 
 #include <memory>
 
-#include "../spans.h"
+#include "../span_builder.h"
 #include "python.h"
 
 namespace lk {
 
-// A store is a Python dict from parameters to entries, as an optimizer's state is. Its keys say
-// what each operand is called in an entry, and are empty for those that it does not supply. An
-// 8-bit stream is a dict of its "codes" and "scales".
-using Keys = std::array<std::string, kOperands>;
+// A *store* is a Python dict from parameters to entries, such as `optimizer.state`. An entry is a
+// StateEntry: a dict of the parameter's tensors. A quantized tensor is itself a dict of "codes" and
+// "scales".
+//
+// Keys gives each operand's key in a store's entries, or "" if the store does not supply it.
+using Keys = std::array<std::string, kNumOperands>;
 constexpr size_t kMaxStores = 2;
 
-// The tensors of an entry. The entry owns the lease and ends it when it changes or dies, so a row
-// keeps no memory alive.
-struct Lease {
-  static std::shared_ptr<const Lease> on(py::handle entry, const Keys& keys);
+// Handles of an entry's tensors. The entry owns this cache and invalidates it when the entry
+// changes or dies, which releases the tensors. So a row keeps no tensor alive.
+struct CachedHandles {
+  // Returns the entry's cache, and creates it if necessary.
+  static std::shared_ptr<const CachedHandles> of(py::handle entry, const Keys& keys);
 
-  bool ended = false;
-  Handle operands[kOperands] = {};
+  bool invalidated = false;
+  Handle operands[kNumOperands] = {};
   TensorList owned;
 };
 
 class Row {
  public:
-  // Checks the weight and the entries' tensors fully. `uses` is the set of operands to take.
-  // Returns the weight, which must outlive `spans`.
-  TensorList set(Spans& spans, py::handle weight, std::span<const Keys> keys, int64_t position);
+  // Fully checks the weight and the entries' tensors in `used_streams`, and rebuilds `span`.
+  // Returns the weight's handle, which must outlive `builder`.
+  TensorList rebuild(SpanBuilder& builder, py::handle weight, std::span<const Keys> keys,
+                     int64_t position);
 
-  // Whether the span is still true, by the few checks that memory safety needs. The first needs no
-  // GIL of its own, so other threads can run it for the one that holds it.
-  bool entries_hold() const;
-  bool weight_holds(py::handle weight) const;
+  // Whether `span` is still valid, by the few checks that memory safety needs. `entries_unchanged`
+  // calls no Python, so worker threads may run it while the calling thread holds the GIL.
+  bool entries_unchanged() const;
+  bool weight_unchanged(py::handle weight) const;
 
-  // These are addresses, which Table confirms before it follows them.
+  // Borrowed pointers. Table::sync_rows refreshes them before they are dereferenced.
   PyObject* param = nullptr;
   PyTypeObject* type = nullptr;
   PyObject* entries[kMaxStores] = {};
 
-  uint32_t group = 0, uses = 0, home = 0;
-  bool ready = false;  // false from a change until `set`, and for a row that needs staging
-  bool repeated = false, is_parameter = false, sharded = false;
+  uint32_t group = 0, used_streams = 0, placement = 0;  // `placement` indexes Table::placements_
+  bool valid = false;      // false until `rebuild`, and always for a row with a staged tensor
+  bool duplicate = false;  // the parameter also has an earlier row
+  bool is_parameter = false, sharded = false;
 
  private:
-  struct Mark {
+  struct Fingerprint {
     Handle tensor;
     void* data;
     int32_t dtype;
   };
 
-  uint64_t kind_;
-  std::shared_ptr<const Lease> leases_[kMaxStores];
-  int marked_;
-  Mark marks_[kOperands - 2];  // all but the weight and the gradient
-  std::vector<int64_t> dims_;  // what `lead` points to
+  uint64_t dtype_and_device_;
+  std::shared_ptr<const CachedHandles> caches_[kMaxStores];
+  int fingerprint_count_;
+  Fingerprint fingerprints_[kNumOperands - 2];  // all but the weight and the gradient
+  std::vector<int64_t> dims_;                   // backs the sizes and strides of `weight_view`
 
  public:
-  View lead;  // the weight; its handle is not kept
+  TensorView weight_view;  // its handle dangles after the call that built the row
   Span span;
-  std::vector<Claim> claims;
+  std::vector<MemoryRange> ranges;
 };
 
 }  // namespace lk

@@ -8,7 +8,8 @@
 namespace lk {
 namespace {
 
-// An attribute of tensors. A plain Parameter's getter is called without being looked up.
+// Reads one attribute of Python tensors. For a plain Parameter it calls the cached getter directly,
+// which saves the attribute lookup.
 class Attribute {
  public:
   explicit Attribute(const char* name) : name_(name) {}
@@ -31,81 +32,87 @@ class Attribute {
 
 Attribute grad_attribute("grad"), requires_grad_attribute("requires_grad");
 
-// Plain tensors that are given a gradient by hand, such as master weights, are not frozen.
+// Only a Parameter can be frozen. A plain tensor whose `.grad` is set by hand, such as a master
+// weight, is updated even though it does not require gradients.
 bool is_frozen(const Row& row) {
   return row.is_parameter && requires_grad_attribute.of(row.param).ptr() == Py_False;
 }
 
 py::object weight_of(const Row& row) {
   const auto param = py::reinterpret_borrow<py::object>(row.param);
-  return row.sharded ? host("local")(param) : param;
+  return row.sharded ? python_callback("local_shard")(param) : param;
 }
 
 }  // namespace
 
 Table::Table(std::string_view rule, const std::vector<std::map<std::string, std::string>>& keys)
-    : rule_(rule_named(rule)), keys_(keys.size()) {
-  if (keys.size() > kMaxStores) refuse("a table takes at most ", kMaxStores, " stores");
+    : rule_(find_rule(rule)), keys_(keys.size()) {
+  if (keys.size() > kMaxStores) fail("a table takes at most ", kMaxStores, " stores");
   for (size_t k = 0; k < keys.size(); ++k) {
     for (const auto& [operand, key] : keys[k]) {
       const size_t s = std::ranges::find(stream_names(), operand) - stream_names().begin();
-      if (s <= kGrad || (s == kStep && operand != "step")) refuse("no store holds ", operand);
+      if (s <= kGrad || (s == kStep && operand != "step")) {
+        fail("a store cannot supply '", operand, "'; use a state stream, or 'step'");
+      }
       keys_[k][s] = key;
     }
   }
 }
 
-std::unique_ptr<Work> Table::gather(const py::list& groups, const py::tuple& stores,
-                                    py::handle prepare, py::handle uses, py::handle grads) {
-  auto work = std::make_unique<Work>(Work{.own = &rule_, .stores = stores});
-  follow(groups, stores, uses);
-  confirm_entries();
-  Selection selection = select(grads, *work);
+std::unique_ptr<Work> Table::collect_work(const py::list& groups, const py::tuple& stores,
+                                          py::handle prepare, py::handle used_streams,
+                                          py::handle grads) {
+  auto work = std::make_unique<Work>(Work{.table_rule = &rule_, .stores = stores});
+  sync_rows(groups, stores, used_streams);
+  revalidate_entries();
+  Selection selection = select_rows(grads, *work);
   if (!selection.stale.empty() && !prepare.is_none()) {
     prepare(selection.stale);
-    follow(groups, stores, uses);
-    confirm_entries();
-    selection = select(grads, *work);
+    sync_rows(groups, stores, used_streams);
+    revalidate_entries();
+    selection = select_rows(grads, *work);
   }
 
-  for (const Home& home : homes_) {
-    work->parts.push_back({Spans(home.place, rule_.writes), home.ranks});
+  for (const Placement& placement : placements_) {
+    work->parts.push_back({SpanBuilder(placement.device, rule_.writes), placement.shard_group});
   }
-  for (const Member& member : selection.members) {
-    if (member.stale) set(member.position, *work);
+  for (const ActiveRow& active : selection.active_rows) {
+    if (active.stale) rebuild_row(active.position, *work);
   }
-  if (rule_.writes && !claims_checked_) check_claims(selection);
+  if (rule_.writes && !overlaps_checked_) check_overlaps(selection);
 
   const bool writes_grads = rule_.writes >> kGrad & 1, writes_weights = rule_.writes >> kWeight & 1;
-  const TensorList& handles =
-      work->borrowed.emplace_back(writes_grads ? writable(selection) : borrow(selection.grads));
+  const TensorList& handles = work->keep_alive.emplace_back(
+      writes_grads ? writable_grad_handles(selection) : handles_of(selection.grads));
   if (writes_grads) work->written = selection.grads;
-  for (const auto& [position, grad, stale] : selection.members) {
+  for (const auto& [position, grad, stale] : selection.active_rows) {
     const Row& row = rows_[position];
-    Work::Part& part = work->parts[row.home];
-    Spans& spans = part.spans;
-    if (spans.list.empty()) part.reserve(selection.members.size());
-    Span& span = spans.list.emplace_back(row.span);
-    span.seed = position < ids.size() ? ids[position] : position;
+    Work::Part& part = work->parts[row.placement];
+    SpanBuilder& builder = part.builder;
+    if (builder.spans.empty()) part.reserve(selection.active_rows.size());
+    Span& span = builder.spans.emplace_back(row.span);
+    span.seed = position < rounding_seeds.size() ? rounding_seeds[position] : position;
     part.positions.push_back(position), part.groups.push_back(row.group);
     if (writes_weights) work->written.append(py::handle(row.param));
     if (grad < 0) continue;
-    const View view = spans.view_of(kGrad, {handles[grad], {"grads", position}});
-    // The territory may also be out of date, where a row that takes no part has moved.
-    const bool shared = territory_.touches(Claim::of(view, false));
-    if (shared) claims_checked_ = false;
-    spans.add(span, kGrad, view, row.lead, shared);
+    const TensorView view = builder.view_of(kGrad, {handles[grad], {"grads", position}});
+    // A gradient that overlaps written memory is read from a copy. The overlap may also mean that
+    // `occupied_` is out of date because an inactive row has moved, so the next call recomputes it.
+    const bool shared = occupied_.intersects(MemoryRange::of(view, false));
+    if (shared) overlaps_checked_ = false;
+    builder.add_stream(span, kGrad, view, row.weight_view, shared);
   }
   return work;
 }
 
-// Gives each position of `groups` its row, and each row its entries.
-void Table::follow(const py::list& groups, const py::tuple& stores, py::handle uses) {
+// Makes the rows match the parameters in `groups`, and points each row at its entries in `stores`.
+void Table::sync_rows(const py::list& groups, const py::tuple& stores, py::handle used_streams) {
   size_t count = 0;
   bool replaced = false;
   for (size_t g = 0; g < groups.size(); ++g) {
     const py::list params = py::object(groups[g]["params"]);
-    const uint32_t used = uses.is_none() ? ~0u : uses.cast<py::list>()[g].cast<uint32_t>();
+    const uint32_t used =
+        used_streams.is_none() ? ~0u : used_streams.cast<py::list>()[g].cast<uint32_t>();
     for (const py::handle param : params) {
       if (count == rows_.size()) rows_.emplace_back();
       Row& row = rows_[count++];
@@ -114,54 +121,57 @@ void Table::follow(const py::list& groups, const py::tuple& stores, py::handle u
         row = {};
         row.param = param.ptr(), row.type = Py_TYPE(row.param);
         std::tie(row.is_parameter, row.sharded) =
-            host("classify")(param).cast<std::pair<bool, bool>>();
+            python_callback("is_parameter_and_is_sharded")(param).cast<std::pair<bool, bool>>();
       }
-      if (row.uses != used) row.ready = false;
-      row.group = g, row.uses = used;
+      if (row.used_streams != used) row.valid = false;
+      row.group = g, row.used_streams = used;
     }
   }
   replaced |= count != rows_.size();
   rows_.resize(count);
 
   if (replaced) {
-    claims_checked_ = false;
+    overlaps_checked_ = false;
     std::unordered_set<PyObject*> seen;
-    for (Row& row : rows_) row.repeated = !seen.insert(row.param).second;
+    for (Row& row : rows_) row.duplicate = !seen.insert(row.param).second;
   }
-  if (stores.size() != keys_.size()) refuse("this table takes ", keys_.size(), " stores");
-  if (!stores_.changed(stores) && !replaced) return;
+  if (stores.size() != keys_.size())
+    fail("this table was created for ", keys_.size(), " stores, but got ", stores.size());
+  if (!store_watcher_.changed(stores) && !replaced) return;
   for (size_t k = 0; k < keys_.size(); ++k) {
-    if (!py::isinstance<py::dict>(stores[k])) refuse("an optimizer's state must be a dict");
+    if (!py::isinstance<py::dict>(stores[k])) fail("an optimizer's state must be a dict");
     const py::dict store = stores[k];
     for (Row& row : rows_) {
       PyObject* entry = store.empty() ? nullptr : PyDict_GetItem(store.ptr(), row.param);
-      if (std::exchange(row.entries[k], entry) != entry) row.ready = false;
+      if (std::exchange(row.entries[k], entry) != entry) row.valid = false;
     }
   }
 }
 
-// This is mostly waiting for memory, which a loop of its own and more threads can overlap.
-void Table::confirm_entries() {
+// Invalidates the rows whose state tensors have changed. The time goes to cache misses, which a
+// separate, parallel loop can overlap.
+void Table::revalidate_entries() {
   constexpr int64_t kMinRows = 256;
   torch::stable::parallel_for(0, rows_.size(), kMinRows, [&](int64_t first, int64_t last) {
     for (Row& row : std::span(rows_).subspan(first, last - first)) {
-      if (row.ready && !row.entries_hold()) row.ready = false;
+      if (row.valid && !row.entries_unchanged()) row.valid = false;
     }
   });
 }
 
-// A rule that writes weights takes the rows that have a gradient or a term, and one that writes
-// gradients those that have a term. Neither takes a frozen one. Other rules take every row, with
-// the gradients that are given.
-Table::Selection Table::select(py::handle given, Work& work) const {
-  const bool trains = rule_.writes & stream_set(kWeight, kGrad);
+// Chooses the rows that take part in this call:
+// - a rule that writes weights takes unfrozen parameters that have a gradient or a penalty term;
+// - a rule that writes gradients takes unfrozen parameters that have a penalty term;
+// - any other rule takes every row, with `given_grads` in place of `.grad`.
+Table::Selection Table::select_rows(py::handle given_grads, Work& work) const {
+  const bool uses_param_grads = rule_.writes & stream_set(kWeight, kGrad);
   Selection selection;
-  selection.members.reserve(rows_.size());
+  selection.active_rows.reserve(rows_.size());
   for (uint32_t position = 0; position < rows_.size(); ++position) {
     const Row& row = rows_[position];
-    if (row.repeated) continue;
+    if (row.duplicate) continue;
     py::object grad = py::none();
-    if (trains) {
+    if (uses_param_grads) {
       bool has_term = false;
       for (size_t k = 0; k < keys_.size(); ++k) {
         has_term |= row.entries[k] && !keys_[k][kImportance].empty();
@@ -169,12 +179,12 @@ Table::Selection Table::select(py::handle given, Work& work) const {
       if (!has_term && !(rule_.writes >> kWeight & 1)) continue;
       grad = grad_attribute.of(row.param);
       if ((!has_term && grad.is_none()) || is_frozen(row)) continue;
-      grad = gradient(row, std::move(grad), work);
-    } else if (!given.is_none()) {
-      grad = given.cast<py::list>()[position];
+      grad = local_gradient(row, std::move(grad), work);
+    } else if (!given_grads.is_none()) {
+      grad = given_grads.cast<py::list>()[position];
     }
-    const bool stale = !row.ready || !row.weight_holds(weight_of(row));
-    selection.members.push_back(
+    const bool stale = !row.valid || !row.weight_unchanged(weight_of(row));
+    selection.active_rows.push_back(
         {position, grad.is_none() ? -1 : int(selection.grads.size()), stale});
     if (!grad.is_none()) selection.grads.append(grad);
     if (stale) selection.stale.append(py::make_tuple(py::handle(row.param), row.group));
@@ -182,82 +192,91 @@ Table::Selection Table::select(py::handle given, Work& work) const {
   return selection;
 }
 
-// This rank's part of a parameter's gradient, which is first made if the rule adds to it.
-py::object Table::gradient(const Row& row, py::object grad, Work& work) const {
+// This rank's shard of a parameter's gradient. If the rule adds to gradients, a missing one is
+// created first.
+py::object Table::local_gradient(const Row& row, py::object grad, Work& work) const {
   const py::handle param = row.param;
   if (!(rule_.writes >> kGrad & 1)) {
-    return row.sharded && !grad.is_none() ? host("part_for")(grad, param) : grad;
+    return row.sharded && !grad.is_none() ? python_callback("matching_shard")(grad, param) : grad;
   }
-  if (grad.is_none()) work.gradless.append(param);
-  return row.sharded || grad.is_none() ? host("own_grad")(param, false) : grad;
+  if (grad.is_none()) work.params_with_new_grad.append(param);
+  return row.sharded || grad.is_none() ? python_callback("writable_grad")(param, false) : grad;
 }
 
-void Table::set(uint32_t position, Work& work) {
+void Table::rebuild_row(uint32_t position, Work& work) {
   Row& row = rows_[position];
   const py::object weight = weight_of(row);
-  const Place place = Place::of(borrow_one(weight)[0]);
-  const py::object ranks = row.sharded ? host("ranks")(py::handle(row.param)) : py::none();
-  const auto is_home = [&](const Home& home) {
-    return home.place == place && home.ranks.equal(ranks);
+  const Device device = Device::of(handle_of(weight)[0]);
+  const py::object shard_group =
+      row.sharded ? python_callback("shard_group_of")(py::handle(row.param)) : py::none();
+  const auto is_same_placement = [&](const Placement& placement) {
+    return placement.device == device && placement.shard_group.equal(shard_group);
   };
-  row.home = std::ranges::find_if(homes_, is_home) - homes_.begin();
-  if (row.home == homes_.size()) {
-    homes_.push_back({place, ranks});
-    work.parts.push_back({Spans(place, rule_.writes), ranks});
+  row.placement = std::ranges::find_if(placements_, is_same_placement) - placements_.begin();
+  if (row.placement == placements_.size()) {
+    placements_.push_back({device, shard_group});
+    work.parts.push_back({SpanBuilder(device, rule_.writes), shard_group});
   }
-  claims_checked_ = false;
-  work.borrowed.push_back(row.set(work.parts[row.home].spans, weight, keys_, position));
+  overlaps_checked_ = false;
+  work.keep_alive.push_back(
+      row.rebuild(work.parts[row.placement].builder, weight, keys_, position));
 }
 
-// Rows that take no part are checked too, so that they can join a later call as they are.
-void Table::check_claims(const Selection& selection) {
-  std::vector<bool> member(rows_.size());
-  for (const Member& each : selection.members) member[each.position] = true;
+// Throws if active rows overlap in written memory, and recomputes `occupied_`. Inactive rows are
+// checked too, so that they can join a later call without another check. If they overlap, they are
+// only invalidated.
+void Table::check_overlaps(const Selection& selection) {
+  std::vector<bool> active(rows_.size());
+  for (const ActiveRow& row : selection.active_rows) active[row.position] = true;
   const auto collect = [&] {
-    std::vector<Claim> claims;
+    std::vector<MemoryRange> ranges;
     for (size_t i = 0; i < rows_.size(); ++i) {
       const Row& row = rows_[i];
-      if (member[i] || row.ready) claims.insert(claims.end(), row.claims.begin(), row.claims.end());
+      if (active[i] || row.valid) ranges.insert(ranges.end(), row.ranges.begin(), row.ranges.end());
     }
-    return claims;
+    return ranges;
   };
   for (size_t i = 0; i < rows_.size(); ++i) {
-    if (!member[i] && rows_[i].ready) rows_[i].ready = rows_[i].weight_holds(weight_of(rows_[i]));
+    if (!active[i] && rows_[i].valid)
+      rows_[i].valid = rows_[i].weight_unchanged(weight_of(rows_[i]));
   }
-  std::vector<Claim> claims = collect();
-  bool clashes = false;
-  find_clashes(claims, [&](const Claim&, const Claim&) { clashes = true; });
-  if (clashes) {
-    for (size_t i = 0; i < rows_.size(); ++i) rows_[i].ready &= member[i];
-    refuse_clashes(claims = collect());
+  std::vector<MemoryRange> ranges = collect();
+  bool overlaps = false;
+  find_overlaps(ranges, [&](const MemoryRange&, const MemoryRange&) { overlaps = true; });
+  if (overlaps) {
+    for (size_t i = 0; i < rows_.size(); ++i) rows_[i].valid &= active[i];
+    check_no_overlaps(ranges = collect());
   }
-  if (!(rule_.writes >> kGrad & 1)) std::erase_if(claims, [](auto& c) { return !c.written; });
-  territory_ = Territory(claims);
-  claims_checked_ = true;
+  if (!(rule_.writes >> kGrad & 1)) std::erase_if(ranges, [](auto& c) { return !c.written; });
+  occupied_ = IntervalSet(ranges);
+  overlaps_checked_ = true;
 }
 
-// Borrows gradients that will be added to. One that cannot take that in place is replaced.
-TensorList Table::writable(Selection& selection) const {
-  TensorList handles = borrow(selection.grads);
-  std::vector<bool> unfit(handles.size());
-  std::vector<Claim> claims;
+// Handles of the gradients that the rule will add to. A gradient that cannot be written in place
+// (sparse, expanded, lazily negated, or sharing memory) is first replaced by a dense copy.
+TensorList Table::writable_grad_handles(Selection& selection) const {
+  TensorList handles = handles_of(selection.grads);
+  std::vector<bool> needs_copy(handles.size());
+  std::vector<MemoryRange> ranges;
   for (size_t i = 0; i < handles.size(); ++i) {
-    unfit[i] = !is_strided(handles[i]);
-    if (unfit[i]) continue;
-    const View view(handles[i], {"grads", int64_t(i)});
-    const bool resolved = view.data && Glance(selection.grads[i]).data != view.data;
-    unfit[i] = resolved || view.repeats() || territory_.touches(Claim::of(view, true));
-    claims.push_back(Claim::of(view, true));
+    needs_copy[i] = !is_strided(handles[i]);
+    if (needs_copy[i]) continue;
+    const TensorView view(handles[i], {"grads", int64_t(i)});
+    const bool resolved = view.data && TensorMeta(selection.grads[i]).data != view.data;
+    needs_copy[i] =
+        resolved || view.overlaps_itself() || occupied_.intersects(MemoryRange::of(view, true));
+    ranges.push_back(MemoryRange::of(view, true));
   }
-  find_clashes(claims, [&](const Claim& a, const Claim& b) {
-    unfit[a.name.index] = unfit[b.name.index] = true;
+  find_overlaps(ranges, [&](const MemoryRange& a, const MemoryRange& b) {
+    needs_copy[a.name.index] = needs_copy[b.name.index] = true;
   });
-  if (std::ranges::count(unfit, true) == 0) return handles;
-  for (const Member& member : selection.members) {
-    const py::handle param = rows_[member.position].param;
-    if (unfit[member.grad]) selection.grads[member.grad] = host("own_grad")(param, true);
+  if (std::ranges::count(needs_copy, true) == 0) return handles;
+  for (const ActiveRow& active : selection.active_rows) {
+    const py::handle param = rows_[active.position].param;
+    if (needs_copy[active.grad])
+      selection.grads[active.grad] = python_callback("writable_grad")(param, true);
   }
-  return borrow(selection.grads);
+  return handles_of(selection.grads);
 }
 
 }  // namespace lk

@@ -4,45 +4,46 @@
 
 #include <csignal>
 
-#include "../backends.h"
+#include "../dispatch.h"
 
 namespace lk {
 namespace {
 
-// Reads the settings of a group, for spans with a task gradient and for those with none.
+// A parameter group's settings, for spans with a task gradient and for spans without one.
 struct GroupSettings {
-  Span busy{}, idle{};
+  Span with_grad{}, without_grad{};
 
-  GroupSettings(const RuleInfo& rule, py::handle group, Spans& spans,
-                std::vector<TensorList>& borrowed) {
+  GroupSettings(const RuleInfo& rule, py::handle group, SpanBuilder& builder,
+                std::vector<TensorList>& keep_alive) {
     for (size_t i = 0; i < rule.settings.size(); ++i) {
       const Setting& setting = rule.settings[i];
       const py::object value = group[setting.name.c_str()];
       if (setting.name == "lr" && is_tensor(value)) {
-        spans.set_lr(busy, borrowed.emplace_back(borrow_one(value))[0]);
+        builder.set_lr(with_grad, keep_alive.emplace_back(handle_of(value))[0]);
       } else {
-        busy.settings[i] = setting.checked(py::float_(value));
+        with_grad.settings[i] = setting.checked(py::float_(value));
       }
-      // As in torch, decay never acts on a parameter that the task did not reach.
-      idle.settings[i] = setting.name == "weight_decay" ? 0 : busy.settings[i];
+      // As in torch.optim, weight decay skips a parameter that has no gradient.
+      without_grad.settings[i] = setting.name == "weight_decay" ? 0 : with_grad.settings[i];
     }
-    idle.lr = busy.lr;
+    without_grad.lr = with_grad.lr;
   }
 };
 
-// What a rule that only reads sees of a span.
-std::vector<Span> restricted(std::vector<Span> spans, unsigned streams) {
+// Copies of the spans with only `streams` and no step count, for running a read-only rule on them.
+std::vector<Span> restricted_to(std::vector<Span> spans, unsigned streams) {
   const uint64_t mask = Layout::mask(streams), formats = mask ^ Layout::mask(0);
   for (Span& span : spans) {
     span.layout.bits &= mask;
     span.step = nullptr;
-    if (!span.layout.coded()) span.row = 0;
+    if (!span.layout.has_quantized()) span.row_length = 0;
     if (!(span.layout.bits & formats)) span.size = 0;
   }
   return spans;
 }
 
-// Triton's walker is Python, where Ctrl-C could strike between two launches. This puts it off.
+// Defers Ctrl-C until the end of a scope. The Triton back end runs Python code, where an interrupt
+// between two launches would leave a step half applied.
 class DeferredInterrupt {
  public:
   DeferredInterrupt() {
@@ -67,58 +68,62 @@ class DeferredInterrupt {
 
 py::list Work::run(std::string_view name, const py::list& settings, py::handle strength,
                    std::string_view backend, py::handle grad_scale, py::handle found_inf,
-                   bool stochastic, bool each) {
-  const RuleInfo& rule = rule_named(name);
-  if (rule.writes && &rule != own) refuse("this work was not gathered for ", name);
+                   bool stochastic, bool per_row) {
+  const RuleInfo& rule = find_rule(name);
+  if (rule.writes && &rule != table_rule)
+    fail("the rule ", name, " writes, so it needs work from a table for that rule, not for ",
+         table_rule->name);
 
   // Every part is checked before the first is written.
   const double fixed = is_tensor(strength) ? 0 : strength.cast<double>();
-  std::vector<Call> calls(parts.size(), {checked_size("strength", fixed, kMaxStrength)});
+  std::vector<CallScalars> calls(parts.size(),
+                                 {checked_non_negative("strength", fixed, kMaxStrength)});
   std::optional<DeferredInterrupt> deferred;
   for (size_t p = 0; p < parts.size(); ++p) {
     Part& part = parts[p];
-    if (part.spans.list.empty()) continue;
-    if (uses_triton(backend, part.spans.place) && rule.writes && !deferred) deferred.emplace();
-    const auto live = [&](py::handle number, const char* name) {
-      if (!is_tensor(number)) return LiveScalar{};  // with no gradients, GradScaler passes a 0
-      return part.spans.live({borrowed.emplace_back(borrow_one(number))[0], {name}});
+    if (part.builder.spans.empty()) continue;
+    if (uses_triton(backend, part.builder.device) && rule.writes && !deferred) deferred.emplace();
+    const auto device_scalar = [&](py::handle number, const char* name) {
+      // GradScaler passes a plain 0 if there are no gradients.
+      if (!is_tensor(number)) return DeviceScalar{};
+      return part.builder.device_scalar({keep_alive.emplace_back(handle_of(number))[0], {name}});
     };
-    calls[p].live_strength = live(strength, "strength");
-    calls[p].grad_scale = live(grad_scale, "grad_scale");
-    calls[p].found_inf = live(found_inf, "found_inf");
+    calls[p].device_strength = device_scalar(strength, "strength");
+    calls[p].grad_scale = device_scalar(grad_scale, "grad_scale");
+    calls[p].found_inf = device_scalar(found_inf, "found_inf");
     std::optional<GroupSettings> group;
     for (size_t i = 0; i < part.groups.size() && !rule.settings.empty(); ++i) {
       if (i == 0 || part.groups[i] != part.groups[i - 1]) {
-        group.emplace(rule, settings[part.groups[i]], part.spans, borrowed);
+        group.emplace(rule, settings[part.groups[i]], part.builder, keep_alive);
       }
-      Span& span = part.spans.list[i];
-      span.take_settings(span.layout.has(kGrad) ? group->busy : group->idle);
+      Span& span = part.builder.spans[i];
+      span.copy_settings(span.layout.has(kGrad) ? group->with_grad : group->without_grad);
       if (stochastic) span.layout.bits |= Layout::kStochastic;
     }
   }
 
   for (size_t p = 0; p < parts.size(); ++p) {
     Part& part = parts[p];
-    if (part.spans.list.empty()) continue;
+    if (part.builder.spans.empty()) continue;
     const py::gil_scoped_release unlocked;
-    const Sum sum = each ? Sum::kEach : Sum::kTotal;
+    const Sum sum = per_row ? Sum::kPerSpan : Sum::kTotal;
     if (!rule.writes) {
-      std::vector<Span> seen = restricted(part.spans.list, rule.reads);
-      part.sum = walk(rule, seen, calls[p], part.spans.place, backend, sum);
+      std::vector<Span> read_only = restricted_to(part.builder.spans, rule.reads);
+      part.sum = run_rule(rule, read_only, calls[p], part.builder.device, backend, sum);
       continue;
     }
-    if (!part.written)
-      part.sum = walk(rule, part.spans.list, calls[p], part.spans.place, backend, sum);
-    part.written = true;
-    part.spans.finish();
+    if (!part.done)
+      part.sum = run_rule(rule, part.builder.spans, calls[p], part.builder.device, backend, sum);
+    part.done = true;
+    part.builder.copy_back();
   }
-  if (rule.writes && !written.empty()) host("increment_version")(written);
+  if (rule.writes && !written.empty()) python_callback("increment_version")(written);
 
   py::list results;
   for (const Part& part : parts) {
     if (!part.sum) continue;
-    const py::object positions = each ? py::cast(part.positions) : py::none();
-    results.append(py::make_tuple(to_python(*part.sum), part.ranks, positions));
+    const py::object positions = per_row ? py::cast(part.positions) : py::none();
+    results.append(py::make_tuple(to_python(*part.sum), part.shard_group, positions));
   }
   return results;
 }

@@ -1,40 +1,40 @@
-// The spans of one call, gathered from a table and ready to run.
+// The spans of one call, collected from a table and ready to run.
 #pragma once
 
 #include <deque>
 
-#include "../catalog.h"
-#include "../spans.h"
+#include "../rule_info.h"
+#include "../span_builder.h"
 #include "python.h"
 
 namespace lk {
 
-// It points into its tensors, so it is run before anything else touches them.
+// Holds raw pointers into tensors, so run it before anything can move or free those tensors.
 struct Work {
-  // The spans on one device, whose sums are shared by the same ranks.
+  // The spans of one placement: one device, and one group of ranks that shard the parameters.
   struct Part {
-    Spans spans;
-    py::object ranks;
+    SpanBuilder builder;
+    py::object shard_group;
     std::vector<uint32_t> positions = {}, groups = {};  // of each span's row
-    bool written = false;
+    bool done = false;  // the table's rule has run, so a retry must skip this part
     std::optional<Tensor> sum = {};
 
     void reserve(size_t count) {
-      spans.list.reserve(count), positions.reserve(count), groups.reserve(count);
+      builder.spans.reserve(count), positions.reserve(count), groups.reserve(count);
     }
   };
 
   // See lifelong_kernels/_C.pyi.
   py::list run(std::string_view rule, const py::list& settings, py::handle strength,
                std::string_view backend, py::handle grad_scale, py::handle found_inf,
-               bool stochastic, bool each);
+               bool stochastic, bool per_row);
 
-  const RuleInfo* own;  // the table's rule, which alone may write
+  const RuleInfo* table_rule;  // the only rule that may write to these spans
   std::deque<Part> parts = {};
-  py::list written{};   // tensors whose version a write advances
-  py::list gradless{};  // parameters that were given a gradient
-  py::object stores = {};
-  std::vector<TensorList> borrowed = {};
+  py::list written{};               // tensors whose version counter a write must increment
+  py::list params_with_new_grad{};  // parameters whose missing `.grad` was created
+  py::object stores = {};           // held to keep the entries alive
+  std::vector<TensorList> keep_alive = {};
 };
 
 }  // namespace lk

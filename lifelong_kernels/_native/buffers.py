@@ -11,7 +11,7 @@ from torch import Tensor
 from ..distributed import sharding
 from . import quantization
 from .extension import _C
-from .quantization import Compact, Stored
+from .quantization import Compact, MaybeQuantized
 
 ALIGNMENT = 64  # bytes: a cache line, and an AVX-512 register
 # Bytes. Smaller tensors share buffers of up to this size, so that dropping one that is larger, or a
@@ -19,22 +19,26 @@ ALIGNMENT = 64  # bytes: a cache line, and an AVX-512 register
 _BUFFER = 16 << 20
 
 
-class Slot(NamedTuple):
+class TensorSpec(NamedTuple):
     """A tensor to be: shaped, laid out, placed and sharded as `like` is."""
 
     like: Tensor
     dtype: torch.dtype  # uint8 for codes
-    value: Stored = None  # its content; zeros if None, and wherever `like` has grown
+    value: MaybeQuantized = None  # its content; zeros if None, and wherever `like` has grown
     stream: str = ""  # which decides what codes mean
 
-    def parts(self) -> list["Slot"]:
+    def parts(self) -> list["TensorSpec"]:
         """For codes and for their scales. Each has a value only if that can be copied as it is."""
-        same = quantization.is_coded(self.value) and self.value["codes"].shape == self.like.shape
+        same = (
+            quantization.is_quantized(self.value) and self.value["codes"].shape == self.like.shape
+        )
         values = quantization.tensors_of(self.value) if same else (None, None)
         likes = self.like, quantization.scales_like(self.like)
-        return [Slot(like, self.dtype, value) for like, value in zip(likes, values, strict=True)]
+        return [
+            TensorSpec(like, self.dtype, value) for like, value in zip(likes, values, strict=True)
+        ]
 
-    def is_met(self) -> bool:
+    def is_reusable(self) -> bool:
         """Whether its value can serve as it is."""
         return all(part._is_met() for part in _expanded(self))
 
@@ -54,14 +58,14 @@ class Slot(NamedTuple):
         )
 
 
-def _expanded(slot: Slot) -> list[Slot]:
+def _expanded(slot: TensorSpec) -> list[TensorSpec]:
     return slot.parts() if slot.dtype == torch.uint8 else [slot]
 
 
 def state_dtype(param: Tensor, compact: Compact) -> torch.dtype:
     if param.dtype == torch.float64 or param.is_complex():
         return param.dtype
-    if compact == "8bit" and quantization.suit(param):
+    if compact == "8bit" and quantization.can_quantize(param):
         return torch.uint8
     return torch.bfloat16 if compact else torch.float32
 
@@ -77,12 +81,12 @@ def fits_in(shape: torch.Size, larger: torch.Size) -> bool:
     return len(shape) == len(larger) and all(a <= b for a, b in zip(shape, larger, strict=True))
 
 
-def slot_offsets(byte_counts: Sequence[int]) -> list[int]:
+def aligned_offsets(byte_counts: Sequence[int]) -> list[int]:
     """Where each slot starts, in bytes, and then where the last one ends."""
     return [0, *accumulate(-(-count // ALIGNMENT) * ALIGNMENT for count in byte_counts)]
 
 
-def new_bytes(count: int, device: torch.device) -> Tensor:
+def allocate_bytes(count: int, device: torch.device) -> Tensor:
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "state would be made, and so reset by every replay, inside a CUDA graph; "
@@ -96,10 +100,10 @@ def new_bytes(count: int, device: torch.device) -> Tensor:
 
 def _storages(sizes: Sequence[int], device: torch.device) -> Iterator[torch.UntypedStorage]:
     """Slices of shared storages, not views, so that saving one tensor saves only its bytes."""
-    starts, first = slot_offsets(sizes), 0
+    starts, first = aligned_offsets(sizes), 0
     while first < len(sizes):
         last = max(bisect_right(starts, starts[first] + _BUFFER) - 1, first + 1)
-        buffer = new_bytes(starts[last] - starts[first], device).untyped_storage()
+        buffer = allocate_bytes(starts[last] - starts[first], device).untyped_storage()
         for start, size in zip(starts[first:last], sizes[first:last], strict=True):
             start -= starts[first]
             yield buffer[start : start + size] if size else torch.UntypedStorage(device=device)
@@ -108,21 +112,24 @@ def _storages(sizes: Sequence[int], device: torch.device) -> Iterator[torch.Unty
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def allocate(slots: Sequence[Slot]) -> list[Stored]:
+def allocate(slots: Sequence[TensorSpec]) -> list[MaybeQuantized]:
     """New tensors for the slots, end to end on each device. Values are converted one at a time."""
     expanded = [*map(_expanded, slots)]
-    tensors, made = iter(_tensors([part for parts in expanded for part in parts])), list[Stored]()
+    tensors, made = (
+        iter(_tensors([part for parts in expanded for part in parts])),
+        list[MaybeQuantized](),
+    )
     for slot, parts in zip(slots, expanded, strict=True):
         made.append(
-            next(tensors) if len(parts) == 1 else {k: next(tensors) for k in quantization.PARTS}
+            next(tensors) if len(parts) == 1 else {k: next(tensors) for k in quantization.KEYS}
         )
         if parts[0].value is None and slot.value is not None:
             values = torch.empty_like(sharding.local(slot.like), dtype=torch.float32)
-            quantization.encode(_filled(values, slot), made[-1], slot.stream)
+            quantization.quantize(_filled(values, slot), made[-1], slot.stream)
     return made
 
 
-def _tensors(slots: Sequence[Slot]) -> list[Tensor]:
+def _tensors(slots: Sequence[TensorSpec]) -> list[Tensor]:
     likes = [sharding.local(slot.like) for slot in slots]
     by_device: dict[torch.device, list[int]] = {}
     for i, like in enumerate(likes):
@@ -137,10 +144,10 @@ def _tensors(slots: Sequence[Slot]) -> list[Tensor]:
     return [made[i] for i in range(len(slots))]
 
 
-def _filled(part: Tensor, slot: Slot) -> Tensor:
+def _filled(part: Tensor, slot: TensorSpec) -> Tensor:
     if slot.value is None:
         return part.zero_()
-    value = quantization.decoded(slot.value, slot.stream)
+    value = quantization.dequantize(slot.value, slot.stream)
     value = value.to_dense() if value.is_sparse else value
     if value.shape != slot.like.shape:
         old = sharding.full_tensor(value)
@@ -149,13 +156,13 @@ def _filled(part: Tensor, slot: Slot) -> Tensor:
     return part.copy_(sharding.matching_shard(value, slot.like))
 
 
-def _same(a: Stored, b: Stored) -> bool:
+def _same(a: MaybeQuantized, b: MaybeQuantized) -> bool:
     return [*map(id, quantization.tensors_of(a))] == [*map(id, quantization.tensors_of(b))]
 
 
-def conform(
-    wanted: Sequence[Mapping[str, Slot]], owned: Sequence[Mapping[str, Any]] | None = None
-) -> list[dict[str, Stored]]:
+def reuse_or_allocate(
+    wanted: Sequence[Mapping[str, TensorSpec]], owned: Sequence[Mapping[str, Any]] | None = None
+) -> list[dict[str, MaybeQuantized]]:
     """A tensor for each slot: its value where that suits the slot, and otherwise a new one.
 
     With `owned`, a value is kept only if it is the very tensor that `owned` has in its place, so
@@ -165,7 +172,7 @@ def conform(
     missing: dict[str, list[int]] = {}
     for i, slots in enumerate(wanted):
         for key, slot in slots.items():
-            if (owned is None or _same(owned[i].get(key), slot.value)) and slot.is_met():
+            if (owned is None or _same(owned[i].get(key), slot.value)) and slot.is_reusable():
                 entries[i][key] = slot.value
             else:
                 missing.setdefault(key, []).append(i)

@@ -15,10 +15,10 @@ class FlatParameters:
     def __init__(self, params: list[Tensor]) -> None:
         self.params = params
         first = params[0]
-        *starts, end = buffers.slot_offsets([p.numel() * p.itemsize for p in params])
+        *starts, end = buffers.aligned_offsets([p.numel() * p.itemsize for p in params])
         self._starts = [start // first.itemsize for start in starts]
-        self._data = buffers.new_bytes(end, first.device).zero_().view(first.dtype)
-        self._grad = buffers.new_bytes(end, first.device).zero_().view(first.dtype)
+        self._data = buffers.allocate_bytes(end, first.device).zero_().view(first.dtype)
+        self._grad = buffers.allocate_bytes(end, first.device).zero_().view(first.dtype)
         self._data_views, self._grad_views = self.views(self._data), self.views(self._grad)
         with torch.no_grad():
             for param, view in zip(params, self._data_views, strict=True):

@@ -13,9 +13,9 @@ from ..distributed import sharding
 from . import extension
 
 Compact = bool | Literal["8bit"]
-Stored = Any  # a tensor, or such a dict
-PARTS = ("codes", "scales")
-_GROUP = extension._C.group
+MaybeQuantized = Any  # a tensor, or such a dict
+KEYS = ("codes", "scales")
+_GROUP = extension._C.group_size
 _LONG_VECTOR = 1 << 18  # elements: more than any bias or norm has
 
 
@@ -27,7 +27,7 @@ def check_compact(compact: Any) -> Compact:
     return bool(compact)
 
 
-def suit(param: Any) -> bool:
+def can_quantize(param: Any) -> bool:
     """Whether its groups are the same in memory, in a checkpoint, and on any number of ranks."""
     if not sharding.local(param).is_contiguous():
         return False
@@ -43,19 +43,21 @@ def scales_like(param: Tensor) -> Tensor:
     return torch.empty_like(rows[..., ::_GROUP], dtype=torch.uint8)
 
 
-def is_coded(value: Stored) -> bool:
-    return isinstance(value, dict) and value.keys() == {*PARTS}
+def is_quantized(value: MaybeQuantized) -> bool:
+    return isinstance(value, dict) and value.keys() == {*KEYS}
 
 
-def tensors_of(value: Stored) -> list[Any]:
-    return [value[part] for part in PARTS] if is_coded(value) else [value]
+def tensors_of(value: MaybeQuantized) -> list[Any]:
+    return [value[part] for part in KEYS] if is_quantized(value) else [value]
 
 
-def each(function: Callable[[Tensor], Tensor], value: Stored) -> Stored:
-    return {part: function(value[part]) for part in PARTS} if is_coded(value) else function(value)
+def map_tensors(function: Callable[[Tensor], Tensor], value: MaybeQuantized) -> MaybeQuantized:
+    return (
+        {part: function(value[part]) for part in KEYS} if is_quantized(value) else function(value)
+    )
 
 
-def shape_of(value: Stored) -> Any:
+def shape_of(value: MaybeQuantized) -> Any:
     """That of the numbers that it stands for, or None if it is malformed."""
     first, *scales = tensors_of(value)
     if not all(isinstance(tensor, Tensor) for tensor in (first, *scales)):
@@ -65,17 +67,17 @@ def shape_of(value: Stored) -> Any:
     return first.shape
 
 
-def encode(values: Tensor, coded: Stored, stream: str) -> None:
+def quantize(values: Tensor, coded: MaybeQuantized, stream: str) -> None:
     """Rounds this rank's part to nearest."""
-    extension.encode_([values], *([sharding.local(coded[part])] for part in PARTS), stream, "auto")
+    extension.encode_([values], *([sharding.local(coded[part])] for part in KEYS), stream, "auto")
 
 
-def decoded(value: Stored, stream: str) -> Tensor:
+def dequantize(value: MaybeQuantized, stream: str) -> Tensor:
     """Codes as float32, given the stream that they belong to. A tensor is returned as it is."""
-    if not is_coded(value):
+    if not is_quantized(value):
         return value
     # torch.optim casts all state to its parameter's dtype, which holds any byte exactly.
-    parts = [[sharding.local(value[part]).to(torch.uint8).contiguous()] for part in PARTS]
+    parts = [[sharding.local(value[part]).to(torch.uint8).contiguous()] for part in KEYS]
     values = torch.empty_like(parts[0][0], dtype=torch.float32)
     extension.decode_([values], *parts, stream, "auto")
     return sharding.sharded_like(values, value["codes"])

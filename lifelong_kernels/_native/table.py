@@ -9,7 +9,7 @@ from torch import Tensor
 from ..distributed import sharding
 from .extension import _C
 
-Sums = list[tuple[Tensor, sharding.ShardGroup | None, Any]]
+PartialSums = list[tuple[Tensor, sharding.ShardGroup | None, Any]]
 
 
 class Table(_C.Table):
@@ -20,31 +20,31 @@ class Table(_C.Table):
         self._arguments = rule, *keys
 
     def __reduce__(self) -> Any:
-        return Table, self._arguments, (None, {"ids": self.ids})
+        return Table, self._arguments, (None, {"rounding_seeds": self.rounding_seeds})
 
 
 def _ends_lease(name: str) -> Any:
     method = getattr(dict, name)
 
-    def change(self: "Entry", *args: Any, **kwargs: Any) -> Any:
-        self.lease = None
+    def change(self: "StateEntry", *args: Any, **kwargs: Any) -> Any:
+        self.cached_handles = None
         return method(self, *args, **kwargs)
 
     return change
 
 
-class Entry(dict[str, Any]):
+class StateEntry(dict[str, Any]):
     """A parameter's tensors. Tables refer to them under a lease that ends when the entry changes
     or dies, so a tensor that is replaced, offloaded or released is freed at once."""
 
-    lease: object = None
+    cached_handles: object = None
 
     __setitem__, __delitem__, __ior__ = map(_ends_lease, ("__setitem__", "__delitem__", "__ior__"))
     clear, pop, popitem = map(_ends_lease, ("clear", "pop", "popitem"))
     setdefault, update = map(_ends_lease, ("setdefault", "update"))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "lease": None}
+        return {**vars(self), "cached_handles": None}
 
 
 def stream_set(*names: str) -> int:
@@ -52,12 +52,12 @@ def stream_set(*names: str) -> int:
     return sum(1 << [*_C.streams, "step"].index(name) for name in names)
 
 
-def total(sums: Sums) -> Tensor:
+def sum_all_rows(sums: PartialSums) -> Tensor:
     """The sum over all rows and ranks, on the device of the first row."""
     return sharding.sum_scalars([home.reduce(value) if home else value for value, home, _ in sums])
 
 
-def each(sums: Sums) -> dict[int, float]:
+def sum_per_row(sums: PartialSums) -> dict[int, float]:
     """Each row's sum over all ranks, by its position. It waits for the device."""
     found: dict[int, float] = {}
     for values, home, positions in sums:
@@ -68,16 +68,20 @@ def each(sums: Sums) -> dict[int, float]:
 
 # What follows is called from csrc/table.
 
-local, part_for, ranks = sharding.local, sharding.matching_shard, sharding.ShardGroup.of
+local_shard, matching_shard, shard_group_of = (
+    sharding.local,
+    sharding.matching_shard,
+    sharding.ShardGroup.of,
+)
 increment_version = torch.autograd.graph.increment_version
 
 
-def classify(param: Tensor) -> tuple[bool, bool]:
+def is_parameter_and_is_sharded(param: Tensor) -> tuple[bool, bool]:
     return isinstance(param, torch.nn.Parameter), sharding.is_sharded(param)
 
 
 @torch.no_grad()
-def own_grad(param: Tensor, fresh: bool) -> Tensor:
+def writable_grad(param: Tensor, fresh: bool) -> Tensor:
     """This rank's part of `.grad`, which is first made to exist and to be sharded like `param`.
     With `fresh`, it is moved to dense memory of its own."""
     grad = param.grad
@@ -85,5 +89,5 @@ def own_grad(param: Tensor, fresh: bool) -> Tensor:
         param.grad = torch.zeros_like(param)
     elif fresh or not sharding.same_sharding(grad, param):
         param.grad = torch.empty_like(param, dtype=grad.dtype)
-        local(param.grad).copy_(part_for(grad, param).to_dense())
-    return local(param.grad)
+        local_shard(param.grad).copy_(matching_shard(grad, param).to_dense())
+    return local_shard(param.grad)

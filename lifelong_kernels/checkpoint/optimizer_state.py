@@ -17,7 +17,7 @@ from .._native import buffers, quantization
 from ..distributed import sharding
 from ..optim.penalized import Packed, Protected, numbered
 from ..penalty import BasePenalty
-from ..penalty.diagonal import STREAMS, slots_for
+from ..penalty.diagonal import STREAMS, specs_for
 from ..penalty.kronecker import KEYS
 from ..penalty.names import Names
 from ..penalty.saving import FORMAT, check_format
@@ -51,10 +51,10 @@ def embed(optimizer: Protected, packed: Packed, riders: Container[Any], ids: lis
     for (key, param), name in zip(numbered(optimizer, packed), names, strict=True):
         if name is not None and key in riders and key not in wanted:
             held = {stream: own.pop(name) for stream, own in tensors.items() if name in own}
-            wanted[key] = slots_for(param, held, penalty.compact)
+            wanted[key] = specs_for(param, held, penalty.compact)
     guard = dcp.guard()
-    for key, entry in zip(wanted, buffers.conform([*wanted.values()]), strict=True):
-        entry = {stream: quantization.each(guard, value) for stream, value in entry.items()}
+    for key, entry in zip(wanted, buffers.reuse_or_allocate([*wanted.values()]), strict=True):
+        entry = {stream: quantization.map_tensors(guard, value) for stream, value in entry.items()}
         packed["state"][key] = {**packed["state"].get(key, {}), **entry}
     manifest = {key: header.pop(key) for key in ("format", "constants")}
     whose, layers = [*tensors["anchor"]], header.pop("kronecker", {})
@@ -136,7 +136,7 @@ def _read_header(group: Packed, sharded: bool) -> Packed:
         dist.broadcast_object_list(others)
     tensors = (t.as_subclass(Tensor) if type(t) is _PickledOnHost else t for t in others[0])
     values = (
-        dict(zip(quantization.PARTS, chain([t], tensors), strict=False)) if t.dtype == uint8 else t
+        dict(zip(quantization.KEYS, chain([t], tensors), strict=False)) if t.dtype == uint8 else t
         for t in tensors
     )
     header["others"] = [(name, *islice(values, len(STREAMS))) for name in header["whose"]]

@@ -10,14 +10,14 @@ from torch.optim import Optimizer
 
 from .._compat.compiler import uncompiled
 from .._compat.optimizers import is_priming_step
-from .._native.table import Entry, Table
+from .._native.table import StateEntry, Table
 from ..checkpoint.optimizer_state import FORMAT_KEY, embed, extract
 from ..distributed import sharding
 from ..penalty import BasePenalty
 from ..penalty.diagonal import STREAMS, importance_of
 from .penalized import Packed, Protected
 
-Terms = Mapping[Tensor, Entry]
+Terms = Mapping[Tensor, StateEntry]
 _STIFFEST = 1e20  # the square of a larger pull can overflow an optimizer's state
 _MARGIN = 0.5  # of its limit, up to which a Budget may drive an optimizer; nearer, it rings
 
@@ -146,8 +146,8 @@ class _Hooks:
                 "a scaled penalty could overflow float16 gradients after GradScaler has "
                 "checked them; use lk.SGD or lk.AdamW, which add it in float32"
             )
-        work = self._table.gather(groups, (terms,), penalty.prepare)
-        self._gradless += work.gradless
+        work = self._table.collect_work(groups, (terms,), penalty.prepare)
+        self._gradless += work.params_with_new_grad
         settings = [{"maximize": bool(group.get("maximize"))} for group in groups]
         work.run("PenaltyGrad", settings, penalty.step_strength(), penalty.backend, scale)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._compat import backward
 from .._compat.optimizers import is_priming_step
-from .._native.table import Entry, Table
+from .._native.table import StateEntry, Table
 from ..distributed import sharding
 from ..penalty.diagonal import is_trained
 
@@ -42,7 +42,7 @@ class StepInBackward:
         self._tables: dict[Tensor | None, Table] = {}  # for each parameter, and for `finish`
         self._places: dict[Tensor, tuple[int, int]] = {}  # each one's group and row id
         self._stepped: set[Tensor] = set()
-        self._terms: Mapping[Tensor, Entry] | None = None  # from the first gradient to `finish`
+        self._terms: Mapping[Tensor, StateEntry] | None = None  # from first gradient to `finish`
         self._revision: int | None = None  # the penalty's, when the terms were taken
         check_rivals(optimizer)
         self._survey()
@@ -142,14 +142,14 @@ class StepInBackward:
             groups[index]["params"].append(param)
         if (table := self._tables.get(owner)) is None:
             table = self._tables[owner] = copy(optimizer.table)
-        table.ids = [self._places[param][1] for param in params]
+        table.rounding_seeds = [self._places[param][1] for param in params]
         optimizer._apply(table, [*groups.values()], self._terms, priming)
 
     def _survey(self) -> None:
         optimizer = self._optimizer
         if optimizer.max_grad_norm is not None:
             raise refusal("max_grad_norm, which needs all the gradients at once")
-        ids, groups = optimizer.table.ids, enumerate(optimizer.param_groups)
+        ids, groups = optimizer.table.rounding_seeds, enumerate(optimizer.param_groups)
         self._places = {}
         for row, (index, param) in enumerate(
             (i, p) for i, group in groups for p in group["params"]

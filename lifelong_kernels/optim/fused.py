@@ -11,7 +11,7 @@ from .. import ops
 from .._compat import backward
 from .._compat.optimizers import is_priming_step, lean_step
 from .._native import buffers, quantization, table
-from .._native.table import Entry, Table
+from .._native.table import StateEntry, Table
 from ..checkpoint.optimizer_state import FORMAT_KEY
 from ..penalty.diagonal import STREAMS, check_number
 from ..penalty.saving import FORMAT
@@ -19,7 +19,7 @@ from . import saving
 from .backward import StepInBackward, check_rivals
 from .penalized import Packed, Protected
 from .penalty import Penalty
-from .state import CORRECTION, STEP, STREAM_OF, Needs, slots_for
+from .state import CORRECTION, STEP, STREAM_OF, Needs, specs_for
 
 Group = dict[str, Any]
 
@@ -128,16 +128,16 @@ class FusedOptimizer(Protected):
         return self._in_backward
 
     def _apply(
-        self, rows: Table, groups: list[Group], terms: Mapping[Tensor, Entry], priming: bool
+        self, rows: Table, groups: list[Group], terms: Mapping[Tensor, StateEntry], priming: bool
     ) -> None:
         uses = [_streams(self.needs(group), self.compact) for group in groups]
-        work = rows.gather(groups, (self.state, terms), partial(self._prepare, groups), uses)
+        work = rows.collect_work(groups, (self.state, terms), partial(self._prepare, groups), uses)
         if priming:
             return
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if self.max_grad_norm is not None:
             # Clipping is one more factor for the kernel to divide the gradients by.
-            self.grad_norm = table.total(
+            self.grad_norm = table.sum_all_rows(
                 work.run("SquaredNorm", [], 0, self.backend, scale)
             ).sqrt_()
             excess = self.grad_norm.add(1e-6).div_(self.max_grad_norm).clamp_(min=1)
@@ -153,13 +153,13 @@ class FusedOptimizer(Protected):
         if self.penalty:
             self.penalty.prepare(rows)
         needs = [*map(self.needs, groups)]
-        wanted = [slots_for(p, needs[g], self.compact, self.state.get(p, {})) for p, g in rows]
-        for (param, _), tensors in zip(rows, buffers.conform(wanted), strict=True):
+        wanted = [specs_for(p, needs[g], self.compact, self.state.get(p, {})) for p, g in rows]
+        for (param, _), tensors in zip(rows, buffers.reuse_or_allocate(wanted), strict=True):
             if param.is_conj() or param.is_neg():
                 param.data = param.data.resolve_conj().resolve_neg()
             if tensors or param in self.state:
-                if not isinstance(entry := self.state[param], Entry):
-                    entry = self.state[param] = Entry(entry)
+                if not isinstance(entry := self.state[param], StateEntry):
+                    entry = self.state[param] = StateEntry(entry)
                 entry.pop(CORRECTION, None)
                 entry.update(tensors)
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._native.table import Entry
+from .._native.table import StateEntry
 from ..distributed import sharding
 from ..penalty import BasePenalty
 from ..penalty.diagonal import is_trained
@@ -46,7 +46,7 @@ class Protected(Optimizer):
     _begun = False  # whether it has stepped
     _revision: int | None = None  # the penalty's, when it was last found to concern this optimizer
 
-    def _terms(self, stiff: bool) -> Mapping[Tensor, Entry]:
+    def _terms(self, stiff: bool) -> Mapping[Tensor, StateEntry]:
         self._begun = True
         if self.penalty is None:
             return {}

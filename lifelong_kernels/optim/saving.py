@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from .._native import buffers, quantization
-from .._native.table import Entry
+from .._native.table import StateEntry
 from ..checkpoint.optimizer_state import FORMAT_KEY, embed, extract
 from ..distributed import sharding
 from ..penalty.saving import FORMAT, check_format
 from .penalized import Packed, numbered
-from .state import CORRECTION, STEP, Needs, slots_for
+from .state import CORRECTION, STEP, Needs, specs_for
 
 
 def complete(optimizer: Any, packed: Packed) -> None:
@@ -30,12 +30,12 @@ def complete(optimizer: Any, packed: Packed) -> None:
             )
             # torch.optim.Adam takes any entry for a complete one, so one with a penalty must be.
             if grown or (key in riders and not entry):
-                wanted[key] = slots_for(param, optimizer.needs(group), optimizer.compact, entry)
+                wanted[key] = specs_for(param, optimizer.needs(group), optimizer.compact, entry)
             elif not entry:
                 state.pop(key, None)
-    for key, tensors in zip(wanted, buffers.conform([*wanted.values()]), strict=True):
+    for key, tensors in zip(wanted, buffers.reuse_or_allocate([*wanted.values()]), strict=True):
         state[key] = {**state.get(key, {}), **tensors}
-    embed(optimizer, packed, riders, optimizer.table.ids)
+    embed(optimizer, packed, riders, optimizer.table.rounding_seeds)
 
 
 def _shaped(optimizer: Any) -> tuple[str, ...]:
@@ -68,20 +68,24 @@ class Load:
                 if (needs.moments or entry.keys() & {STEP, CORRECTION}) and not (
                     new and _is_unused(entry)
                 ):
-                    wanted[param] = slots_for(param, needs, optimizer.compact, entry)
+                    wanted[param] = specs_for(param, needs, optimizer.compact, entry)
         live = [optimizer.state.get(param, {}) for param in wanted]
-        self._state = dict(zip(wanted, buffers.conform([*wanted.values()], live), strict=True))
+        self._state = dict(
+            zip(wanted, buffers.reuse_or_allocate([*wanted.values()], live), strict=True)
+        )
         self._rates = [group["lr"] for group in optimizer.param_groups]
         return {"state": state, "param_groups": groups}
 
     @torch.no_grad()
     def commit(self, optimizer: Any) -> None:
-        optimizer.state.update({param: Entry(own) for param, own in self._state.items() if own})
+        optimizer.state.update(
+            {param: StateEntry(own) for param, own in self._state.items() if own}
+        )
         for param, extras in self._extras.items():
             optimizer.state[param].update(
                 {k: v.to(param.device) if isinstance(v, Tensor) else v for k, v in extras.items()}
             )
-        optimizer.table.ids = self._ids
+        optimizer.table.rounding_seeds = self._ids
         filled: dict[Tensor, float] = {}
         for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
             if isinstance(rate, Tensor):  # it stays the tensor that its owner changes in place

@@ -1,4 +1,4 @@
-"""Each parameter's optimizer state: what it needs, and the slots that hold it."""
+"""Each parameter's optimizer state: what it needs, as specs of the tensors that hold it."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -22,26 +22,27 @@ class Needs(NamedTuple):
     step: bool
 
 
-def slots_for(
+def specs_for(
     param: Tensor, needs: Needs, compact: quantization.Compact, entry: Mapping[str, Any]
-) -> dict[str, buffers.Slot]:
+) -> dict[str, buffers.TensorSpec]:
     """The state that `param` needs, holding what `entry` has of it."""
     if not (param.is_floating_point() or param.is_complex()):
         raise ValueError(
             f"a parameter of shape {tuple(param.shape)} is {param.dtype}, not floating"
         )
     dtype = buffers.state_dtype(param, compact)
-    slots = {
-        key: buffers.Slot(param, dtype, entry.get(key), STREAM_OF[key]) for key in needs.moments
+    specs = {
+        key: buffers.TensorSpec(param, dtype, entry.get(key), STREAM_OF[key])
+        for key in needs.moments
     }
     if param.itemsize == 2 and not compact:
         old = entry.get(CORRECTION)
         # One that torch.optim has cast to a floating type on its way is of no use.
         usable = old is not None and old.dtype == torch.int16
-        slots[CORRECTION] = buffers.Slot(param, torch.int16, old if usable else None)
-    for key, slot in slots.items():
-        if slot.value is not None and not buffers.fits_in(
-            shape := quantization.shape_of(slot.value), param.shape
+        specs[CORRECTION] = buffers.TensorSpec(param, torch.int16, old if usable else None)
+    for key, spec in specs.items():
+        if spec.value is not None and not buffers.fits_in(
+            shape := quantization.shape_of(spec.value), param.shape
         ):
             raise ValueError(
                 f"{key} has shape {tuple(shape)}, but its parameter has "
@@ -53,8 +54,10 @@ def slots_for(
             count = 1  # torch.optim.SGD keeps no count, but its buffer shows a first step
         if count is not None and not (isinstance(count, Tensor) and count.dim() == 0):
             count = torch.as_tensor(count, dtype=torch.float64).reshape(())
-        slots[STEP] = buffers.Slot(_scalar_on(sharding.local(param).device), torch.float64, count)
-    return slots
+        specs[STEP] = buffers.TensorSpec(
+            _scalar_on(sharding.local(param).device), torch.float64, count
+        )
+    return specs
 
 
 @cache

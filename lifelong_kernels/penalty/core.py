@@ -12,11 +12,11 @@ from .._compat import dcp
 from .._compat.compiler import uncompiled
 from .._native import buffers, quantization, table
 from .._native.extension import _C
-from .._native.table import Entry, Table
+from .._native.table import StateEntry, Table
 from ..checkpoint import safetensors_file
 from ..distributed import sharding
 from . import folding, kronecker, kronecker_math, running_statistics, saving
-from .diagonal import STREAMS, Term, Terms, check_number, is_trained, placed, refitted, slots_for
+from .diagonal import STREAMS, Term, Terms, check_number, is_trained, placed, refitted, specs_for
 from .names import Names
 from .summary import Summary, summarize
 from .term_set import Tracker
@@ -97,12 +97,14 @@ class BasePenalty(Tracker):
             for layer, term in layers.items():
                 term.place = names.modules[layer]
         if new := [param for param in additions if param not in old]:
-            made = buffers.conform([slots_for(param, {}, self.compact) for param in new])
+            made = buffers.reuse_or_allocate([specs_for(param, {}, self.compact) for param in new])
             terms = placed(old | dict(zip(new, map(Term, made), strict=True)), names)
         others = [p for p in old if p not in additions] if decay != 1 or online else []
         stochastic = bool(self.compact and self.tasks)  # or a small task would be rounded away
         if stochastic:
-            self._folds.ids = [(self.tasks << 20) + i & 0xFFFFFFFF for i in range(len(terms))]
+            self._folds.rounding_seeds = [
+                (self.tasks << 20) + i & 0xFFFFFFFF for i in range(len(terms))
+            ]
         fold = folding.Fold(self._folds, terms, additions, others, self.prepare)
         fold.check(terms, self.backend)
         if floor and isinstance(importance, Mapping):
@@ -122,7 +124,7 @@ class BasePenalty(Tracker):
             self.budget_steps, self.restored = None, False
             self._keep(records, self.holds_statistics)
             for params, sums in leftovers:
-                for position, leftover in table.each(sums).items():
+                for position, leftover in table.sum_per_row(sums).items():
                     param = params[position]
                     terms[param].constant = kept * constants[id(param)] + leftover
             self._constant = sum(term.constant for term in terms.values())
@@ -155,20 +157,20 @@ class BasePenalty(Tracker):
         if not terms:
             device = next((p.device for p in self.model.parameters()), None)
             return torch.zeros((), dtype=torch.float64, device=device)
-        copies: dict[Tensor, Entry] = {}  # reading converts no term for good
+        copies: dict[Tensor, StateEntry] = {}  # reading converts no term for good
 
         def prepare(rows: list[tuple[Tensor, int]]) -> None:
             copies.update(refitted(terms, dict(rows), self.compact))
 
-        work = self._values.gather(self._groups, (terms, copies), prepare)
-        return table.total(work.run("PenaltyValue", self._groups, strength, self.backend))
+        work = self._values.collect_work(self._groups, (terms, copies), prepare)
+        return table.sum_all_rows(work.run("PenaltyValue", self._groups, strength, self.backend))
 
     @uncompiled
     def add_to_grads(self) -> None:
         """Adds the penalty's gradient to `.grad`. Call it once a step, after any unscaling."""
         terms = self.pulls()
         groups = self._groups if terms is self._terms else [{"params": [*terms]}]
-        work = self._grads.gather(groups, (terms,), self.prepare)
+        work = self._grads.collect_work(groups, (terms,), self.prepare)
         work.run("PenaltyGrad", self._groups, self.step_strength(), self.backend)
 
     def summary(self) -> Summary:
@@ -181,7 +183,7 @@ class BasePenalty(Tracker):
     def state_dict(self) -> dict[str, Any]:
         state, guard = self.pack(), dcp.guard()
         return state | {
-            k: {n: quantization.each(guard, v) for n, v in state[k].items()} for k in STREAMS
+            k: {n: quantization.map_tensors(guard, v) for n, v in state[k].items()} for k in STREAMS
         }
 
     def pack(self) -> dict[str, Any]:
@@ -216,13 +218,13 @@ class BasePenalty(Tracker):
         live, self.applied = self._on_device, True
         return live if live is not None and self._is_captured() else self._strength
 
-    def pulls(self, stiff: bool = False) -> Mapping[Tensor, Entry]:
+    def pulls(self, stiff: bool = False) -> Mapping[Tensor, StateEntry]:
         """Diagonal terms with the whole penalty's gradient at the current weights, for one step."""
         terms = self.follow()
         if not self._layers:
             return terms
 
-        def own(param: Tensor) -> Entry | None:
+        def own(param: Tensor) -> StateEntry | None:
             if param in terms:
                 self.prepare([(param, 0)])
             return terms.get(param)
@@ -236,7 +238,7 @@ class BasePenalty(Tracker):
             self._terms[param].update(tensors)
         if self._on_device is None and (cards := [p.device for p in params if p.is_cuda]):
             with torch.inference_mode(False):
-                scalar = buffers.new_bytes(8, cards[0]).view(torch.float64)[0]
+                scalar = buffers.allocate_bytes(8, cards[0]).view(torch.float64)[0]
             self._on_device = scalar.fill_(self._strength)
 
     def unpack(self, state: Mapping[str, Any], grown: bool = True) -> saving.Unpacked:

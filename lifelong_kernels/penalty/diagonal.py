@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from .._native import buffers, quantization
-from .._native.table import Entry
+from .._native.table import StateEntry
 from .names import Names, Place
 
 STREAMS = {"importance": "importance", "anchor": "anchor"}  # a table's keys for a store of terms
 
 
 def importance_of(entry: Mapping[str, Any]) -> Tensor:
-    return quantization.decoded(entry["importance"], "importance")
+    return quantization.dequantize(entry["importance"], "importance")
 
 
-class Term(Entry):
+class Term(StateEntry):
     """`sum(importance * (param - anchor)**2) + constant`"""
 
     place: Place  # where its parameter was last seen
@@ -49,20 +49,20 @@ def is_trained(param: Tensor) -> bool:
     return param.requires_grad and not torch.nn.parameter.is_lazy(param)
 
 
-def slots_for(
+def specs_for(
     param: Tensor, held: Mapping[str, Any], compact: quantization.Compact
-) -> dict[str, buffers.Slot]:
+) -> dict[str, buffers.TensorSpec]:
     """An anchor is never coarser than its weight, so it equals the weight when it is set."""
     dtype = buffers.state_dtype(param, compact)
     return {
-        "importance": buffers.Slot(param, dtype, held.get("importance"), "importance"),
-        "anchor": buffers.Slot(param, param.dtype if compact else dtype, held.get("anchor")),
+        "importance": buffers.TensorSpec(param, dtype, held.get("importance"), "importance"),
+        "anchor": buffers.TensorSpec(param, param.dtype if compact else dtype, held.get("anchor")),
     }
 
 
 def refitted(
     terms: Terms, params: Iterable[Tensor], compact: quantization.Compact
-) -> dict[Tensor, Entry]:
+) -> dict[Tensor, StateEntry]:
     """New tensors for the terms of those `params` that have moved, grown or changed their dtype."""
     wanted = {}
     for param in params:
@@ -70,10 +70,12 @@ def refitted(
             continue
         if not buffers.fits_in(term.anchor.shape, param.shape):
             raise lost([term])
-        slots = slots_for(param, term, compact)
-        if not all(slot.is_met() for slot in slots.values()):
-            wanted[param] = slots
-    return dict(zip(wanted, map(Entry, buffers.conform([*wanted.values()])), strict=True))
+        specs = specs_for(param, term, compact)
+        if not all(spec.is_reusable() for spec in specs.values()):
+            wanted[param] = specs
+    return dict(
+        zip(wanted, map(StateEntry, buffers.reuse_or_allocate([*wanted.values()])), strict=True)
+    )
 
 
 def lost(terms: list[Any]) -> ValueError:

@@ -53,10 +53,10 @@ def mean(additions: Mapping[Tensor, Any]) -> float:
 
 
 def first_fault(work: _C.Work, backend: str) -> tuple[int, bool] | None:
-    """The first row that the rule Faults objects to on any rank, and whether for its weight."""
-    if table.total(work.run("Faults", [], 0.0, backend)).item() == 0:
+    """The first row that CountInvalid objects to on any rank, and whether for its weight."""
+    if table.sum_all_rows(work.run("CountInvalid", [], 0.0, backend)).item() == 0:
         return None
-    sums = table.each(work.run("Faults", [], 0.0, backend, each=True))
+    sums = table.sum_per_row(work.run("CountInvalid", [], 0.0, backend, per_row=True))
     return next((position, isnan(count)) for position, count in sums.items() if count != 0)
 
 
@@ -91,7 +91,7 @@ class Fold:
             )
             direct[param] = addition * (1 + 1j) if param.is_complex() else addition
         groups = [{"params": [*direct]}, {"params": others}]
-        work = rows.gather(
+        work = rows.collect_work(
             groups, (terms,), prepare, None, [*direct.values(), *[None] * len(others)]
         )
         self._steps: list[tuple[list[Tensor], _C.Work, Any]] = [([*direct, *others], work, None)]
@@ -100,11 +100,13 @@ class Fold:
         for param in sorted(odd, key=Tensor.numel, reverse=True):
             own, dtype = sharding.local(param), buffers.state_dtype(param, compact=False)
             if (size := own.numel() * dtype.itemsize) >= len(scratch.get(own.device, ())):
-                scratch[own.device] = buffers.new_bytes(size + 16 - size % 16, own.device)
+                scratch[own.device] = buffers.allocate_bytes(size + 16 - size % 16, own.device)
             view = scratch[own.device].view(dtype).as_strided(own.shape, buffers.dense_strides(own))
             single = Table("Fold", STREAMS)
-            single.ids = [rows.ids[0] - len(self._steps)] if rows.ids else []
-            work = single.gather([{"params": [param]}], (terms,), prepare, None, [view])
+            single.rounding_seeds = (
+                [rows.rounding_seeds[0] - len(self._steps)] if rows.rounding_seeds else []
+            )
+            work = single.collect_work([{"params": [param]}], (terms,), prepare, None, [view])
             self._steps.append(([param], work, (view, odd[param])))
 
     def _each_step(self) -> Any:
@@ -127,10 +129,10 @@ class Fold:
 
     def run(
         self, settings: dict[str, Any], backend: str, stochastic: bool
-    ) -> list[tuple[list[Tensor], table.Sums]]:
+    ) -> list[tuple[list[Tensor], table.PartialSums]]:
         """Returns what is left over in each row. A second call only finishes the first."""
         groups = [settings, {**settings, "uniform": 0.0}]
         return [
-            (params, work.run("Fold", groups, 0.0, backend, stochastic=stochastic, each=True))
+            (params, work.run("Fold", groups, 0.0, backend, stochastic=stochastic, per_row=True))
             for params, work in self._each_step()
         ]

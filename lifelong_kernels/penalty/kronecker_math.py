@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._compat import peft
 from .._compat.peft import Adapter, compute_like
-from .._native.table import Entry
+from .._native.table import StateEntry
 from ..distributed import sharding
 from .diagonal import importance_of
 from .kronecker import Layers, LayerTerm, Part
@@ -135,15 +135,15 @@ def sums(model: nn.Module, layers: Layers) -> Iterator[tuple[str, int, float, fl
 
 @torch.no_grad()
 def tangents(
-    model: nn.Module, layers: Layers, diagonal: Callable[[Tensor], Entry | None], stiff: bool
-) -> dict[Tensor, Entry]:
+    model: nn.Module, layers: Layers, diagonal: Callable[[Tensor], StateEntry | None], stiff: bool
+) -> dict[Tensor, StateEntry]:
     """For each factor that trains, a diagonal term whose gradient is the penalty's just now.
 
     So the fused step takes it like any other. With `stiff`, its importance bounds the curvature,
     which is what keeps SGD stable. Otherwise that is far smaller and the anchor far off, so that
     the rounding of `weight - anchor` does not show.
     """
-    found: dict[Tensor, Entry] = {}
+    found: dict[Tensor, StateEntry] = {}
     for stack in stacks(model, layers):
         with _exactly(stack):
             pulls, bounds = _pulls(stack)
@@ -195,7 +195,9 @@ def _pulls(stack: Stack) -> tuple[list[Tensor], list[Tensor]]:
     return pulls, bounds
 
 
-def _joined(param: Tensor, importance: Tensor, anchor: Tensor, own: Entry | None) -> Entry:
+def _joined(
+    param: Tensor, importance: Tensor, anchor: Tensor, own: StateEntry | None
+) -> StateEntry:
     """This rank's part, folded with the term that the factor has already, if any."""
     importance, anchor = (
         sharding.matching_shard(importance, param),
@@ -204,4 +206,4 @@ def _joined(param: Tensor, importance: Tensor, anchor: Tensor, own: Entry | None
     if own is not None:
         b, a = (sharding.local(t).to(anchor) for t in (importance_of(own), own["anchor"]))
         anchor, importance = a + (anchor - a) * (importance / (importance + b)), importance + b
-    return Entry(importance=importance, anchor=anchor)
+    return StateEntry(importance=importance, anchor=anchor)

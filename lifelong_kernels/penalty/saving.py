@@ -14,7 +14,7 @@ from .._native.extension import _C
 from .._native.table import Table
 from ..distributed import sharding
 from . import kronecker, running_statistics
-from .diagonal import STREAMS, Term, Terms, check_number, placed, slots_for
+from .diagonal import STREAMS, Term, Terms, check_number, placed, specs_for
 from .folding import first_fault
 from .kronecker import KEYS, Layers, LayerTerm, Part
 from .names import Names
@@ -116,13 +116,16 @@ def unpack(
     )
     unguard = dcp.unguard(stored)
     state = {
-        key: {n: quantization.each(unguard, v) for n, v in state[key].items()} for key in STREAMS
+        key: {n: quantization.map_tensors(unguard, v) for n, v in state[key].items()}
+        for key in STREAMS
     }
     wanted = [
-        slots_for(param, {key: _saved(state, key, name, param, fits) for key in STREAMS}, compact)
+        specs_for(param, {key: _saved(state, key, name, param, fits) for key in STREAMS}, compact)
         for name, param in zip(constants, params, strict=True)
     ]
-    terms = [*map(Term, buffers.conform(wanted, [live.get(param, {}) for param in params]))]
+    terms = [
+        *map(Term, buffers.reuse_or_allocate(wanted, [live.get(param, {}) for param in params]))
+    ]
     if fault := _first_fault(terms, [slots["importance"].value for slots in wanted]):
         raise ValueError(
             f"the saved {'anchor' if fault[1] else 'importance'} of {[*constants][fault[0]]!r} "
@@ -134,17 +137,19 @@ def unpack(
     return Unpacked(found, layers, strength, tasks, notes)
 
 
-def _first_fault(terms: list[Term], saved: list[quantization.Stored]) -> tuple[int, bool] | None:
+def _first_fault(
+    terms: list[Term], saved: list[quantization.MaybeQuantized]
+) -> tuple[int, bool] | None:
     """Codes have no way to show a faulty importance, so there the saved one is checked."""
 
     def find(weights: list[Tensor], importances: list[Any]) -> tuple[int, bool] | None:
         return first_fault(
-            Table("Faults").gather([{"params": weights}], (), grads=importances), "auto"
+            Table("CountInvalid").collect_work([{"params": weights}], (), grads=importances), "auto"
         )
 
-    coded = [quantization.is_coded(term["importance"]) for term in terms]
+    coded = [quantization.is_quantized(term["importance"]) for term in terms]
     for position in compress(range(len(terms)), coded):
-        importance = quantization.decoded(saved[position], "importance").real.float()
+        importance = quantization.dequantize(saved[position], "importance").real.float()
         if find([importance], [sharding.local(importance)]):
             return position, False
     plain = [None if c else sharding.local(t.importance) for t, c in zip(terms, coded, strict=True)]
@@ -171,10 +176,10 @@ def _layer_term(
 
 def _saved(
     state: Mapping[str, Any], key: str, name: str, param: Tensor, fits: Callable[..., bool]
-) -> quantization.Stored:
+) -> quantization.MaybeQuantized:
     tensor = state[key].get(name)
     coded, shape = (
-        key == "importance" and quantization.is_coded(tensor),
+        key == "importance" and quantization.is_quantized(tensor),
         quantization.shape_of(tensor),
     )
     if not all(

@@ -42,7 +42,7 @@ class Tracker:
     @property
     def lost(self) -> list[str]:
         """The names of the terms that have lost their parameter."""
-        self._watch = _C.Watch()  # which would not notice one that has shrunk in place
+        self._watch = _C.DictWatcher()  # which would not notice one that has shrunk in place
         return [*self.terms][: len(self._lost)]
 
     def release(self, *names: str) -> None:
@@ -101,7 +101,7 @@ class Tracker:
             terms[heirs[0]] = term
             for heir in heirs[1:]:
                 terms[heir] = Term(
-                    {key: quantization.each(torch.clone, own) for key, own in term.items()}
+                    {key: quantization.map_tensors(torch.clone, own) for key, own in term.items()}
                 )
                 terms[heir].constant = term.constant
         gone: list[Any] = [term for _, term in missing]
@@ -119,7 +119,7 @@ class Tracker:
         paths = (path for term in every for path in term.place.paths)
         modules = dict.fromkeys(module for path in paths for module, _ in path)
         self._watched = [*map(vars, modules)]
-        self._watch = _C.Watch()
+        self._watch = _C.DictWatcher()
         self._watch.changed(self._watched, MEMBER_KEYS)
         self._terms, self._layers, self._lost = terms, layers, [*missing]
         self._named = {term.place.name: param for param, term in terms.items()}
@@ -131,4 +131,4 @@ class Tracker:
         return {**vars(self), "_watch": None, "_watched": [{}]}  # which reads as a change
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _watch=_C.Watch())
+        vars(self).update(state, _watch=_C.DictWatcher())

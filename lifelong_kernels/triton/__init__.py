@@ -1,4 +1,7 @@
-"""The Triton walker. csrc/triton.cpp calls it with checked spans, cut into launches."""
+"""The Triton back end. csrc/triton.cpp calls `run_rule` with checked spans and planned launches.
+
+csrc/span.h defines the terms span, stream and slot, and csrc/launches.h the term chunk.
+"""
 
 from functools import cache
 from typing import Any
@@ -14,9 +17,9 @@ except ImportError as error:
 from .. import _C
 from . import kernels
 from .rules import RULES
-from .storage import BFLOAT16, FLOAT64, format_of, is_coded
+from .storage import BFLOAT16, FLOAT64, format_of, has_quantized
 
-# Elements per program. They are fixed, because autotuning would repeat an in-place update.
+# Slots per program. Not autotuned, because autotuning would repeat an in-place update.
 CHUNK, SUM_CHUNK = 2048, 16384
 WARPS = 4
 # No fused multiply-add and no flushing of subnormals, as in the native kernels.
@@ -24,45 +27,59 @@ OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 
 @cache
-def constants(name: str, layout: int, sums: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+def compile_arguments(name: str, layout: int, is_reduction: bool) -> tuple[dict[str, Any], ...]:
     """The compile-time arguments of `prepare` and of `update`."""
     rule = RULES[name]
     formats = [format_of(layout, stream) for stream in range(len(_C.streams))]
-    double = FLOAT64.value in formats
-    narrowest = 8 if double else 2 if max(formats) >= BFLOAT16.value else 4
-    shared = {"COUNT": rule.coefficient_count, "T": tl.float64 if double else tl.float32, **OPTIONS}
-    taken = [_C.settings[name].index(setting) for setting in rule.coefficients.arg_names[3:]]
-    order = {"ORDER": sum(index << 4 * i for i, index in enumerate(taken)), "TAKEN": len(taken)}
-    return {**shared, **order, "COEFFICIENTS": rule.coefficients, "num_warps": 1}, {
+    dtype = tl.float64 if FLOAT64.value in formats else tl.float32
+    narrowest = 8 if dtype == tl.float64 else 2 if max(formats) >= BFLOAT16.value else 4  # bytes
+    # Which of the rule's settings its coefficient function takes, after the three fixed arguments.
+    indices = [_C.rule_settings[name].index(setting) for setting in rule.coefficients.arg_names[3:]]
+    shared = {"COUNT": rule.coefficient_count, "T": dtype, **OPTIONS}
+    for_prepare = {
+        **shared,
+        "SETTING_INDICES": sum(index << 4 * i for i, index in enumerate(indices)),
+        "NUM_SETTINGS": len(indices),
+        "COEFFICIENTS": rule.coefficients,
+        "num_warps": 1,
+    }
+    return for_prepare, {
         **shared,
         "APPLY": rule.apply,
-        "WRITES": _C.writes[name],
-        "SUMS": sums,
+        "WRITES": _C.rule_writes[name],
+        "IS_REDUCTION": is_reduction,
         "LAYOUT": layout,
-        "CHUNK": SUM_CHUNK if sums else CHUNK,
-        "BLOCK": WARPS * 32 * 16 // narrowest,  # for each thread, 16 bytes of a stream, or 8 codes
+        "CHUNK": SUM_CHUNK if is_reduction else CHUNK,
+        "BLOCK": WARPS * 32 * 16 // narrowest,  # per thread: 16 bytes, or 8 codes
         "TAIL": WARPS * 32 * 2,
         "num_warps": WARPS,
-        # Or ptxas may spill to fit one more block.
-        "maxnreg": 168 if is_coded(layout) else 128 if name == "Fold" else None,
+        # Without an explicit limit, ptxas may spill registers to fit one more block.
+        "maxnreg": 168 if has_quantized(layout) else 128 if name == "Fold" else None,
     }
 
 
-def walk(name: str, records: bytearray, launches: list[tuple[int, ...]], device: int) -> None:
-    """Runs a rule. The caller has made `device` current; -1 is the CPU."""
+def run_rule(name: str, raw: bytearray, launches: list[tuple[int, ...]], device: int) -> None:
+    """Runs the rule `name` on the current device.
+
+    Args:
+        raw: The bytes of a CallScalars struct, followed by those of the Span structs.
+        launches: For each launch: the layout's bits, its first span, its numbers of spans, chunks
+            and blocks, and the address for its partial sums (0 unless the rule is a reduction).
+        device: A CUDA index, or -1 for the CPU under Triton's interpreter.
+    """
     if (device < 0) != triton.knobs.runtime.interpret:
         raise ValueError(
             "backend='triton' takes CUDA tensors, or else CPU tensors under TRITON_INTERPRET=1"
         )
-    table = torch.frombuffer(records, dtype=torch.int64)
+    records = torch.frombuffer(raw, dtype=torch.int64)
     if device >= 0:
         # Pinned memory makes the copy asynchronous, and torch keeps it for a CUDA graph's replays.
-        table = table.pin_memory().to(device, non_blocking=True)
-    prepared = table.new_empty(sum(launch[2] for launch in launches) * kernels.PREPARED.value)
+        records = records.pin_memory().to(device, non_blocking=True)
+    span_count = sum(launch[2] for launch in launches)
+    prepared = records.new_empty(span_count * kernels.PREPARED_SIZE.value)
     for layout, first, spans, chunks, blocks, partial_sums in launches:
-        for_prepare, for_update = constants(name, layout, partial_sums != 0)
-        kernels.prepare[(spans,)](table, prepared, first, **for_prepare)
+        for_prepare, for_update = compile_arguments(name, layout, partial_sums != 0)
+        kernels.prepare[(spans,)](records, prepared, first, **for_prepare)
         if blocks:
-            kernels.update[(blocks,)](
-                table, prepared, first, spans, chunks, partial_sums, **for_update
-            )
+            arguments = records, prepared, first, spans, chunks, partial_sums
+            kernels.update[(blocks,)](*arguments, **for_update)

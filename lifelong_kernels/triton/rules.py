@@ -1,7 +1,9 @@
 """csrc/rules.h in Triton, operation for operation, so that the bits agree.
 
-Each rule is two functions. The first turns the settings that it names into float64 coefficients.
-The second maps an element (theta, g, m, v, b, anchor) to the new element and its term of the sum.
+Each rule is two functions; csrc/rules.h explains the mathematics. The first function computes the
+float64 coefficients `c`, and receives the rule's settings by the names of its arguments. The second
+maps an element `e` to the new element and, for a reduction, the value to sum. An element is
+(theta, g, m, v, b, anchor): the weight, gradient, momentum, variance, importance and anchor.
 """
 
 from typing import NamedTuple
@@ -11,15 +13,18 @@ import triton.language as tl
 
 from .storage import ABSENT, ANCHOR, FLOAT16, GRAD, IMPORTANCE, WEIGHT, format_of
 
-STIFFEST, LARGEST = tl.constexpr(2.0**50), tl.constexpr(2.0**126)
+MAX_STIFFNESS, SATURATION = tl.constexpr(2.0**50), tl.constexpr(2.0**126)
 FLT_MAX = tl.constexpr((2 - 2.0**-23) * 2.0**127)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
 def _times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """A product that goes into a sum. On Blackwell, Triton 3.6 pairs up float32 operations, and its
-    ptxas fuses a paired multiply and add whatever it is told."""
+    """`a * b`, protected from being fused with a following addition.
+
+    On Blackwell, Triton 3.6 pairs up float32 operations, and its ptxas fuses a paired multiply and
+    add even with fusion disabled.
+    """
     if INTERPRETED or a.dtype != tl.float32:
         return a * b
     else:
@@ -30,7 +35,7 @@ def _times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Triton's `/` and `sqrt` are approximate in float32."""
+    """Correctly rounded division. Triton's `/`, like its `sqrt`, is approximate in float32."""
     return tl.div_rn(a, b) if a.dtype == tl.float32 else a / b
 
 
@@ -41,8 +46,8 @@ def _square_root(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _flush_subnormal(x: tl.tensor) -> tl.tensor:
-    TINY: tl.constexpr = 2.0**-126 if x.dtype == tl.float32 else 2.0**-1022
-    return tl.where(tl.abs(x) < tl.full((), TINY, x.dtype), 0, x)
+    SMALLEST_NORMAL: tl.constexpr = 2.0**-126 if x.dtype == tl.float32 else 2.0**-1022
+    return tl.where(tl.abs(x) < tl.full((), SMALLEST_NORMAL, x.dtype), 0, x)
 
 
 @triton.jit
@@ -79,28 +84,28 @@ def momentum_coefficients(
     maximize: tl.tensor,
 ) -> tl.tuple:
     mu = momentum
-    undamped = tl.where((mu == 0) | (steps == 1), 1, 1 - dampening)
-    lr_c = lr * tl.where(nesterov != 0, 1 + mu * undamped, undamped)
+    grad_factor = tl.where((mu == 0) | (steps == 1), 1, 1 - dampening)
+    lr_c = lr * tl.where(nesterov != 0, 1 + mu * grad_factor, grad_factor)
     lr_d = lr * tl.where(nesterov != 0, mu * mu, mu)
     unscale = tl.where(maximize != 0, -1 / grad_scale, 1 / grad_scale)
-    return unscale, weight_decay, lr, mu, undamped, 2 * strength, lr_c, lr_d, nesterov
+    return unscale, weight_decay, lr, mu, grad_factor, 2 * strength, lr_c, lr_d, nesterov
 
 
 @triton.jit
 def apply_momentum(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
-    unscale, weight_decay, lr, mu, undamped, two_lambda, lr_c, lr_d, nesterov = c
+    unscale, weight_decay, lr, mu, grad_factor, two_lambda, lr_c, lr_d, nesterov = c
     theta, _, v, variance, b, anchor = e
     g = _task_gradient(e, unscale, weight_decay)
     if format_of(LAYOUT, IMPORTANCE) != ABSENT:
-        k, gap = _at_most(b * two_lambda, STIFFEST), theta - anchor
+        k, gap = _at_most(b * two_lambda, MAX_STIFFNESS), theta - anchor
         soft = k * lr <= 0.5
         v = tl.where(soft, v, tl.where(k * lr_c > 4, 0, v))
-        # Soft weights divide 1, because a zero would send the whole warp down the slow path.
+        # Unused lanes get the numerator 1: a zero would send the warp down division's slow path.
         stiff = _divide(
             tl.where(soft, 1, g + _times(k, gap - _times(v, lr_d))), _times(k, lr_c) + 1
         )
         g = tl.where(soft, g + _times(k, gap), stiff)
-    v = _flush_subnormal(_times(v, mu) + _times(g, undamped))
+    v = _flush_subnormal(_times(v, mu) + _times(g, grad_factor))
     theta -= tl.where(nesterov != 0, _times(g, lr) + _times(v * mu, lr), _times(v, lr))
     return (theta, g, v, variance, b, anchor), 0
 
@@ -122,27 +127,30 @@ def adam_coefficients(
     unscale = tl.where(maximize != 0, -1 / grad_scale, 1 / grad_scale)
     coupled = tl.where(decoupled != 0, 0, weight_decay)
     step_size = lr / (1 - _power(beta1, t))
-    shrink = tl.where(decoupled != 0, 1 - lr * weight_decay, 1)
-    debias2 = 1 / tl.sqrt(1 - _power(beta2, t))
-    rest1, rest2 = 1 - beta1, 1 - beta2
-    return unscale, coupled, step_size, shrink, rest1, beta2, rest2, debias2, eps, 2 * strength
+    decay_factor = tl.where(decoupled != 0, 1 - lr * weight_decay, 1)
+    bias_correction2 = 1 / tl.sqrt(1 - _power(beta2, t))
+    for_weights = unscale, coupled, step_size, decay_factor
+    for_moments = 1 - beta1, beta2, 1 - beta2, bias_correction2, eps, 2 * strength
+    return for_weights + for_moments
 
 
 @triton.jit
 def apply_adam(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
-    unscale, weight_decay, step_size, shrink, rest1, beta2, rest2, debias2, eps, two_lambda = c
+    unscale, weight_decay, step_size, decay_factor = c[:4]
+    one_minus_beta1, beta2, one_minus_beta2, bias_correction2, eps, two_lambda = c[4:]
     theta, _, m, v, b, anchor = e
     g = _task_gradient(e, unscale, weight_decay)
-    k = b  # zero
+    k = b  # zeros, unless the span has an importance
     if format_of(LAYOUT, IMPORTANCE) != ABSENT:
-        k = _at_most(b * two_lambda, STIFFEST)
+        k = _at_most(b * two_lambda, MAX_STIFFNESS)
         g += _times(k, theta - anchor)
     bound = (tl.abs(g) + k + 1) * 2.0**20
-    ended = v > bound * bound
-    m, v = tl.where(ended, 0, m), tl.where(ended, 0, v)
-    m = _flush_subnormal(m + _times(g - m, rest1))
-    v = _flush_subnormal(_times(v, beta2) + _times(g * rest2, g))
-    theta = _times(theta, shrink) - _divide(m * step_size, _times(_square_root(v), debias2) + eps)
+    outdated = v > bound * bound
+    m, v = tl.where(outdated, 0, m), tl.where(outdated, 0, v)
+    m = _flush_subnormal(m + _times(g - m, one_minus_beta1))
+    v = _flush_subnormal(_times(v, beta2) + _times(g * one_minus_beta2, g))
+    decayed = _times(theta, decay_factor)
+    theta = decayed - _divide(m * step_size, _times(_square_root(v), bias_correction2) + eps)
     return (theta, g, m, v, b, anchor), 0
 
 
@@ -157,9 +165,9 @@ def grad_coefficients(
 def penalty_grad(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
     two_lambda, scale = c
     theta, g, m, v, b, anchor = e
-    LIMIT: tl.constexpr = 2.0**15 if format_of(LAYOUT, GRAD) == FLOAT16 else LARGEST
-    pull = _at_most(_at_most(b * two_lambda, LARGEST) * (theta - anchor) * scale, LIMIT)
-    return (theta, g + tl.where(pull < -LIMIT, -LIMIT, pull), m, v, b, anchor), 0
+    LIMIT: tl.constexpr = 2.0**15 if format_of(LAYOUT, GRAD) == FLOAT16 else SATURATION
+    term_grad = _at_most(_at_most(b * two_lambda, SATURATION) * (theta - anchor) * scale, LIMIT)
+    return (theta, g + tl.where(term_grad < -LIMIT, -LIMIT, term_grad), m, v, b, anchor), 0
 
 
 @triton.jit
@@ -170,7 +178,7 @@ def sum_coefficients(steps: tl.tensor, strength: tl.tensor, grad_scale: tl.tenso
 @triton.jit
 def penalty_value(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
     gap = e[WEIGHT] - e[ANCHOR]
-    return e, _at_most(_at_most(e[IMPORTANCE] * c[0], LARGEST) * gap * gap, LARGEST)
+    return e, _at_most(_at_most(e[IMPORTANCE] * c[0], SATURATION) * gap * gap, SATURATION)
 
 
 @triton.jit
@@ -180,7 +188,7 @@ def squared_norm(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def faults(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
+def count_invalid(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
     b, zero = e[GRAD], e[WEIGHT] * 0
     return e, tl.where((b >= 0) & (b <= FLT_MAX), zero, zero + 1)
 
@@ -201,13 +209,13 @@ def fold_coefficients(
 def fold(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
     decay, online, uniform = c
     theta, g, m, v, b, anchor = e
-    kept, added = _at_most(b * decay, LARGEST), _at_most(g + uniform, LARGEST)
+    kept, added = _at_most(b * decay, SATURATION), _at_most(g + uniform, SATURATION)
     gap = theta - anchor
-    pull = tl.where(online != 0, 0, kept)
+    anchored = tl.where(online != 0, 0, kept)
     b = kept + added
-    share = tl.where(pull > 0, _divide(added, b), 0)
-    anchor = tl.where(pull > 0, anchor + _times(share, gap), theta)
-    return (theta, g, m, v, b, anchor), _at_most(pull * share * gap * gap, LARGEST)
+    fraction = tl.where(anchored > 0, _divide(added, b), 0)
+    anchor = tl.where(anchored > 0, anchor + _times(fraction, gap), theta)
+    return (theta, g, m, v, b, anchor), _at_most(anchored * fraction * gap * gap, SATURATION)
 
 
 @triton.jit
@@ -222,20 +230,20 @@ def decode(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
     return (theta, m + v + b, m, v, b, anchor), 0
 
 
-class Rule(NamedTuple):
+class TritonRule(NamedTuple):
     coefficients: triton.JITFunction
     coefficient_count: int
     apply: triton.JITFunction
 
 
 RULES = {
-    "Momentum": Rule(momentum_coefficients, 9, apply_momentum),
-    "Adam": Rule(adam_coefficients, 10, apply_adam),
-    "PenaltyGrad": Rule(grad_coefficients, 2, penalty_grad),
-    "PenaltyValue": Rule(sum_coefficients, 2, penalty_value),
-    "SquaredNorm": Rule(sum_coefficients, 2, squared_norm),
-    "Faults": Rule(sum_coefficients, 2, faults),
-    "Fold": Rule(fold_coefficients, 3, fold),
-    "Encode": Rule(sum_coefficients, 2, encode),
-    "Decode": Rule(sum_coefficients, 2, decode),
+    "Momentum": TritonRule(momentum_coefficients, 9, apply_momentum),
+    "Adam": TritonRule(adam_coefficients, 10, apply_adam),
+    "PenaltyGrad": TritonRule(grad_coefficients, 2, penalty_grad),
+    "PenaltyValue": TritonRule(sum_coefficients, 2, penalty_value),
+    "SquaredNorm": TritonRule(sum_coefficients, 2, squared_norm),
+    "CountInvalid": TritonRule(sum_coefficients, 2, count_invalid),
+    "Fold": TritonRule(fold_coefficients, 3, fold),
+    "Encode": TritonRule(sum_coefficients, 2, encode),
+    "Decode": TritonRule(sum_coefficients, 2, decode),
 }

@@ -1,4 +1,9 @@
-"""csrc/storage.h and codecs.h in Triton: loads and stores of each format, and their arithmetic."""
+"""csrc/storage.h and codecs.h in Triton: loads and stores of each format, and their arithmetic.
+
+Those two files explain the formats. A *cursor* locates a block of elements in a span. It is a tuple
+of the streams' addresses, the elements' indices and mask, and their quantization groups' indices
+and mask. Both masks are None for a full block.
+"""
 
 import triton
 import triton.language as tl
@@ -9,12 +14,11 @@ WEIGHT, GRAD, MOMENTUM, VARIANCE, IMPORTANCE, ANCHOR, CORRECTION = (
     tl.constexpr(_C.streams.index(name))
     for name in ("weight", "grad", "momentum", "variance", "importance", "anchor", "correction")
 )
-STREAMS, VALUES = tl.constexpr(len(_C.streams)), CORRECTION
-SCALES = tl.constexpr(
-    _C.streams.index("momentumScale") - MOMENTUM.value
-)  # from a stream to its own
-GROUP = tl.constexpr(_C.group)
-ABSENT, FLOAT32, FLOAT64, BFLOAT16, FLOAT16, INT16, CODE = map(tl.constexpr, range(7))
+NUM_VALUES = CORRECTION  # rules see the streams before this one
+# Added to a quantizable stream's index, this gives the stream of its scales.
+SCALE_STREAM_OFFSET = tl.constexpr(_C.streams.index("momentumScale") - MOMENTUM.value)
+GROUP_SIZE = tl.constexpr(_C.group_size)
+ABSENT, FLOAT32, FLOAT64, BFLOAT16, FLOAT16, INT16, QUANTIZED8 = map(tl.constexpr, range(7))
 STOCHASTIC, MISALIGNED = map(tl.constexpr, _C.layout_flags)
 
 SIGN_BIT = tl.constexpr(0x80000000)
@@ -22,8 +26,8 @@ HALF_MIN = tl.constexpr(2.0**-14)
 HALF_REBIAS = tl.constexpr(112 << 23)
 HALF_INFINITY = tl.constexpr(31 << 23)
 EXPONENT_ONE = tl.constexpr(1 << 23)
-GOLDEN_TURN = tl.constexpr(0x9E3779B9)
-LARGEST_CODED, LOWEST_FLOOR = tl.constexpr(254 << 23), tl.constexpr(4 << 23)
+GOLDEN_RATIO = tl.constexpr(0x9E3779B9)
+MAX_QUANTIZED, MIN_SCALE = tl.constexpr(254 << 23), tl.constexpr(4 << 23)
 IMPORTANCE_STEP = tl.constexpr((1 << 23) // 7 + 1)
 
 
@@ -33,44 +37,46 @@ def format_of(layout: int, stream: int) -> int:
 
 
 @triton.constexpr_function
-def is_coded(layout: int) -> bool:
-    return any(layout >> 4 * stream & 15 == CODE for stream in range(VALUES.value))
+def has_quantized(layout: int) -> bool:
+    return any(layout >> 4 * stream & 15 == QUANTIZED8 for stream in range(NUM_VALUES.value))
 
 
 @triton.jit
-def _bits(x: tl.tensor) -> tl.tensor:
+def _as_bits(x: tl.tensor) -> tl.tensor:
     return x.to(tl.uint32, bitcast=True)
 
 
 @triton.jit
-def _real(bits: tl.tensor) -> tl.tensor:
+def _as_float(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _from_word(FORMAT: tl.constexpr, word: tl.tensor) -> tl.tensor:
     if FORMAT == FLOAT16:
-        size = (word & 0x7FFFFFFF) >> 3
-        normal = tl.where(size < HALF_INFINITY, size + HALF_REBIAS, size | 0x7F800000)
-        small = _bits(_real(normal + EXPONENT_ONE) - HALF_MIN)
-        word = tl.where(size < EXPONENT_ONE, small, normal) | (word & SIGN_BIT)
-    return _real(word)
+        abs_value = (word & 0x7FFFFFFF) >> 3
+        normal = tl.where(
+            abs_value < HALF_INFINITY, abs_value + HALF_REBIAS, abs_value | 0x7F800000
+        )
+        subnormal = _as_bits(_as_float(normal + EXPONENT_ONE) - HALF_MIN)
+        word = tl.where(abs_value < EXPONENT_ONE, subnormal, normal) | (word & SIGN_BIT)
+    return _as_float(word)
 
 
 @triton.jit
 def _to_word(FORMAT: tl.constexpr, x: tl.tensor) -> tl.tensor:
     if FORMAT == FLOAT16:
-        size = tl.abs(x)
-        small = _bits(size + HALF_MIN) - EXPONENT_ONE
-        finite = tl.where(size < HALF_MIN, small, _bits(size)) - HALF_REBIAS
-        word = tl.where(size < 65536.0, finite, HALF_INFINITY) << 3 | (_bits(x) & SIGN_BIT)
+        abs_value = tl.abs(x)
+        subnormal = _as_bits(abs_value + HALF_MIN) - EXPONENT_ONE
+        finite = tl.where(abs_value < HALF_MIN, subnormal, _as_bits(abs_value)) - HALF_REBIAS
+        word = tl.where(abs_value < 65536.0, finite, HALF_INFINITY) << 3 | (_as_bits(x) & SIGN_BIT)
         return tl.where(x == x, word, 0x7E000000)
     else:
-        return tl.where(x == x, _bits(x), 0x7FC00000)
+        return tl.where(x == x, _as_bits(x), 0x7FC00000)
 
 
 @triton.jit
-def mix(x: tl.tensor) -> tl.tensor:
+def hash32(x: tl.tensor) -> tl.tensor:
     x = (x ^ x >> 16) * 0x7FEB352D
     x = (x ^ x >> 15) * 0x846CA68B
     return x ^ x >> 16
@@ -78,13 +84,13 @@ def mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def noise_of(seed: tl.tensor, steps: tl.tensor) -> tl.tuple:
-    key = mix(seed)
-    return key, (steps * GOLDEN_TURN & 0xFF000000) | mix(key + steps) >> 8
+    key = hash32(seed)
+    return key, (steps * GOLDEN_RATIO & 0xFF000000) | hash32(key + steps) >> 8
 
 
 @triton.jit
 def noise_at(noise: tl.tuple, group: tl.tensor, slot: tl.tensor) -> tl.tensor:
-    return mix(noise[0] + group.to(tl.uint32)) + noise[1] + slot.to(tl.uint32) * GOLDEN_TURN
+    return hash32(noise[0] + group.to(tl.uint32)) + noise[1] + slot.to(tl.uint32) * GOLDEN_RATIO
 
 
 @triton.jit
@@ -94,37 +100,37 @@ def _dither(noise: tl.tensor, STREAM: tl.constexpr, BITS: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _decode(code: tl.tensor, floor: tl.tensor, STREAM: tl.constexpr) -> tl.tensor:
+def _decode(code: tl.tensor, scale: tl.tensor, STREAM: tl.constexpr) -> tl.tensor:
     if STREAM == MOMENTUM:
-        size = _real(((code & 0x7F) << 20) + floor) - _real(floor)
-        return _real(_bits(size) | (code << 24 & SIGN_BIT))
+        abs_value = _as_float(((code & 0x7F) << 20) + scale) - _as_float(scale)
+        return _as_float(_as_bits(abs_value) | (code << 24 & SIGN_BIT))
     elif STREAM == VARIANCE:
-        return _real((code << 20) + floor)
+        return _as_float((code << 20) + scale)
     else:
-        return _real(tl.where(code == 0, 0, code * IMPORTANCE_STEP + floor))
+        return _as_float(tl.where(code == 0, 0, code * IMPORTANCE_STEP + scale))
 
 
 @triton.jit
-def _encode(x: tl.tensor, nudge: tl.tensor, STREAM: tl.constexpr) -> tl.tuple:
-    """The codes of a row for each group, and a column of their floors."""
+def _encode(x: tl.tensor, rounding: tl.tensor, STREAM: tl.constexpr) -> tl.tuple:
+    """Quantizes `x`, of shape [groups, GROUP_SIZE]. Returns the codes and each group's scale."""
     BELOW: tl.constexpr = (14 if STREAM == MOMENTUM else 30 if STREAM == VARIANCE else 35) << 23
-    size = tl.minimum(_bits(x) & 0x7FFFFFFF, LARGEST_CODED)
-    largest = tl.max(size, 1, keep_dims=True).to(tl.uint32)
-    floor = tl.maximum(largest & 0x7F800000, LOWEST_FLOOR + BELOW) - BELOW
+    abs_value = tl.minimum(_as_bits(x) & 0x7FFFFFFF, MAX_QUANTIZED)
+    largest = tl.max(abs_value, 1, keep_dims=True).to(tl.uint32)
+    scale = tl.maximum(largest & 0x7F800000, MIN_SCALE + BELOW) - BELOW
     if STREAM == MOMENTUM:
-        code = (_bits(_real(size) + _real(floor)) - floor + nudge) >> 20
+        code = (_as_bits(_as_float(abs_value) + _as_float(scale)) - scale + rounding) >> 20
         code = tl.where(x < 0, code | 0x80, code)
     elif STREAM == VARIANCE:
-        code = (tl.maximum(size, floor) - floor + nudge) >> 20
+        code = (tl.maximum(abs_value, scale) - scale + rounding) >> 20
     else:
-        height = tl.maximum(size, floor + IMPORTANCE_STEP) - floor
-        code = tl.where(size == 0, 0, (height + nudge * 8 // 7) // IMPORTANCE_STEP)
-    return code, floor
+        above_scale = tl.maximum(abs_value, scale + IMPORTANCE_STEP) - scale
+        code = tl.where(abs_value == 0, 0, (above_scale + rounding * 8 // 7) // IMPORTANCE_STEP)
+    return code, scale
 
 
 @triton.jit
 def _scales(data: tl.tuple, STREAM: tl.constexpr) -> tl.tensor:
-    return data[STREAM + SCALES].to(tl.pointer_type(tl.uint8))
+    return data[STREAM + SCALE_STREAM_OFFSET].to(tl.pointer_type(tl.uint8))
 
 
 @triton.jit
@@ -137,65 +143,57 @@ def _pointer(address: tl.tensor, DTYPE: tl.constexpr, LAYOUT: tl.constexpr) -> t
 
 @triton.jit
 def load(
-    data: tl.tuple,
-    at: tl.tensor,
-    mask: tl.tensor,
-    group: tl.tensor,
-    group_mask: tl.tensor,
-    STREAM: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    T: tl.constexpr,
+    cursor: tl.tuple, STREAM: tl.constexpr, LAYOUT: tl.constexpr, T: tl.constexpr
 ) -> tl.tensor:
     """One stream's elements as T. An absent stream, and anything masked, reads as zero."""
+    data, index, mask, group, group_mask = cursor
     FORMAT: tl.constexpr = format_of(LAYOUT, STREAM)
     OTHER: tl.constexpr = None if mask is None else 0
     if FORMAT == ABSENT:
-        return tl.zeros(at.shape, T)
+        return tl.zeros(index.shape, T)
     elif FORMAT < BFLOAT16:
-        return tl.load(_pointer(data[STREAM], T, LAYOUT) + at, mask, OTHER)
-    elif FORMAT == CODE:
-        code = tl.load(_pointer(data[STREAM], tl.uint8, LAYOUT) + at, mask, OTHER)
-        scale = tl.load(_scales(data, STREAM) + group, group_mask, OTHER)
-        return _decode(code.to(tl.uint32), scale.to(tl.uint32) << 23, STREAM)
+        return tl.load(_pointer(data[STREAM], T, LAYOUT) + index, mask, OTHER)
+    elif FORMAT == QUANTIZED8:
+        code = tl.load(_pointer(data[STREAM], tl.uint8, LAYOUT) + index, mask, OTHER)
+        exponent = tl.load(_scales(data, STREAM) + group, group_mask, OTHER)
+        return _decode(code.to(tl.uint32), exponent.to(tl.uint32) << 23, STREAM)
     else:
-        half = tl.load(_pointer(data[STREAM], tl.uint16, LAYOUT) + at, mask, OTHER)
+        half = tl.load(_pointer(data[STREAM], tl.uint16, LAYOUT) + index, mask, OTHER)
         word = half.to(tl.uint32) << 16
         if STREAM == WEIGHT and format_of(LAYOUT, CORRECTION) != ABSENT:
-            low = tl.load(_pointer(data[CORRECTION], tl.int16, LAYOUT) + at, mask, OTHER)
-            total = word + _bits(low.to(tl.int32))
+            correction = tl.load(_pointer(data[CORRECTION], tl.int16, LAYOUT) + index, mask, OTHER)
+            total = word + _as_bits(correction.to(tl.int32))
             word = tl.where((total ^ word) < SIGN_BIT, total, word)
         return _from_word(FORMAT, word)
 
 
 @triton.jit
 def store(
-    data: tl.tuple,
-    at: tl.tensor,
-    mask: tl.tensor,
-    group: tl.tensor,
-    group_mask: tl.tensor,
-    value: tl.tensor,
-    noise: tl.tensor,
-    STREAM: tl.constexpr,
-    LAYOUT: tl.constexpr,
+    cursor: tl.tuple, value: tl.tensor, noise: tl.tensor, STREAM: tl.constexpr, LAYOUT: tl.constexpr
 ) -> None:
+    """Rounds `value` to the stream's format and writes it. An absent stream is not written."""
+    data, index, mask, group, group_mask = cursor
     FORMAT: tl.constexpr = format_of(LAYOUT, STREAM)
-    if FORMAT == CODE:
-        nudge = (
+    if FORMAT == QUANTIZED8:
+        rounding = (
             _dither(noise, STREAM, 20) if STOCHASTIC & LAYOUT else tl.full((), 1 << 19, tl.uint32)
         )
-        code, floor = _encode(value, nudge, STREAM)
-        tl.store(_pointer(data[STREAM], tl.uint8, LAYOUT) + at, code.to(tl.uint8), mask)
-        tl.store(_scales(data, STREAM) + group, (floor >> 23).to(tl.uint8), group_mask)
+        code, scale = _encode(value, rounding, STREAM)
+        tl.store(_pointer(data[STREAM], tl.uint8, LAYOUT) + index, code.to(tl.uint8), mask)
+        tl.store(_scales(data, STREAM) + group, (scale >> 23).to(tl.uint8), group_mask)
     elif FORMAT >= BFLOAT16:
         word = _to_word(FORMAT, value)
         if STREAM == WEIGHT and format_of(LAYOUT, CORRECTION) != ABSENT:
-            tl.store(_pointer(data[CORRECTION], tl.uint16, LAYOUT) + at, word.to(tl.uint16), mask)
+            tl.store(
+                _pointer(data[CORRECTION], tl.uint16, LAYOUT) + index, word.to(tl.uint16), mask
+            )
             word += 0x8000
         elif STOCHASTIC & LAYOUT:
             word += _dither(noise, STREAM, 16)
         else:
             word += 0x7FFF + (word >> 16 & 1)
-        tl.store(_pointer(data[STREAM], tl.uint16, LAYOUT) + at, (word >> 16).to(tl.uint16), mask)
+        tl.store(
+            _pointer(data[STREAM], tl.uint16, LAYOUT) + index, (word >> 16).to(tl.uint16), mask
+        )
     elif FORMAT != ABSENT:
-        tl.store(_pointer(data[STREAM], value.dtype, LAYOUT) + at, value, mask)
+        tl.store(_pointer(data[STREAM], value.dtype, LAYOUT) + index, value, mask)

@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from lifelong_kernels import _C
-from lifelong_kernels.triton import constants, kernels
+from lifelong_kernels.triton import compile_arguments, kernels
 
 # A hex digit of csrc/span.h's Format for each stream, the weight last.
 STOCHASTIC = _C.layout_flags[0]
@@ -29,12 +29,12 @@ LAYOUTS = {
     "PenaltyGrad": [0x110011, 0x110033, 0x360033],
     "PenaltyValue": [0x110001, 0x330003, 0x360003],
     "SquaredNorm": [0x10, 0x30],
-    "Faults": [0x11, 0x13],
+    "CountInvalid": [0x11, 0x13],
     "Fold": [0x110011, 0x330013, 0x360013 | STOCHASTIC],
     "Encode": [0x610],
     "Decode": [0x60010],
 }
-TYPES = {"table": "*i64", "prepared": "*i64", "first": "i32", "spans": "i32"}
+TYPES = {"records": "*i64", "prepared": "*i64", "first": "i32", "spans": "i32"}
 
 
 def compile_kernel(kernel, arguments, arch):
@@ -49,8 +49,8 @@ if __name__ == "__main__":
     arch, folder = int(sys.argv[1]), Path(sys.argv[2])
     for rule, layouts in LAYOUTS.items():
         for layout in layouts:
-            sums = rule in ("PenaltyValue", "SquaredNorm", "Faults", "Fold")
-            for_prepare, for_update = constants(rule, layout, sums)
+            sums = rule in ("PenaltyValue", "SquaredNorm", "CountInvalid", "Fold")
+            for_prepare, for_update = compile_arguments(rule, layout, sums)
             compile_kernel(kernels.prepare, for_prepare, arch)
             cubin = compile_kernel(kernels.update, for_update, arch)
             (folder / f"{rule}_{layout:x}.cubin").write_bytes(cubin)

@@ -38,7 +38,7 @@ def emulate(tmp_path_factory):
     ]
 
     def run(csrc, folder):
-        walker = compiled(csrc / "cuda/walker.cu", csrc, folder)
+        walker = compiled(csrc / "cuda/backend.cu", csrc, folder)
         subprocess.run([*SANITIZED, walker, *objects, "-o", folder / "run"], check=True)
         return subprocess.run([folder / "run"], capture_output=True, text=True)
 
@@ -81,7 +81,7 @@ def check_machine_code(binary, *selection):
         assert not re.search(r"\b(LDL|STL)\b", code), name
         # Eight codes take 64 bits.
         assert re.search(rf"LDG\.E\S*\.{64 if 'Decode' in name else 128}", code), name
-        if not re.search("PenaltyValue|SquaredNorm|Faults", name):
+        if not re.search("PenaltyValue|SquaredNorm|CountInvalid", name):
             assert re.search(rf"STG\.E\S*\.{64 if 'Encode' in name else 128}", code), name
     return len(updates)
 
@@ -89,7 +89,7 @@ def check_machine_code(binary, *selection):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it takes a machine with no driver")
 def test_cuda_kernels_that_cannot_run_say_why():
     """Which is what sends backend="auto" to Triton."""
-    assert re.search("driver|no CUDA", _C.cuda_obstacle(0))
+    assert re.search("driver|no CUDA", _C.cuda_unavailable_reason(0))
 
 
 @needs_triton

@@ -129,7 +129,7 @@ def test_threads_do_not_change_the_bits():
             optimizer.penalty.consolidate(0.5), train(optimizer, range(2))
         results.append(snapshot(optimizer))
     assert_same(*results)
-    assert all(quantization.is_coded(entry["exp_avg"]) for entry in results[0][1].values())
+    assert all(quantization.is_quantized(entry["exp_avg"]) for entry in results[0][1].values())
 
 
 def test_a_step_follows_the_formula_from_the_decoded_state(device):
@@ -140,7 +140,7 @@ def test_a_step_follows_the_formula_from_the_decoded_state(device):
 
     def moments():
         entry = optimizer.state[param]
-        return quantization.decoded(entry["exp_avg"], "momentum"), quantization.decoded(
+        return quantization.dequantize(entry["exp_avg"], "momentum"), quantization.dequantize(
             entry["exp_avg_sq"], "variance"
         )
 
@@ -224,13 +224,13 @@ def test_the_second_moment_decays_and_idle_momentum_ends():
     (param,) = model = layers((64, 64))
     optimizer = build(model)
     train(optimizer, [0])
-    start = quantization.decoded(optimizer.state[param]["exp_avg_sq"], "variance")
+    start = quantization.dequantize(optimizer.state[param]["exp_avg_sq"], "variance")
     param.grad.zero_()
     for _ in range(2000):
         optimizer.step()
-    ratios = quantization.decoded(optimizer.state[param]["exp_avg_sq"], "variance") / start
+    ratios = quantization.dequantize(optimizer.state[param]["exp_avg_sq"], "variance") / start
     assert ratios.mean().item() == pytest.approx(0.999**2000, rel=0.05)
-    assert not quantization.decoded(optimizer.state[param]["exp_avg"], "momentum").any()
+    assert not quantization.dequantize(optimizer.state[param]["exp_avg"], "momentum").any()
 
 
 def test_a_hundred_small_tasks_count_beside_a_large_one():
@@ -297,7 +297,9 @@ def test_checkpoints_load_into_the_other_storages_and_back(compact):
     for each in (other, reloaded(other)):
         for (_, own), (_, theirs) in zip(optimizer.state.items(), each.state.items(), strict=False):
             for key, stream in ("exp_avg", "momentum"), ("exp_avg_sq", "variance"):
-                pair = (quantization.decoded(entry[key], stream).float() for entry in (own, theirs))
+                pair = (
+                    quantization.dequantize(entry[key], stream).float() for entry in (own, theirs)
+                )
                 torch.testing.assert_close(*pair, rtol=0.004, atol=1e-5)
         torch.testing.assert_close(
             each.penalty.value(), optimizer.penalty.value(), rtol=0.004, atol=0

@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lifelong_kernels as lk
+from lifelong_kernels._native import buffers
 from tests.support.oracle import assert_same
 from tests.support.training import SGD, mlp, protected_mlp, random_importance, train, weights
 
@@ -157,15 +158,15 @@ def test_a_missing_gradient_sets_no_row(monkeypatch):
 
 
 def test_a_released_term_is_freed(monkeypatch):
-    made, new_bytes = [], lk.buffers.new_bytes
+    made, allocate_bytes = [], buffers.allocate_bytes
 
     def recording(*arguments):
-        made.append(StorageWeakRef((buffer := new_bytes(*arguments)).untyped_storage()))
+        made.append(StorageWeakRef((buffer := allocate_bytes(*arguments)).untyped_storage()))
         return buffer
 
     model = nn.Linear(2048, 2048)
     penalty = lk.Penalty(model, 1.0)
-    monkeypatch.setattr(lk.buffers, "new_bytes", recording)
+    monkeypatch.setattr(buffers, "allocate_bytes", recording)
     penalty.consolidate(1.0)
     optimizer = lk.SGD(model.parameters(), penalty=penalty)
     optimizer.step(), penalty.value()

@@ -1,8 +1,8 @@
 """Per-sample gradients in factored form, and the sum of their powers, a tile at a time.
 
 No tensor here is as large as samples x weights. Every factor has samples along dimension 0. On the
-CPU, linear layers and convolutions go to the kernel in csrc/powers, whose tiles stay in registers.
-Everything else is plain torch.
+CPU, linear layers and convolutions go to the kernel in csrc/per_sample, whose tiles stay in
+registers. Everything else is plain torch.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-#include "walker.h"
+#include "backend.h"
 
 #include <torch/csrc/stable/ops.h>
 
@@ -12,9 +12,10 @@
 namespace lk::cpu {
 namespace {
 
-// The spans lie end to end on one line, which is cut into equal shares wherever the cuts fall.
+// To balance the threads, the spans are treated as one concatenated array, which is cut into equal
+// *shares* regardless of where spans end. A *piece* is the part of one span inside one share.
 constexpr int64_t kCutAlignment = 64;  // elements: no two threads write one cache line
-constexpr int64_t kSpanCost = 128;     // elements: as long as it takes to start on a span
+constexpr int64_t kSpanCost = 128;     // the overhead of starting a span, in elements
 constexpr int64_t kMinShare = 16384;   // elements: less is not worth waking a thread
 constexpr int64_t kMaxShares = 1024;
 
@@ -35,9 +36,9 @@ auto chosen_kernel() {
 }  // namespace
 
 template <template <class> class Rule>
-std::vector<double> walk(std::span<const Span> spans, const Call& call) {
-  constexpr bool summing = kSums<Rule<float>>;
-  std::vector<double> sums(summing ? spans.size() : 0);
+std::vector<double> run_rule(std::span<const Span> spans, const CallScalars& call) {
+  constexpr bool is_reduction = kIsReduction<Rule<float>>;
+  std::vector<double> sums(is_reduction ? spans.size() : 0);
   if (call.skipped()) return sums;
   std::vector<int64_t> starts(spans.size() + 1);
   for (size_t i = 0; i < spans.size(); ++i) {
@@ -56,24 +57,25 @@ std::vector<double> walk(std::span<const Span> spans, const Call& call) {
     }
   };
   const auto run = chosen_kernel<Rule>();
-  std::vector<double> pieces(summing ? shares + spans.size() : 0);  // no two have the same k + i
+  std::vector<double> pieces(is_reduction ? shares + spans.size()
+                                          : 0);  // indexed by k + i, which is unique to a piece
   const auto run_shares = [&](int64_t first, int64_t last) {
     for (int64_t k = first; k < last; ++k) {
       for_each_piece(k, [&](size_t i, int64_t begin, int64_t end) {
         const double sum = run(spans[i], call, begin, end);
-        if (summing) pieces[k + i] = sum;
+        if (is_reduction) pieces[k + i] = sum;
       });
     }
   };
   torch::stable::parallel_for(0, shares, 1, run_shares);
-  for (int64_t k = 0; summing && k < shares; ++k) {
+  for (int64_t k = 0; is_reduction && k < shares; ++k) {
     for_each_piece(k, [&](size_t i, int64_t, int64_t) { sums[i] += pieces[k + i]; });
   }
   return sums;
 }
 
 #define LK_INSTANTIATE(Rule) \
-  template std::vector<double> walk<Rule>(std::span<const Span>, const Call&);
+  template std::vector<double> run_rule<Rule>(std::span<const Span>, const CallScalars&);
 LK_FOR_EACH_RULE(LK_INSTANTIATE)
 
 std::vector<std::string> instruction_sets() {
@@ -94,7 +96,8 @@ std::string instruction_set() { return instruction_sets()[static_cast<int>(chose
 void use_instruction_set(const std::string& name) {
   const auto names = instruction_sets();
   const auto found = std::ranges::find(names, name);
-  if (found == names.end()) throw std::invalid_argument("this processor does not run " + name);
+  if (found == names.end())
+    throw std::invalid_argument("this CPU does not support the instruction set " + name);
   chosen_isa() = static_cast<Isa>(found - names.begin());
 }
 

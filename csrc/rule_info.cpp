@@ -1,20 +1,20 @@
-#include "catalog.h"
+#include "rule_info.h"
 
 #include <algorithm>
 #include <iterator>
 #include <sstream>
 
-#include "cpu/walker.h"
+#include "cpu/backend.h"
 #include "rules.h"
-#include "view.h"
+#include "tensor_view.h"
 
 namespace lk {
 namespace {
 
 std::vector<std::string> split(std::string list) {
   std::ranges::replace(list, ',', ' ');
-  std::istringstream words(list);
-  return {std::istream_iterator<std::string>(words), {}};
+  std::istringstream stream(list);
+  return {std::istream_iterator<std::string>(stream), {}};
 }
 
 Setting with_range(const std::string& name) {
@@ -25,10 +25,11 @@ Setting with_range(const std::string& name) {
 template <template <class> class Rule>
 RuleInfo describe(const char* name) {
   using Typed = Rule<float>;
-  RuleInfo info{name, {}, Typed::kReads, Typed::kWrites, kSums<Typed>, cpu::walk<Rule>, nullptr};
+  RuleInfo info{name,   {}, Typed::kReads, Typed::kWrites, kIsReduction<Typed>, cpu::run_rule<Rule>,
+                nullptr};
   std::ranges::transform(split(Typed::kSettings), std::back_inserter(info.settings), with_range);
 #ifdef LK_CUDA_ARCHITECTURES
-  info.on_cuda = cuda::walk<Rule>;
+  info.on_cuda = cuda::run_rule<Rule>;
 #endif
   return info;
 }
@@ -36,15 +37,15 @@ RuleInfo describe(const char* name) {
 }  // namespace
 
 double Setting::checked(double value) const {
-  if (!(least <= value && value < limit)) {
-    refuse(name, " must lie in [", least, ", ", limit, "), not ", value);
+  if (!(minimum <= value && value < limit)) {
+    fail(name, " must lie in [", minimum, ", ", limit, "), not ", value);
   }
   return value;
 }
 
-double checked_size(const char* name, double value, double limit) {
-  if (!(std::isfinite(value) && value >= 0)) refuse(name, " must be finite and >= 0, not ", value);
-  if (value >= limit) refuse(name, " must be below ", limit, ", not ", value);
+double checked_non_negative(const char* name, double value, double limit) {
+  if (!(std::isfinite(value) && value >= 0)) fail(name, " must be finite and >= 0, not ", value);
+  if (value >= limit) fail(name, " must be below ", limit, ", not ", value);
   return value;
 }
 
@@ -54,11 +55,11 @@ const std::vector<RuleInfo>& all_rules() {
   return rules;
 }
 
-const RuleInfo& rule_named(std::string_view name) {
+const RuleInfo& find_rule(std::string_view name) {
   for (const RuleInfo& rule : all_rules()) {
     if (name == rule.name) return rule;
   }
-  refuse("there is no rule named ", name);
+  fail("there is no rule named ", name);
 }
 
 const std::vector<std::string>& stream_names() {

@@ -1,4 +1,4 @@
-// The CPU walker: any rule over any spans, in one parallel region of torch's thread pool.
+// The CPU back end: runs a rule over spans, in one parallel region of torch's thread pool.
 #pragma once
 
 #include <span>
@@ -9,10 +9,10 @@
 
 namespace lk::cpu {
 
-// Returns each span's sum, if the rule has one. It depends on neither thread count nor instruction
-// set.
+// For a reduction, returns each span's sum. The sums depend on neither the thread count nor the
+// instruction set.
 template <template <class> class Rule>
-std::vector<double> walk(std::span<const Span> spans, const Call& call);
+std::vector<double> run_rule(std::span<const Span> spans, const CallScalars& call);
 
 // The instruction sets that this processor runs, from the baseline up. The last is the default.
 std::vector<std::string> instruction_sets();

@@ -1,4 +1,4 @@
-#include "view.h"
+#include "tensor_view.h"
 
 #include <algorithm>
 
@@ -9,7 +9,7 @@ struct Dtype {
   int32_t code;
   const char* name;
   Format format;
-  int parts;
+  int components;
 };
 
 const Dtype kDtypes[] = {
@@ -18,7 +18,7 @@ const Dtype kDtypes[] = {
     {aoti_torch_dtype_float64(), "float64", kFloat64, 1},
     {aoti_torch_dtype_int16(), "int16", kInt16, 1},
     {aoti_torch_dtype_float16(), "float16", kFloat16, 1},
-    {aoti_torch_dtype_uint8(), "uint8", kCode, 1},
+    {aoti_torch_dtype_uint8(), "uint8", kQuantized8, 1},
     {aoti_torch_dtype_complex64(), "complex64", kFloat32, 2},
     {aoti_torch_dtype_complex128(), "complex128", kFloat64, 2},
 };
@@ -39,14 +39,14 @@ bool is_dense(Dims sizes, Dims strides, int64_t count) {
 
 }  // namespace
 
-std::ostream& operator<<(std::ostream& out, Name name) {
+std::ostream& operator<<(std::ostream& out, ArgumentName name) {
   out << name.argument;
   return name.index < 0 ? out : out << '[' << name.index << ']';
 }
 
-std::ostream& operator<<(std::ostream& out, Place place) {
-  if (place.is_cuda()) return out << "cuda:" << place.index;
-  return out << (place.is_cpu() ? "cpu" : "a device that is neither cpu nor cuda");
+std::ostream& operator<<(std::ostream& out, Device device) {
+  if (device.is_cuda()) return out << "cuda:" << device.index;
+  return out << (device.is_cpu() ? "cpu" : "a device that is neither cpu nor cuda");
 }
 
 std::ostream& operator<<(std::ostream& out, Dims dims) {
@@ -61,17 +61,18 @@ bool is_absent(Handle tensor) {
 
 bool is_strided(Handle tensor) { return query(aoti_torch_get_layout, tensor) == kStrided; }
 
-View::View(Handle tensor, Name name)
+TensorView::TensorView(Handle tensor, ArgumentName name)
     : handle(tensor), name(name), dtype(query(aoti_torch_get_dtype, tensor)) {
   const Dtype* known = find_dtype(dtype);
   if (known == std::end(kDtypes)) {
-    refuse(name, " has an unsupported dtype; use float32, float64, bfloat16 or float16");
+    fail(name, " has an unsupported dtype; use float32, float64, bfloat16 or float16");
   }
-  if (!is_strided(tensor)) refuse(name, " is sparse; pass a dense tensor");
+  if (!is_strided(tensor)) fail(name, " is sparse; pass a dense tensor");
   format = known->format;
-  parts = known->parts;
-  place = Place::of(tensor);
-  if (!place.is_cpu() && !place.is_cuda()) refuse(name, " is on ", place);
+  components = known->components;
+  device = Device::of(tensor);
+  if (!device.is_cpu() && !device.is_cuda())
+    fail(name, " is on ", device, "; move it to the CPU or a CUDA device");
   const size_t dims = query(aoti_torch_get_dim, tensor);
   sizes = {query(aoti_torch_get_sizes, tensor), dims};
   strides = {query(aoti_torch_get_strides, tensor), dims};
@@ -83,21 +84,21 @@ View::View(Handle tensor, Name name)
   int64_t last = query(aoti_torch_get_storage_offset, tensor);
   for (size_t d = 0; d < dims; ++d) last += (sizes[d] - 1) * strides[d];
   const int bytes = bytes_of(format);
-  if ((last + 1) * parts * bytes > query(aoti_torch_get_storage_size, tensor)) {
-    refuse(name, " reaches past the end of its storage, which was freed or shrunk");
+  if ((last + 1) * components * bytes > query(aoti_torch_get_storage_size, tensor)) {
+    fail(name, " reaches past the end of its storage, which was freed or shrunk");
   }
   data = static_cast<char*>(query(aoti_torch_get_data_ptr, tensor));
-  if (!data) refuse(name, " has no memory");
-  if (!place.is_cpu()) check_alignment();
+  if (!data) fail(name, " has no memory; pass a tensor with allocated storage");
+  if (!device.is_cpu()) check_alignment();
 }
 
-void View::check_alignment() const {
+void TensorView::check_alignment() const {
   if (reinterpret_cast<uintptr_t>(data) % bytes_of(format)) {
-    refuse(name, " starts at an address that its dtype does not allow; pass a clone of it");
+    fail(name, " is not aligned to the size of its dtype; pass a clone of it");
   }
 }
 
-bool View::repeats() const {
+bool TensorView::overlaps_itself() const {
   int64_t reach = 1;
   for (size_t d = 0; d < sizes.size(); ++d) {
     if (sizes[d] > 1 && strides[d] == 0) return true;
@@ -106,13 +107,13 @@ bool View::repeats() const {
   return reach < count;
 }
 
-bool View::has_strides(Dims other) const {
+bool TensorView::has_strides(Dims other) const {
   for (size_t d = 0; d < sizes.size(); ++d) {
     if (sizes[d] > 1 && strides[d] != other[d]) return false;
   }
   return true;
 }
 
-const char* View::dtype_name() const { return find_dtype(dtype)->name; }
+const char* TensorView::dtype_name() const { return find_dtype(dtype)->name; }
 
 }  // namespace lk

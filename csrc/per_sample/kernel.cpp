@@ -1,4 +1,5 @@
-// Keep library code out of this file: the linker may pick its AVX-512 copy for everyone.
+// Use no inline library code here. This file is compiled for each instruction set, and the linker
+// could keep the AVX-512 copy of a shared function for every caller.
 #include "kernel.h"
 
 #if defined(__AVX2__)
@@ -8,10 +9,10 @@
 // An array of vectors stays in registers only if every loop over it is unrolled.
 #define LK_UNROLLED _Pragma("GCC unroll 16")
 
-namespace lk::powers {
+namespace lk::per_sample {
 namespace {
 
-// A tile is kRows x 2 registers, which leaves a few for the operands.
+// A tile is kRows x 2 registers, which leaves a few registers for the factors.
 #if defined(__AVX512F__)
 constexpr cpu::Isa kIsa = cpu::Isa::kAvx512;
 constexpr int kLanes = 16, kRows = 12;
@@ -28,7 +29,7 @@ static_assert(kRowMultiple % kRows == 0 && kColumnMultiple % kColumns == 0);
 using Vector = float __attribute__((vector_size(4 * kLanes)));
 using Bits = int32_t __attribute__((vector_size(4 * kLanes)));
 
-int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
 Vector load(const float* from) {
   Vector v;
@@ -38,7 +39,8 @@ Vector load(const float* from) {
 
 void store(float* to, Vector v) { __builtin_memcpy(to, &v, sizeof v); }
 
-Vector broadcast(float x) { return x - Vector{}; }  // adding zero is not free: it changes -0
+// X - 0 compiles to nothing; x + 0 would change -0.
+Vector broadcast(float x) { return x - Vector{}; }
 
 Vector magnitude(Vector v) { return Vector(Bits(v) & INT32_MAX); }
 
@@ -69,7 +71,7 @@ void transpose_square(const float* from, int64_t from_stride, float* to, int64_t
 
 // Copies `count` channels of one sample to panel[position][kWidth], and fills the rest with zeros.
 template <int kWidth>
-void pack_sample(const Operand from, const float* sample, int count, float* panel) {
+void pack_sample(const Factor from, const float* sample, int count, float* panel) {
   const int64_t stride = from.channel_stride;
   if (count == kWidth && stride == 1) {
     for (int64_t p = 0; p < from.positions; ++p)
@@ -77,9 +79,9 @@ void pack_sample(const Operand from, const float* sample, int count, float* pane
     return;
   }
   if (count < kWidth) __builtin_memset(panel, 0, from.positions * kWidth * sizeof(float));
-  constexpr int64_t kStretch = 64;  // positions, whose part of the panel stays in the first cache
-  for (int64_t begin = 0; begin < from.positions; begin += kStretch) {
-    const int64_t end = least(begin + kStretch, from.positions);
+  constexpr int64_t kPositionsPerPass = 64;  // so that this part of the panel stays in the L1 cache
+  for (int64_t begin = 0; begin < from.positions; begin += kPositionsPerPass) {
+    const int64_t end = smaller(begin + kPositionsPerPass, from.positions);
     const int64_t squares_end = from.contiguous ? end / 4 * 4 : begin;
     for (int c = 0; c + 4 <= count; c += 4) {
       for (int64_t p = begin; p < squares_end; p += 4)
@@ -93,14 +95,14 @@ void pack_sample(const Operand from, const float* sample, int count, float* pane
 }
 
 template <int kWidth>
-void pack(const Operand& from, int64_t samples, int64_t channel, int count, float* panels) {
+void pack(const Factor& from, int64_t samples, int64_t channel, int count, float* panels) {
   for (int64_t n = 0; n < samples; ++n) {
     const float* sample = from.data + n * from.sample_stride + channel * from.channel_stride;
     pack_sample<kWidth>(from, sample, count, panels + n * from.positions * kWidth);
   }
 }
 
-// Each sample's gradient is formed in registers, and only its power leaves them.
+// Forms each sample's gradient tile in registers, and adds its square or absolute value to `sums`.
 template <int kHeight, int kVectors, bool kDepthwise>
 void sum_powers(const Block& block, const Tap tap, const float* rows, const float* columns,
                 Vector (&sums)[kHeight][kVectors]) {
@@ -117,8 +119,8 @@ void sum_powers(const Block& block, const Tap tap, const float* rows, const floa
         for (int i = 0; i < kHeight; ++i) {
           LK_UNROLLED
           for (int j = 0; j < kVectors; ++j) {
-            const Vector factor = kDepthwise ? load(a + j * kLanes) : broadcast(a[i]);
-            grad[i][j] = multiply_add(factor, load(b + j * kLanes), grad[i][j]);
+            const Vector lhs = kDepthwise ? load(a + j * kLanes) : broadcast(a[i]);
+            grad[i][j] = multiply_add(lhs, load(b + j * kLanes), grad[i][j]);
           }
         }
       }
@@ -135,12 +137,12 @@ void sum_powers(const Block& block, const Tap tap, const float* rows, const floa
   }
 }
 
-// `total` is the tile's corner, and only `count` of its columns exist.
+// `total` points at the tile's top-left element. Only the first `count` columns of the tile exist.
 template <int kHeight, int kVectors, bool kDepthwise>
 void add_tile(const Block& block, const float* rows, const float* columns, float* total,
               int count) {
   const int64_t down = block.left.total_stride, across = block.right.total_stride;
-  const float weight = block.weight;
+  const float multiplier = block.multiplier;
   for (const Tap* tap = block.taps; tap != block.taps_end; ++tap) {
     float* corner = total + tap->offset;
     for (int i = 0; i < kHeight; ++i) {
@@ -153,16 +155,17 @@ void add_tile(const Block& block, const float* rows, const float* columns, float
       float* row = corner + i * down;
       if (across == 1 && count == kVectors * kLanes) {
         for (int j = 0; j < kVectors; ++j)
-          store(row + j * kLanes, load(row + j * kLanes) + sums[i][j] * weight);
+          store(row + j * kLanes, load(row + j * kLanes) + sums[i][j] * multiplier);
       } else {
         const float* sum = reinterpret_cast<const float*>(sums[i]);
-        for (int j = 0; j < count; ++j) row[j * across] += sum[j] * weight;
+        for (int j = 0; j < count; ++j) row[j * across] += sum[j] * multiplier;
       }
     }
   }
 }
 
-// Calls `action<height>(first row)` for each panel of rows. Only the last is lower than kRows.
+// Calls `action<height>(first row)` for each panel of rows. Only the last may have fewer than
+// kRows.
 template <int kHeight = kRows>
 void for_each_panel(int64_t rows, auto action, int64_t row = 0) {
   for (; row + kHeight <= rows; row += kHeight) action.template operator()<kHeight>(row);
@@ -193,11 +196,11 @@ void add_block(const Block& block, Scratch scratch) {
     pack<kHeight>(block.left, block.samples, row, kHeight, rows);
   });
   for (int64_t column = 0; column < block.right.channels; column += kColumns) {
-    const int count = least(block.right.channels - column, kColumns);
+    const int count = smaller(block.right.channels - column, kColumns);
     (count > kLanes ? add_columns<2> : add_columns<1>)(block, scratch, column, count);
   }
 }
 
 template void add_block<kIsa>(const Block&, Scratch);
 
-}  // namespace lk::powers
+}  // namespace lk::per_sample

@@ -10,31 +10,33 @@
 #include <span>
 #include <utility>
 
-#include "../cpu/walker.h"
+#include "../cpu/backend.h"
 
-namespace lk::powers {
+namespace lk::per_sample {
 namespace {
 
-constexpr int64_t kLine = 16;  // floats in a cache line
+constexpr int64_t kCacheLine = 16;  // floats in a cache line
 
-// Together these keep a block's packed rows in 512 KB of cache, unless one sample is deeper.
+// These two limits keep a block's packed rows within 512 KB of cache, unless a single sample has
+// more than kDepth positions.
 constexpr int64_t kDepth = 512;  // positions, over all the samples of a block
 constexpr int64_t kMaxRows = 20 * kRowMultiple;
 
-// A small weight has too few blocks for the threads, so its samples are cut into shares, each with
-// a total of its own. How many fixes the order of the sum, so only the shapes may decide it.
+// A small weight has too few blocks to occupy the threads, so its samples are split into *shares*,
+// each with a separate total. The number of shares fixes the order of summation, so it must depend
+// only on the shapes and never on the thread count.
 constexpr int64_t kMaxShares = 32;
-constexpr int64_t kShareFloats = 1 << 18;  // in the totals of all shares
+constexpr int64_t kShareFloats = 1 << 18;  // limits the totals of all shares together
 constexpr int64_t kMinWork = 1 << 20;      // multiply-adds: less is not worth waking a thread
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 int64_t round_up(int64_t n, int64_t multiple) { return divide_up(n, multiple) * multiple; }
 
-// [0, size) in nearly equal parts, none empty, that begin at multiples of `unit`.
-struct Cut {
+// Splits [0, size) into nearly equal, non-empty parts that begin at multiples of `unit`.
+struct Partition {
   int64_t size, unit, parts;
 
-  Cut(int64_t size, int64_t unit, int64_t wanted)
+  Partition(int64_t size, int64_t unit, int64_t wanted)
       : size(size), unit(unit), parts(std::min(wanted, divide_up(size, unit))) {}
 
   int64_t begin(int64_t k) const {
@@ -65,28 +67,28 @@ int64_t multiply_adds(const Layer& layer) {
 
 // A task is one share of the samples, one group, and one part each of its rows and its columns.
 struct Plan {
-  Cut shares, rows, columns;
+  Partition shares, rows, columns;
   int64_t depth;  // samples in a block
   int64_t tasks, threads;
 };
 
-// Every cut of one operand packs the other once more, so there are only as many blocks as the
-// threads need, and they are nearly square.
+// Each further split of one factor packs the other factor once more. So the plan has only as many
+// blocks as the threads need, and makes them nearly square.
 Plan plan_for(const Layer& layer) {
   const Block& group = layer.group;
-  const int64_t useful = divide_up(multiply_adds(layer), kMinWork);
-  const int64_t threads = std::min<int64_t>(torch::stable::get_num_threads(), useful);
+  const int64_t useful_threads = divide_up(multiply_adds(layer), kMinWork);
+  const int64_t threads = std::min<int64_t>(torch::stable::get_num_threads(), useful_threads);
   const uint64_t max_shares =
-      std::min({divide_up(kShareFloats, extent(layer)), kMaxShares, useful});
-  const Cut shares(group.samples, 1, std::bit_floor(max_shares));
+      std::min({divide_up(kShareFloats, extent(layer)), kMaxShares, useful_threads});
+  const Partition shares(group.samples, 1, std::bit_floor(max_shares));
 
   const int64_t blocks = divide_up(threads, shares.parts * layer.groups);
   const int64_t square =
       std::llround(std::sqrt(1.0 * blocks * height(group) / group.right.channels));
   int64_t row_parts = std::max(divide_up(height(group), kMaxRows), std::min(square, blocks));
   while (blocks % row_parts && row_parts % blocks) ++row_parts;  // or some threads would idle
-  const Cut rows(height(group), kRowMultiple, row_parts);
-  const Cut columns(group.right.channels, kColumnMultiple, divide_up(blocks, rows.parts));
+  const Partition rows(height(group), kRowMultiple, row_parts);
+  const Partition columns(group.right.channels, kColumnMultiple, divide_up(blocks, rows.parts));
 
   const int64_t positions = std::max(group.left.positions, group.right.positions);
   const int64_t depth = std::clamp<int64_t>(kDepth / positions, 1, shares.longest());
@@ -94,21 +96,22 @@ Plan plan_for(const Layer& layer) {
   return {shares, rows, columns, depth, tasks, std::min(threads, tasks)};
 }
 
-Operand part_of(Operand operand, int64_t sample, int64_t group, const Cut& channels, int64_t part) {
-  const int64_t channel = group * operand.channels + channels.begin(part);
-  operand.data += sample * operand.sample_stride + channel * operand.channel_stride;
-  operand.channels = channels.length(part);
-  return operand;
+Factor part_of(Factor factor, int64_t sample, int64_t group, const Partition& channels,
+               int64_t part) {
+  const int64_t channel = group * factor.channels + channels.begin(part);
+  factor.data += sample * factor.sample_stride + channel * factor.channel_stride;
+  factor.channels = channels.length(part);
+  return factor;
 }
 
-// Calls `add(block)` in the order of the samples. `totals` has a total for each share but the
-// first.
+// Calls `add(block)` for each block of a task, in the order of the samples. The first share adds to
+// the layer's `total`, and each other share to its own part of `totals`.
 void for_each_block(const Layer& layer, const Plan& plan, int64_t task, float* totals, auto add) {
   const auto digit = [&](int64_t base) { return std::exchange(task, task / base) % base; };
   const int64_t column = digit(plan.columns.parts), row = digit(plan.rows.parts);
   const int64_t group = digit(layer.groups), share = digit(plan.shares.parts);
 
-  const Operand &left = layer.group.left, &right = layer.group.right;
+  const Factor &left = layer.group.left, &right = layer.group.right;
   Block block = layer.group;
   if (share > 0) block.total = totals + (share - 1) * extent(layer);
   block.total += group * layer.group_stride + plan.rows.begin(row) * left.total_stride +
@@ -123,7 +126,8 @@ void for_each_block(const Layer& layer, const Plan& plan, int64_t task, float* t
   }
 }
 
-// What lies between the elements of a strided `total` belongs to others, and is not written.
+// Adds the shares' totals to the layer's. The gaps in a strided `total` may belong to other
+// tensors, and are not written.
 void add_shares(const Layer& layer, float* totals, int64_t count) {
   const Block& group = layer.group;
   const int64_t size = extent(layer);
@@ -155,7 +159,7 @@ void add_layer(const Layer& layer) {
   const Block& group = layer.group;
   const Plan plan = plan_for(layer);
   const int64_t packed_rows = group.depthwise ? kColumnMultiple : plan.rows.longest();
-  const int64_t row_floats = round_up(plan.depth * group.left.positions * packed_rows, kLine);
+  const int64_t row_floats = round_up(plan.depth * group.left.positions * packed_rows, kCacheLine);
   const int64_t thread_floats = row_floats + plan.depth * group.right.positions * kColumnMultiple;
   const int64_t share_floats = (plan.shares.parts - 1) * extent(layer);
 
@@ -169,12 +173,14 @@ void add_layer(const Layer& layer) {
   const auto kernel = chosen_kernel();
   std::atomic<int64_t> next_task = 0;
   torch::stable::parallel_for(0, plan.threads, 1, [&](int64_t thread, int64_t) {
-    float* own = scratch + thread * thread_floats;
-    const auto add = [&](const Block& block) { kernel(block, {own, own + row_floats}); };
+    float* thread_scratch = scratch + thread * thread_floats;
+    const auto add = [&](const Block& block) {
+      kernel(block, {thread_scratch, thread_scratch + row_floats});
+    };
     for (int64_t task; (task = next_task++) < plan.tasks;)
       for_each_block(layer, plan, task, totals, add);
   });
   if (plan.shares.parts > 1) add_shares(layer, totals, plan.shares.parts - 1);
 }
 
-}  // namespace lk::powers
+}  // namespace lk::per_sample

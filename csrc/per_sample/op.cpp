@@ -1,9 +1,10 @@
-// The torch op `add_powers_`: its checks, and a convolution's geometry as taps and runs.
+// The torch op `add_powers_`, the CPU kernel behind per-sample importance. This file checks the
+// arguments, and translates a convolution's geometry into taps and runs (see kernel.h).
 //
 //   total += weight * sum_n |the weight gradient of a convolution, for sample n| ** power
 //
 // `left` is [samples, channels, *positions] at the convolution's output, and `right` at its input.
-// `total` is [left's channels, right's channels / groups, *taps]. Any strides will do.
+// `total` is [left's channels, right's channels / groups, *taps]. Any strides are accepted.
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
@@ -13,7 +14,7 @@
 
 #include "blocks.h"
 
-namespace lk::powers {
+namespace lk::per_sample {
 namespace {
 
 using torch::stable::Tensor;
@@ -25,17 +26,17 @@ struct Axis {
 };
 
 // A tap that owns its runs.
-struct Pairs {
+struct OwnedTap {
   std::vector<Run> runs;
   int64_t length, offset;
 };
 
 // Leaves out the taps that see nothing but padding.
-std::vector<Pairs> pairs_by_tap(const std::vector<Axis>& axes) {
-  std::vector<Pairs> found{{.runs = {{0, 0}}, .length = 1, .offset = 0}};
+std::vector<OwnedTap> find_taps(const std::vector<Axis>& axes) {
+  std::vector<OwnedTap> found{{.runs = {{0, 0}}, .length = 1, .offset = 0}};
   for (const Axis& axis : axes) {
     const bool innermost = &axis == &axes.back();
-    for (const Pairs& outer : std::exchange(found, {})) {
+    for (const OwnedTap& outer : std::exchange(found, {})) {
       for (int64_t tap = 0; tap < axis.taps; ++tap) {
         const auto first_reaching = [&](int64_t position) {
           const int64_t gap = position + axis.padding - tap * axis.dilation;
@@ -43,12 +44,12 @@ std::vector<Pairs> pairs_by_tap(const std::vector<Axis>& axes) {
         };
         const int64_t begin = first_reaching(0), end = first_reaching(axis.right_size);
         if (begin == end) continue;
-        Pairs pairs{.length = end - begin, .offset = outer.offset + tap * axis.total_stride};
+        OwnedTap pairs{.length = end - begin, .offset = outer.offset + tap * axis.total_stride};
         for (const Run& run : outer.runs) {
           for (int64_t p = begin; p < (innermost ? begin + 1 : end); ++p) {
-            const int64_t met = p * axis.stride + tap * axis.dilation - axis.padding;
+            const int64_t right_position = p * axis.stride + tap * axis.dilation - axis.padding;
             pairs.runs.push_back(
-                {run.left * axis.left_size + p, run.right * axis.right_size + met});
+                {run.left * axis.left_size + p, run.right * axis.right_size + right_position});
           }
         }
         found.push_back(std::move(pairs));
@@ -73,8 +74,8 @@ bool is_contiguous(const Ints& offsets) {
   return std::ranges::adjacent_find(offsets, apart) == offsets.end();
 }
 
-Operand operand(const Tensor& tensor, const Ints& offsets, int64_t groups, int64_t step,
-                int64_t total_stride) {
+Factor make_factor(const Tensor& tensor, const Ints& offsets, int64_t groups, int64_t step,
+                   int64_t total_stride) {
   return {.data = tensor.const_data_ptr<float>(),
           .channels = tensor.size(1) / groups,
           .positions = std::ssize(offsets),
@@ -86,13 +87,15 @@ Operand operand(const Tensor& tensor, const Ints& offsets, int64_t groups, int64
           .total_stride = total_stride};
 }
 
-// The kernel's lanes run along `right`. They should be full, and lie close together in `total`.
-bool suits_lanes_better(const Operand& a, const Operand& b) {
-  const auto merit = [](const Operand& own, const Operand& other) {
-    const int64_t lanes = (own.channels + kColumnMultiple - 1) / kColumnMultiple * kColumnMultiple;
-    return (own.total_stride < other.total_stride ? 1.5 : 1.0) * own.channels / lanes;
+// Whether `a` makes a better right factor than `b`. SIMD lanes run along the right factor's
+// channels, which should fill whole registers and lie close together in `total`.
+bool vectorizes_better(const Factor& a, const Factor& b) {
+  const auto efficiency = [](const Factor& candidate, const Factor& other) {
+    const int64_t lanes =
+        (candidate.channels + kColumnMultiple - 1) / kColumnMultiple * kColumnMultiple;
+    return (candidate.total_stride < other.total_stride ? 1.5 : 1.0) * candidate.channels / lanes;
   };
-  return merit(a, b) > merit(b, a);
+  return efficiency(a, b) > efficiency(b, a);
 }
 
 struct Memory {
@@ -126,10 +129,10 @@ bool may_overlap_itself(const Tensor& tensor) {
   return false;
 }
 
-void check_setting(const Ints& values, const char* name, int64_t count, int64_t least) {
-  const auto fits = [&](int64_t value) { return least <= value && value <= INT32_MAX; };
+void check_setting(const Ints& values, const char* name, int64_t count, int64_t minimum) {
+  const auto fits = [&](int64_t value) { return minimum <= value && value <= INT32_MAX; };
   STD_TORCH_CHECK(std::ssize(values) == count && std::ranges::all_of(values, fits), name, " needs ",
-                  count, " numbers, each from ", least, " to ", INT32_MAX);
+                  count, " numbers, each from ", minimum, " to ", INT32_MAX);
 }
 
 void add_powers(const Tensor& total, const Tensor& left, const Tensor& right, const Ints& stride,
@@ -161,30 +164,30 @@ void add_powers(const Tensor& total, const Tensor& left, const Tensor& right, co
     axes.push_back({left.size(d), right.size(d), total.size(d), total.stride(d), stride[d - 2],
                     padding[d - 2], dilation[d - 2]});
   }
-  std::vector<Pairs> pairs = pairs_by_tap(axes);
+  std::vector<OwnedTap> pairs = find_taps(axes);
   if (pairs.empty()) return;
   std::vector<Tap> taps;
   for (const auto& [runs, length, offset] : pairs)
     taps.push_back({runs.data(), runs.data() + runs.size(), length, offset});
 
   const Ints left_offsets = position_offsets(left), right_offsets = position_offsets(right);
-  // Tiles of one channel by one would waste all lanes but one, so the lanes take the groups.
+  // With one channel per group, a tile would use a single SIMD lane, so vectorize over the groups.
   const bool depthwise = left.size(1) == groups && right.size(1) == groups;
   if (depthwise) groups = 1;
   Block group{.total = total.mutable_data_ptr<float>(),
-              .left = operand(left, left_offsets, groups, 1, total.stride(0)),
-              .right = operand(right, right_offsets, groups, stride.back(),
-                               total.stride(depthwise ? 0 : 1)),
+              .left = make_factor(left, left_offsets, groups, 1, total.stride(0)),
+              .right = make_factor(right, right_offsets, groups, stride.back(),
+                                   total.stride(depthwise ? 0 : 1)),
               .samples = left.size(0),
               .taps = taps.data(),
               .taps_end = taps.data() + taps.size(),
               .depthwise = depthwise,
               .squares = power == 2,
-              .weight = static_cast<float>(weight)};
+              .multiplier = static_cast<float>(weight)};
   const int64_t group_stride = group.left.channels * group.left.total_stride;
-  if (suits_lanes_better(group.left, group.right)) {
+  if (vectorizes_better(group.left, group.right)) {
     std::swap(group.left, group.right);
-    for (Pairs& tap : pairs)
+    for (OwnedTap& tap : pairs)
       for (Run& run : tap.runs) std::swap(run.left, run.right);
   }
   add_layer({group, groups, group_stride});
@@ -202,4 +205,4 @@ STABLE_TORCH_LIBRARY_IMPL(lifelong_kernels, CPU, m) {
   m.impl("add_powers_", TORCH_BOX(add_powers));
 }
 
-}  // namespace lk::powers
+}  // namespace lk::per_sample
