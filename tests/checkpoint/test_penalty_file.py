@@ -1,4 +1,4 @@
-"""`penalty.save` and `penalty.load`."""
+"""The safetensors file of `penalty.save` and `penalty.load`."""
 
 import os
 
@@ -13,13 +13,13 @@ from tests.support.oracle import assert_same
 from tests.support.training import random_importance
 
 
-def network(dtype=torch.float32, width=40):
+def conv_net(dtype=torch.float32, width=40):
     torch.manual_seed(0)
     layers = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Linear(width, 6)
     return nn.Sequential(*layers).to(dtype).to(memory_format=torch.channels_last)
 
 
-def two_tasks(model, **options):
+def penalty_with_two_tasks(model, **options):
     penalty = lk.Penalty(model, 0.7, **options)
     for _ in range(2):
         penalty.consolidate(random_importance(model))
@@ -27,7 +27,7 @@ def two_tasks(model, **options):
     return penalty
 
 
-def tensors(penalty):
+def term_tensors(penalty):
     return [penalty.state_dict()[key] for key in ("importance", "anchor")]
 
 
@@ -38,12 +38,15 @@ def tensors(penalty):
     [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex128],
     ids=str,
 )
-def test_every_storage_comes_back_whole(device, dtype, compact, tmp_path):
-    model = (nn.Linear(40, 3, dtype=dtype) if dtype.is_complex else network(dtype)).to(device)
-    penalty, loaded = two_tasks(model, compact=compact), lk.Penalty(model, 0.0, compact=compact)
+def test_every_storage_format_round_trips(device, dtype, compact, tmp_path):
+    model = (nn.Linear(40, 3, dtype=dtype) if dtype.is_complex else conv_net(dtype)).to(device)
+    penalty, loaded = (
+        penalty_with_two_tasks(model, compact=compact),
+        lk.Penalty(model, 0.0, compact=compact),
+    )
     penalty.save(tmp_path / "a"), loaded.load(str(tmp_path / "a"))
-    (tmp_path / "a").write_bytes(b"")  # nothing is still mapped
-    assert_same(tensors(loaded), tensors(penalty))
+    (tmp_path / "a").write_bytes(b"")  # the loaded tensors must not be memory-mapped from the file
+    assert_same(term_tensors(loaded), term_tensors(penalty))
     assert (loaded.value(), loaded.tasks, loaded.summary()) == (
         penalty.value(),
         2,
@@ -51,9 +54,9 @@ def test_every_storage_comes_back_whole(device, dtype, compact, tmp_path):
     )
 
 
-def test_another_storage_converts_it_and_any_reader_opens_it(tmp_path):
-    model = network()
-    penalty, loaded = two_tasks(model, compact="8bit"), lk.Penalty(model, 0.0)
+def test_the_file_loads_into_another_storage_format_and_is_plain_safetensors(tmp_path):
+    model = conv_net()
+    penalty, loaded = penalty_with_two_tasks(model, compact="8bit"), lk.Penalty(model, 0.0)
     penalty.save(tmp_path / "a"), loaded.load(tmp_path / "a")
     assert loaded.value().item() == pytest.approx(penalty.value().item())
     assert load_file(tmp_path / "a")["importance/2.weight/codes"].dtype == torch.uint8
@@ -76,8 +79,8 @@ DAMAGE = {
     "no saved penalty": lambda path: torch.save({}, path),
     "holds no penalty": lambda path: save_file({"weight": torch.ones(1)}, path),
     "damaged": lambda path: path.write_bytes(path.read_bytes()[:-8] + bytes(8)),
-    "has shape": lambda path: two_tasks(network(width=32)).save(path),
-    "no parameter": lambda path: two_tasks(nn.Linear(2, 2)).save(path),
+    "has shape": lambda path: penalty_with_two_tasks(conv_net(width=32)).save(path),
+    "no parameter": lambda path: penalty_with_two_tasks(nn.Linear(2, 2)).save(path),
     "upgrade": lambda path: path.write_bytes(
         path.read_bytes().replace(b'format\\": 3', b'format\\": 4')
     ),
@@ -86,7 +89,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("message", DAMAGE)
 def test_a_bad_file_is_refused_with_nothing_changed(message, tmp_path):
-    penalty = two_tasks(network())
+    penalty = penalty_with_two_tasks(conv_net())
     penalty.save(tmp_path / "a")
     DAMAGE[message](tmp_path / "a")
     penalty.consolidate(1.0)
@@ -97,11 +100,11 @@ def test_a_bad_file_is_refused_with_nothing_changed(message, tmp_path):
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
-    penalty = two_tasks(network())
+    penalty = penalty_with_two_tasks(conv_net())
     penalty.save(tmp_path / "a")
     before = (tmp_path / "a").read_bytes()
     with pytest.raises(ValueError, match="empty"):
-        lk.Penalty(network(), 1.0).save(tmp_path / "a")
+        lk.Penalty(conv_net(), 1.0).save(tmp_path / "a")
     monkeypatch.setattr(
         "lifelong_kernels.checkpoint.safetensors_file.save_file",
         lambda _, path, __: path.write_text("half") / 0,

@@ -1,4 +1,4 @@
-"""Saving, resuming, and refusing to."""
+"""Saving and loading an optimizer with its penalty, and the checkpoints that are refused."""
 
 import copy
 import pickle
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import lifelong_kernels as lk
-from tests.support.checkpoints import FIXTURES, saved_and_loaded
+from tests.support.checkpoints import saved_and_loaded
 from tests.support.oracle import assert_same
 from tests.support.training import (
     OPTIMIZERS,
@@ -23,7 +23,7 @@ from tests.support.training import (
 )
 
 
-def two_tasks(kind, dtype=torch.float32, device="cpu", **settings):
+def trained_on_two_tasks(kind, dtype=torch.float32, device="cpu", **settings):
     model, penalty, *_ = protected_mlp(dtype, device, compact=settings.get("compact", False))
     penalty.consolidate(random_importance(model))
     model[0].bias.requires_grad_(False)  # protected, but outside the optimizer
@@ -43,7 +43,7 @@ def two_tasks(kind, dtype=torch.float32, device="cpu", **settings):
     ],
 )
 def test_a_resume_into_an_empty_penalty_is_bit_identical(device, kind, dtype, settings):
-    model, penalty, optimizer = two_tasks(kind, dtype, device, lr=0.01, **settings)
+    model, penalty, optimizer = trained_on_two_tasks(kind, dtype, device, lr=0.01, **settings)
     saved = saved_and_loaded([model.state_dict(), optimizer.state_dict()])
     fresh = mlp(dtype, device)
     fresh[0].bias.requires_grad_(False)
@@ -55,7 +55,7 @@ def test_a_resume_into_an_empty_penalty_is_bit_identical(device, kind, dtype, se
     assert_same(resumed.state_dict()["state"], optimizer.state_dict()["state"])
 
 
-RESUME = """
+RESUME_SCRIPT = """
 import sys, torch, lifelong_kernels as lk
 from tests.support.training import mlp, train
 saved, model = torch.load(sys.argv[1], weights_only=True, map_location="cpu"), mlp(torch.bfloat16)
@@ -71,43 +71,24 @@ def test_a_resume_in_a_new_process(tmp_path):
     optimizer = lk.AdamW(model.parameters(), 0.01, penalty=penalty)
     train(model, optimizer, 3)
     torch.save([model.state_dict(), optimizer.state_dict()], tmp_path / "run.pt")
-    subprocess.run([sys.executable, "-c", RESUME, tmp_path / "run.pt"], check=True)
+    subprocess.run([sys.executable, "-c", RESUME_SCRIPT, tmp_path / "run.pt"], check=True)
     train(model, optimizer, 3)
     assert_same(torch.load(tmp_path / "run.pt"), model.state_dict())
-
-
-@pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("name", ["SGD", "AdamW"])
-def test_every_format_opens_whole(name, version):
-    """The fixtures are frozen. They hold saved states, and the results of one step from them."""
-    saved = torch.load(FIXTURES / f"format_{version}.pt", weights_only=True)[name]
-    model = mlp(torch.bfloat16)
-    model[0].bias.requires_grad_(False)
-    model.load_state_dict(saved["model"])
-    alone, riding = lk.Penalty(model, 0.0), lk.Penalty(model, 0.0)
-    alone.load_state_dict(saved["penalty"])
-    optimizer = attached_optimizer(getattr(lk, name), model, riding)
-    optimizer.load_state_dict(saved["optimizer"])
-    assert alone.value() == riding.value() == pytest.approx(saved["value"], rel=1e-12)
-    for param, grad in zip(model.parameters(), saved["grads"], strict=True):
-        param.grad = grad
-    optimizer.step()
-    assert_same(weights(model), saved["next_weights"])
 
 
 @pytest.mark.parametrize(("ours", "theirs", "settings"), OPTIMIZERS.values(), ids=OPTIMIZERS)
 @pytest.mark.parametrize("first_steps", [0, 2])
 def test_checkpoints_pass_to_torch_and_back(device, ours, theirs, settings, first_steps):
     model = mlp(device=device)
-    twin = copy.deepcopy(model)
+    reference_model = copy.deepcopy(model)
     optimizer = ours(model.parameters(), **settings, penalty=lk.Penalty(model, 1.0))
     train(model, optimizer, first_steps)
     for kind, seeds in ((theirs, range(first_steps, 4)), (ours, range(4, 6))):
         saved, optimizer = saved_and_loaded(optimizer.state_dict()), kind(model.parameters())
         optimizer.load_state_dict(saved)
         train(model, optimizer, seeds)
-    train(twin, theirs(twin.parameters(), **settings), 6)
-    assert_weights_close(model, twin)
+    train(reference_model, theirs(reference_model.parameters(), **settings), 6)
+    assert_weights_close(model, reference_model)
 
 
 def test_a_torch_checkpoint_leaves_the_penalty_alone():
@@ -119,25 +100,25 @@ def test_a_torch_checkpoint_leaves_the_penalty_alone():
 
 
 def test_loading_copies_and_keeps_a_tensor_lr():
-    model, _, optimizer = two_tasks(lk.Adam, lr=0.25)
+    model, _, optimizer = trained_on_two_tasks(lk.Adam, lr=0.25)
     saved, lr = optimizer.state_dict(), torch.tensor(1.0)
     before = copy.deepcopy(saved["state"])
-    other = attached_optimizer(lk.Adam, model, lk.Penalty(model, 0.0), lr=lr)
-    other.load_state_dict(saved)
-    train(model, other, 1), other.penalty.consolidate(1.0)
+    loaded = attached_optimizer(lk.Adam, model, lk.Penalty(model, 0.0), lr=lr)
+    loaded.load_state_dict(saved)
+    train(model, loaded, 1), loaded.penalty.consolidate(1.0)
     assert_same(saved["state"], before)
-    assert other.param_groups[0]["lr"] is lr and lr == 0.25
+    assert loaded.param_groups[0]["lr"] is lr and lr == 0.25
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copied_optimizer_continues(clone):
-    model, _, optimizer = two_tasks(lk.AdamW, torch.bfloat16, max_grad_norm=0.1)
-    twin, other = clone((model, optimizer))
-    train(model, optimizer, 2), train(twin, other, 2)
-    assert_same(weights(twin), weights(model))
+    model, _, optimizer = trained_on_two_tasks(lk.AdamW, torch.bfloat16, max_grad_norm=0.1)
+    copied_model, copied_optimizer = clone((model, optimizer))
+    train(model, optimizer, 2), train(copied_model, copied_optimizer, 2)
+    assert_same(weights(copied_model), weights(model))
 
 
-def header(saved):
+def saved_penalty(saved):
     return saved["param_groups"][0]["penalty"]
 
 
@@ -147,8 +128,8 @@ DAMAGE = {
     "lack 'betas'": lambda s: s["param_groups"][0].pop("betas"),
     "amsgrad": lambda s: s["param_groups"][0].update(amsgrad=True),
     "optimizer was saved in format 4": lambda s: s["param_groups"][0].update(lifelong_format=4),
-    "penalty was saved in format 4": lambda s: header(s).update(format=4),
-    "no 'strength'": lambda s: header(s).pop("strength"),
+    "penalty was saved in format 4": lambda s: saved_penalty(s).update(format=4),
+    "no 'strength'": lambda s: saved_penalty(s).pop("strength"),
     "no 'exp_avg_sq'": lambda s: s["state"][2].pop("exp_avg_sq"),
     "no exp_avg of the parameter's shape": lambda s: s["state"][2].update(exp_avg=torch.ones(2)),
     "step count": lambda s: s["state"][2].update(step=torch.tensor(-1.0)),
@@ -161,9 +142,9 @@ DAMAGE = {
 
 @pytest.mark.parametrize("message", DAMAGE)
 def test_a_failed_load_changes_nothing(message):
-    saved = saved_and_loaded(two_tasks(lk.Adam, lr=0.5)[2].state_dict())
+    saved = saved_and_loaded(trained_on_two_tasks(lk.Adam, lr=0.5)[2].state_dict())
     DAMAGE[message](saved)
-    _, penalty, optimizer = two_tasks(lk.Adam, lr=0.01)
+    _, penalty, optimizer = trained_on_two_tasks(lk.Adam, lr=0.01)
     before, value = copy.deepcopy(optimizer.state_dict()["state"]), penalty.value()
     with pytest.raises(ValueError, match=message):
         optimizer.load_state_dict(saved)
@@ -171,7 +152,7 @@ def test_a_failed_load_changes_nothing(message):
     assert optimizer.param_groups[0]["lr"] == 0.01 and penalty.value() == value
 
 
-def test_a_saved_penalty_is_never_dropped_in_silence():
+def test_a_load_that_would_lose_a_penalty_is_refused():
     model, penalty, *_ = protected_mlp()
     saved = lk.SGD(model.parameters(), penalty=penalty).state_dict()
     with pytest.raises(ValueError, match="would be lost"):
@@ -183,7 +164,7 @@ def test_a_saved_penalty_is_never_dropped_in_silence():
         lk.SGD(model.parameters(), penalty=penalty).load_state_dict(empty)
 
 
-def test_groups_that_share_a_tensor_lr_get_their_own_rates():
+def test_groups_that_share_a_tensor_lr_load_separate_learning_rates():
     params = list(mlp().parameters())
     saved = lk.SGD([{"params": params[0], "lr": 0.5}, {"params": params[1], "lr": 0.25}])
     optimizer = lk.SGD([{"params": params[0]}, {"params": params[1]}], lr=torch.tensor(1.0))

@@ -1,4 +1,7 @@
-"""Strengths, importances and rates at the ends of their ranges."""
+"""Strengths, importances and learning rates at the ends of their ranges.
+
+A weight's stiffness is `2 * strength * importance`, the curvature of its penalty.
+"""
 
 import pytest
 import torch
@@ -7,7 +10,7 @@ from torch import nn
 import lifelong_kernels as lk
 
 
-def displaced(importance, strength, device="cpu", dtype=torch.float32, **options):
+def displaced_param_and_penalty(importance, strength, device="cpu", dtype=torch.float32, **options):
     """Weights at 1, with their anchor at 0."""
     model = nn.ParameterList([torch.zeros(len(importance), dtype=dtype, device=device)])
     penalty = lk.Penalty(model, strength, **options)
@@ -18,8 +21,8 @@ def displaced(importance, strength, device="cpu", dtype=torch.float32, **options
 
 @pytest.mark.parametrize(("strength", "importance"), [(0.0, 1.0), (1.0, 0.0)])
 @pytest.mark.parametrize("kind", [lk.SGD, lk.Adam, lk.AdamW])
-def test_an_idle_weight_does_not_decay(device, kind, strength, importance):
-    param, penalty = displaced([importance] * 3, strength, device)
+def test_a_weight_with_no_gradient_and_no_pull_does_not_decay(device, kind, strength, importance):
+    param, penalty = displaced_param_and_penalty([importance] * 3, strength, device)
     optimizer = kind([param], 0.01, weight_decay=0.1, penalty=penalty)
     for _ in range(100):
         optimizer.step()
@@ -28,8 +31,10 @@ def test_an_idle_weight_does_not_decay(device, kind, strength, importance):
 
 @pytest.mark.parametrize("idle_steps", [1, 20])
 @pytest.mark.parametrize("nesterov", [False, True])
-def test_a_warm_up_from_zero_never_widens_the_gap(target, nesterov, idle_steps):
-    param, penalty = displaced(torch.logspace(-8, 8, 40), 1e12, target.device)
+def test_a_warm_up_from_zero_never_moves_a_weight_away_from_its_anchor(
+    target, nesterov, idle_steps
+):
+    param, penalty = displaced_param_and_penalty(torch.logspace(-8, 8, 40), 1e12, target.device)
     options = {"nesterov": nesterov, "penalty": penalty, "backend": target.backend}
     optimizer, gap = lk.SGD([param], 0.0, 0.9, **options), torch.ones_like(param)
     for lr in [0.0] * idle_steps + [0.01, 0.02, 0.03]:
@@ -42,10 +47,10 @@ def test_a_warm_up_from_zero_never_widens_the_gap(target, nesterov, idle_steps):
 
 @pytest.mark.parametrize(("importance", "strength"), [(1e30, 1e9), (1.0, 9e37), (1.0, 5e23)])
 @pytest.mark.parametrize(("kind", "options"), [(lk.SGD, {"momentum": 0.9}), (lk.Adam, {})])
-def test_any_stiffness_stays_finite_and_ends_with_its_term(
+def test_any_stiffness_stays_finite_and_training_goes_on_after_release(
     device, kind, options, importance, strength
 ):
-    param, penalty = displaced([importance, importance, 0.0], strength, device)
+    param, penalty = displaced_param_and_penalty([importance, importance, 0.0], strength, device)
     param.data[0] = 0
     optimizer = kind([param], 0.01, **options, penalty=penalty)
     param.grad = torch.ones_like(param)
@@ -60,11 +65,11 @@ def test_any_stiffness_stays_finite_and_ends_with_its_term(
 
 def test_a_strength_beyond_float32_is_refused():
     with pytest.raises(ValueError, match="strength must be below"):
-        displaced([1.0], 1e39)
+        displaced_param_and_penalty([1.0], 1e39)
 
 
 def test_an_attached_optimizer_refuses_a_stiffness_that_would_overflow_it():
-    param, penalty = displaced([1e12], 1e12)
+    param, penalty = displaced_param_and_penalty([1e12], 1e12)
     optimizer = torch.optim.Adam([param])
     penalty.attach(optimizer)
     with pytest.raises(RuntimeError, match=r"lk\.AdamW"):
@@ -75,7 +80,7 @@ def test_an_attached_optimizer_refuses_a_stiffness_that_would_overflow_it():
 
 
 def test_importances_and_float16_gradients_saturate(target):
-    param, penalty = displaced(
+    param, penalty = displaced_param_and_penalty(
         [3e38, 1.0], 1e6, target.device, torch.float16, backend=target.backend
     )
     for _ in range(5):

@@ -1,4 +1,4 @@
-"""The optimizers beside torch's, with and without the penalty."""
+"""`lk.SGD`, `lk.Adam` and `lk.AdamW`, compared with torch's and a penalty in the loss."""
 
 import copy
 import weakref
@@ -29,14 +29,19 @@ each_optimizer = pytest.mark.parametrize(
 
 
 @each_optimizer
-def test_tasks_equal_their_penalties_in_the_loss(target, ours, theirs, settings):
-    model, twin = identical_mlps(device=target.device)
-    penalty, in_loss = lk.Penalty(model, 0.7, backend=target.backend), PenaltyInLoss(twin, 0.7)
+def test_training_on_several_tasks_equals_torch_with_the_penalty_in_the_loss(
+    target, ours, theirs, settings
+):
+    model, reference_model = identical_mlps(device=target.device)
+    penalty, in_loss = (
+        lk.Penalty(model, 0.7, backend=target.backend),
+        PenaltyInLoss(reference_model, 0.7),
+    )
     optimizer = ours(model.parameters(), **settings, penalty=penalty, backend=target.backend)
-    reference = theirs(twin.parameters(), **settings)
+    reference_optimizer = theirs(reference_model.parameters(), **settings)
     for _ in range(3):
-        train(model, optimizer, 2), train(twin, reference, 2, in_loss)
-        assert_weights_close(model, twin)
+        train(model, optimizer, 2), train(reference_model, reference_optimizer, 2, in_loss)
+        assert_weights_close(model, reference_model)
         assert penalty.value().item() == pytest.approx(torch.as_tensor(in_loss()).item())
         importance = random_importance(model)
         penalty.consolidate(importance), in_loss.consolidate(importance)
@@ -54,11 +59,11 @@ def test_tasks_equal_their_penalties_in_the_loss(target, ours, theirs, settings)
     ],
     ids=str,
 )
-def test_sgd_options(device, settings):
-    model, twin = identical_mlps(device=device)
+def test_sgd_options_match_torch(device, settings):
+    model, reference_model = identical_mlps(device=device)
     train(model, lk.SGD(model.parameters(), 0.05, **settings), 4)
-    train(twin, torch.optim.SGD(twin.parameters(), 0.05, **settings), 4)
-    assert_weights_close(model, twin)
+    train(reference_model, torch.optim.SGD(reference_model.parameters(), 0.05, **settings), 4)
+    assert_weights_close(model, reference_model)
 
 
 def test_groups_that_need_different_state(device):
@@ -99,7 +104,7 @@ def test_groups_schedulers_and_closures(device, ours, theirs, settings):
     ("ours", "theirs", "settings"),
     [*OPTIMIZERS.values(), (lk.SGD, torch.optim.SGD, {"momentum": 0.9, "dampening": 0.5})],
 )
-def test_a_gradient_that_comes_and_goes(device, ours, theirs, settings, has_grad):
+def test_a_gradient_that_is_sometimes_none_matches_torch(device, ours, theirs, settings, has_grad):
     models = identical_mlps(device=device)
     for model, kind in zip(models, (ours, theirs), strict=True):
         optimizer = kind(model.parameters(), **settings)
@@ -114,32 +119,32 @@ def test_a_gradient_that_comes_and_goes(device, ours, theirs, settings, has_grad
 
 @each_optimizer
 def test_a_protected_weight_with_no_gradient_steps_without_decay(device, ours, theirs, settings):
-    model, penalty, twin, in_loss = protected_mlp(device=device)
+    model, penalty, reference_model, in_loss = protected_mlp(device=device)
     ours(model.parameters(), **settings, penalty=penalty).step()
     in_loss().backward()
-    theirs(twin.parameters(), **{**settings, "weight_decay": 0}).step()
-    assert_weights_close(model, twin)
+    theirs(reference_model.parameters(), **{**settings, "weight_decay": 0}).step()
+    assert_weights_close(model, reference_model)
     assert all(p.grad is None for p in model.parameters())
 
 
 @each_optimizer
 def test_clipping_and_accumulation_count_the_penalty_once(target, ours, theirs, settings):
-    model, penalty, twin, in_loss = protected_mlp(device=target.device)
+    model, penalty, reference_model, in_loss = protected_mlp(device=target.device)
     options = {"penalty": penalty, "max_grad_norm": 0.5, "backend": target.backend}
     optimizer = ours(model.parameters(), **settings, **options)
-    reference = theirs(twin.parameters(), **settings)
-    for size in (1, 0.01):  # clipped, and not
-        for net in (model, twin):
+    reference_optimizer = theirs(reference_model.parameters(), **settings)
+    for scale in (1, 0.01):  # the first gradient is clipped, and the second is not
+        for net in (model, reference_model):
             net.zero_grad()
             for seed in range(3):
-                (loss_of(net, seed) * size).backward()
+                (loss_of(net, seed) * scale).backward()
         grads = [p.grad.clone() for p in model.parameters()]
-        norm = nn.utils.clip_grad_norm_(twin.parameters(), 0.5)
+        norm = nn.utils.clip_grad_norm_(reference_model.parameters(), 0.5)
         in_loss().backward()
-        optimizer.step(), reference.step()
+        optimizer.step(), reference_optimizer.step()
         torch.testing.assert_close(optimizer.grad_norm, norm)
         assert_same([p.grad for p in model.parameters()], grads)
-    assert_weights_close(model, twin)
+    assert_weights_close(model, reference_model)
 
 
 @pytest.mark.parametrize("unscale_first", [False, True])
@@ -166,7 +171,7 @@ def test_grad_scaler_skips_as_if_the_step_never_happened(target, kind, settings,
 
 @pytest.mark.parametrize("compact", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_small_updates_add_up(target, dtype, compact):
+def test_updates_below_16_bit_precision_accumulate(target, dtype, compact):
     param = nn.Parameter(torch.ones(256, dtype=dtype, device=target.device))
     param.grad = torch.ones_like(param)
     optimizer = lk.SGD([param], lr=6e-4, compact=compact, backend=target.backend)
@@ -176,7 +181,7 @@ def test_small_updates_add_up(target, dtype, compact):
 
 
 @each_optimizer
-def test_mixed_dtypes_follow_float32(device, ours, theirs, settings):
+def test_parameters_of_other_dtypes_track_the_float32_result(device, ours, theirs, settings):
     start = torch.randn(300).bfloat16().half().float()
     dtypes = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
     params = [nn.Parameter(start.to(device, dtype, copy=True)) for dtype in dtypes]
@@ -242,25 +247,25 @@ def test_plain_tensors_with_a_gradient_are_updated():
 
 @each_optimizer
 def test_the_model_may_move_or_reload_after_the_optimizer_was_made(device, ours, theirs, settings):
-    model, penalty, twin, in_loss = protected_mlp(torch.float32)
+    model, penalty, reference_model, in_loss = protected_mlp(torch.float32)
     optimizer = ours(model.parameters(), **settings, penalty=penalty)
-    reference = theirs(twin.parameters(), **settings)
-    train(model, optimizer, 2), train(twin, reference, 2, in_loss)
+    reference_optimizer = theirs(reference_model.parameters(), **settings)
+    train(model, optimizer, 2), train(reference_model, reference_optimizer, 2, in_loss)
     loaded = mlp().state_dict()
     model.to(device, torch.float64).load_state_dict(loaded)
-    twin.load_state_dict(loaded)
-    train(model, optimizer, 2), train(twin, reference, 2, in_loss)
-    assert_weights_close(model.to("cpu", torch.float32), twin)
+    reference_model.load_state_dict(loaded)
+    train(model, optimizer, 2), train(reference_model, reference_optimizer, 2, in_loss)
+    assert_weights_close(model.to("cpu", torch.float32), reference_model)
 
 
-def test_casting_to_bfloat16_later_brings_a_correction():
+def test_casting_to_bfloat16_later_adds_a_rounding_correction():
     model = mlp(torch.float32)
     optimizer = lk.SGD(model.parameters(), **SGD)
     train(model, optimizer, 1), train(model.bfloat16(), optimizer, 1)
     assert optimizer.state[model[0].weight]["correction"].any()
 
 
-def test_state_that_the_user_clears_or_replaces_is_followed():
+def test_the_step_uses_state_that_the_user_cleared_or_replaced():
     models = identical_mlps()
     for model, kind in zip(models, (lk.SGD, torch.optim.SGD), strict=True):
         optimizer = kind(model.parameters(), **SGD)
@@ -302,21 +307,22 @@ def test_sparse_gradients(device):
 @each_optimizer
 def test_complex_weights(device, ours, theirs, settings):
     layer = nn.Linear(5, 3, dtype=torch.complex128, device=device)
-    twin = copy.deepcopy(layer)
-    penalty, anchor = lk.Penalty(layer, 0.5), weights(twin)
+    reference_model = copy.deepcopy(layer)
+    penalty, anchor = lk.Penalty(layer, 0.5), weights(reference_model)
     penalty.consolidate(2.0)
     x = torch.randn(4, 5, dtype=torch.complex128, device=device)
     optimizer = ours(layer.parameters(), **settings, penalty=penalty)
-    reference = theirs(twin.parameters(), **settings)
+    reference_optimizer = theirs(reference_model.parameters(), **settings)
     for _ in range(3):
-        layer.zero_grad(), twin.zero_grad()
+        layer.zero_grad(), reference_model.zero_grad()
         layer(x).abs().sum().backward()
         gaps = [
-            (p - a).abs().square().sum() for p, a in zip(twin.parameters(), anchor, strict=True)
+            (p - a).abs().square().sum()
+            for p, a in zip(reference_model.parameters(), anchor, strict=True)
         ]
-        (twin(x).abs().sum() + sum(gaps)).backward()
-        optimizer.step(), reference.step()
-    assert_weights_close(layer, twin)
+        (reference_model(x).abs().sum() + sum(gaps)).backward()
+        optimizer.step(), reference_optimizer.step()
+    assert_weights_close(layer, reference_model)
 
 
 def test_autograd_notices_a_step_before_backward():
@@ -369,13 +375,13 @@ def test_bad_options_are_refused_by_name(kind, options, message):
 
 @pytest.mark.parametrize("consolidated", [False, True])
 def test_a_penalty_on_another_model_is_an_error(consolidated):
-    model, other = identical_mlps()
-    penalty = lk.Penalty(other, 1.0)
+    model, other_model = identical_mlps()
+    penalty = lk.Penalty(other_model, 1.0)
     if consolidated:
         penalty.consolidate(1.0)
     with pytest.raises(ValueError, match="protects none"):
         train(model, lk.SGD(model.parameters(), penalty=penalty), 1)
-    assert_weights_close(model, other)
+    assert_weights_close(model, other_model)
 
 
 def test_clipping_survives_a_huge_loss_scale(target):
@@ -406,20 +412,24 @@ def test_offloaded_state_is_freed():
 
 @pytest.mark.parametrize("kind", [lk.SGD, lk.AdamW, torch.optim.AdamW])
 def test_a_captured_step_reads_the_strength_from_memory(target, kind, monkeypatch):
-    """The number that a graph would keep is made wrong, so only the live one can serve."""
+    """A CUDA graph keeps Python numbers from capture time. The Python strength is made wrong here,
+    so the results agree only if the step reads the strength tensor."""
     runs = [
         protected_mlp(torch.float32, target.device, backend=target.backend)[:2] for _ in range(2)
     ]
-    (model, penalty), (twin, other) = runs
-    twin.load_state_dict(model.state_dict()), other.load_state_dict(penalty.state_dict())
+    (model, penalty), (captured_model, captured_penalty) = runs
+    (
+        captured_model.load_state_dict(model.state_dict()),
+        captured_penalty.load_state_dict(penalty.state_dict()),
+    )
     options = {} if kind is torch.optim.AdamW else {"backend": target.backend}
     optimizers = [kind(net.parameters(), 0.1, **options) for net, _ in runs]
-    for optimizer, (net, own) in zip(optimizers, runs, strict=True):
-        own.attach(optimizer), train(net, optimizer, 1)
-    other._on_device = torch.zeros((), dtype=torch.float64, device=target.device)
-    penalty.strength = other.strength = 3.0
+    for optimizer, (net, net_penalty) in zip(optimizers, runs, strict=True):
+        net_penalty.attach(optimizer), train(net, optimizer, 1)
+    captured_penalty._on_device = torch.zeros((), dtype=torch.float64, device=target.device)
+    penalty.strength = captured_penalty.strength = 3.0
     train(model, optimizers[0], 1)
-    other._strength = 0.0
-    monkeypatch.setattr(type(other), "_is_captured", staticmethod(lambda: True))
-    train(twin, optimizers[1], 1)
-    assert_same(weights(twin), weights(model))
+    captured_penalty._strength = 0.0
+    monkeypatch.setattr(type(captured_penalty), "_is_captured", staticmethod(lambda: True))
+    train(captured_model, optimizers[1], 1)
+    assert_same(weights(captured_model), weights(model))

@@ -1,4 +1,4 @@
-"""`optimizer.step_in_backward()` against the ordinary step."""
+"""`optimizer.step_in_backward()`, compared with the ordinary step."""
 
 import copy
 import subprocess
@@ -33,7 +33,7 @@ class Model(nn.Module):
         return self.head(self.idle(x) if seed % 2 else x).float().square().mean()
 
 
-def build(kind="AdamW", compact="8bit", device="cpu", **options):
+def model_and_optimizer(kind="AdamW", compact="8bit", device="cpu", **options):
     torch.manual_seed(0)
     model = Model().to(device, torch.bfloat16)
     penalty = lk.Penalty(model, 1.0, compact=compact)
@@ -53,8 +53,10 @@ def train(model, optimizer, seeds):
 
 @pytest.mark.parametrize("compact", [False, True, "8bit"])
 @pytest.mark.parametrize("kind", ["SGD", "AdamW"])
-def test_it_gives_the_bits_of_the_ordinary_step(device, kind, compact):
-    runs = (model, optimizer), (twin, ordinary) = [build(kind, compact, device) for _ in range(2)]
+def test_step_in_backward_equals_the_ordinary_step_bit_for_bit(device, kind, compact):
+    runs = (model, optimizer), (reference_model, ordinary_optimizer) = [
+        model_and_optimizer(kind, compact, device) for _ in range(2)
+    ]
     with optimizer.step_in_backward():
         for run in runs:
             train(*run, range(4))
@@ -63,40 +65,40 @@ def test_it_gives_the_bits_of_the_ordinary_step(device, kind, compact):
             run[1].step(lambda model=run[0]: model(4).backward()), run[1].zero_grad()
     for run in runs:
         train(*run, [5])
-    assert_same(weights(model), weights(twin))
-    assert_same(optimizer.state_dict()["state"], ordinary.state_dict()["state"])
+    assert_same(weights(model), weights(reference_model))
+    assert_same(optimizer.state_dict()["state"], ordinary_optimizer.state_dict()["state"])
 
 
 def test_no_gradient_outlives_its_step():
-    model, optimizer = build()
+    model, optimizer = model_and_optimizer()
     optimizer.step_in_backward()
-    held = []
+    live_gradients = []
     for param in model.parameters():
         param.register_post_accumulate_grad_hook(
-            lambda _: held.append(sum(p.grad is not None for p in model.parameters()))
+            lambda _: live_gradients.append(sum(p.grad is not None for p in model.parameters()))
         )
     model(1).backward()
-    assert held == [0] * 6
+    assert live_gradients == [0] * 6
 
 
-def test_parameters_that_thaw_later_and_a_removal_before_the_step():
-    runs = (model, optimizer), (twin, _) = build(), build()
-    for each, _ in runs:
-        each.idle.requires_grad_(False)
+def test_parameters_may_be_unfrozen_later_and_the_handle_removed_before_the_step():
+    runs = (model, optimizer), (reference_model, _) = model_and_optimizer(), model_and_optimizer()
+    for net, _ in runs:
+        net.idle.requires_grad_(False)
     handle = optimizer.step_in_backward()
-    for each, own in runs:
-        each.idle.requires_grad_(True)
-        train(each, own, [1])
-        each(3).backward()
+    for net, net_optimizer in runs:
+        net.idle.requires_grad_(True)
+        train(net, net_optimizer, [1])
+        net(3).backward()
     assert model.idle.weight.grad is None
     handle.remove()
-    for _, own in runs:
-        own.step()
-    assert_same(weights(model), weights(twin))
+    for _, net_optimizer in runs:
+        net_optimizer.step()
+    assert_same(weights(model), weights(reference_model))
 
 
 def test_a_second_gradient_is_refused_when_it_arrives():
-    model, optimizer = build()
+    model, optimizer = model_and_optimizer()
     with optimizer.step_in_backward():
         model(0).backward()
         before = weights(model)
@@ -109,8 +111,8 @@ def test_a_second_gradient_is_refused_when_it_arrives():
 
 def test_clipping_and_loss_scaling_are_refused_before_a_weight_moves():
     with pytest.raises(RuntimeError, match="max_grad_norm"):
-        build(max_grad_norm=1.0)[1].step_in_backward()
-    model, optimizer = build()
+        model_and_optimizer(max_grad_norm=1.0)[1].step_in_backward()
+    model, optimizer = model_and_optimizer()
     before = weights(model)
     optimizer.step_in_backward()
     scaler = torch.amp.GradScaler("cpu")
@@ -120,24 +122,24 @@ def test_clipping_and_loss_scaling_are_refused_before_a_weight_moves():
 
 
 @pytest.mark.parametrize("kind", ["SGD", "AdamW"])
-def test_kronecker_terms_are_taken_before_any_factor_moves(kind):
+def test_kronecker_gradients_are_computed_before_any_lora_factor_moves(kind):
     results = []
-    for inside in (False, True):
+    for in_backward in (False, True):
         torch.manual_seed(0)
         model = lora.with_lora(lora.llama(), torch.float32)
         penalty = lk.Penalty(model, 1.0, compact="8bit")
         penalty.consolidate(lora.curvature_of(model)), penalty.consolidate(0.1)
         make, _, settings = OPTIMIZERS[kind]
         optimizer = make(model.parameters(), **settings, penalty=penalty, compact="8bit")
-        with optimizer.step_in_backward() if inside else nullcontext():
+        with optimizer.step_in_backward() if in_backward else nullcontext():
             lora.train_on_texts(model, optimizer, range(3))
         results.append(weights(model))
     assert_same(*results)
 
 
 @pytest.mark.parametrize("how", ["leave", "load"])
-def test_a_pass_that_raised_does_not_shorten_the_next_step(how):
-    model, optimizer = build()
+def test_a_backward_pass_that_raised_does_not_make_the_next_step_skip_weights(how):
+    model, optimizer = model_and_optimizer()
     saved = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
     handle = optimizer.step_in_backward()
     with pytest.raises(ZeroDivisionError), handle if how == "leave" else nullcontext():
@@ -146,13 +148,13 @@ def test_a_pass_that_raised_does_not_shorten_the_next_step(how):
     handle.remove()
     model.load_state_dict(saved[0])
     optimizer.load_state_dict(saved[1]) if how == "load" else optimizer.state.clear()
-    twin, other = build()
-    train(model, optimizer, [1]), train(twin, other, [1])
-    assert_same(weights(model), weights(twin))
+    reference_model, reference_optimizer = model_and_optimizer()
+    train(model, optimizer, [1]), train(reference_model, reference_optimizer, [1])
+    assert_same(weights(model), weights(reference_model))
 
 
 def test_a_second_optimizer_and_aliased_weights_are_refused():
-    model, optimizer = build()
+    model, optimizer = model_and_optimizer()
     with optimizer.step_in_backward():
         for call in ("step", "step_in_backward"):
             with pytest.raises(RuntimeError, match="another optimizer"):
@@ -165,7 +167,7 @@ def test_a_second_optimizer_and_aliased_weights_are_refused():
 @pytest.mark.parametrize("made", ["after a step", "before the handle"])
 @pytest.mark.parametrize("several", [False, True])
 def test_a_scaled_loss_is_refused_whenever_its_scaler_was_made(made, several):
-    model, optimizer = build()
+    model, optimizer = model_and_optimizer()
     if made == "after a step":
         handle = optimizer.step_in_backward()
         train(model, optimizer, [0])
@@ -181,18 +183,22 @@ def test_a_scaled_loss_is_refused_whenever_its_scaler_was_made(made, several):
     assert not torch.equal(weights(model)[0], before[0])
 
 
-def test_a_scaler_of_another_model_or_a_disabled_one_is_no_obstacle():
-    (model, optimizer), (twin, ordinary), (other, _) = build(), build(), build()
+def test_a_disabled_scaler_or_one_of_another_model_is_allowed():
+    (model, optimizer), (reference_model, ordinary_optimizer), (other_model, _) = (
+        model_and_optimizer(),
+        model_and_optimizer(),
+        model_and_optimizer(),
+    )
     with optimizer.step_in_backward():
-        scaled = torch.amp.GradScaler("cpu").scale(other(0))
+        scaled = torch.amp.GradScaler("cpu").scale(other_model(0))
         scaled.backward()
         torch.amp.GradScaler("cpu", enabled=False).scale(model(0)).backward()
         optimizer.step()
-    twin(0).backward(), ordinary.step()
-    assert_same(weights(model), weights(twin))
+    reference_model(0).backward(), ordinary_optimizer.step()
+    assert_same(weights(model), weights(reference_model))
 
 
-DDP_FIRST = """
+DDP_SCRIPT = """
 import sys, pytest, torch, torch.distributed as dist
 dist.init_process_group("gloo", f"file://{sys.argv[1]}", world_size=1, rank=0)
 early = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
@@ -213,4 +219,4 @@ dist.destroy_process_group()
 
 
 def test_ddp_is_refused_whether_it_came_before_the_import_or_after_the_handle(tmp_path):
-    subprocess.run([sys.executable, "-c", DDP_FIRST, tmp_path / "store"], check=True)
+    subprocess.run([sys.executable, "-c", DDP_SCRIPT, tmp_path / "store"], check=True)

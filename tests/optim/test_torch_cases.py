@@ -8,7 +8,7 @@ import torch
 import lifelong_kernels as lk
 from tests.support.training import assert_weights_close, identical_mlps, train
 
-# On its own, this import would forbid later changes to the flags of torch.backends.
+# This import freezes the flags of torch.backends. The context manager unfreezes them afterwards.
 with torch.backends.__allow_nonbracketed_mutation():
     from torch.testing._internal import common_optimizers
 
@@ -23,7 +23,7 @@ def test_every_configuration_trains_and_resumes_like_torch(device, info, dtype):
     cases = common_optimizers._get_optim_inputs_including_global_cliquey_kwargs(device, dtype, info)
     assert len(cases) > 10
     for case in cases:
-        model, twin = identical_mlps(dtype, device)
+        model, reference_model = identical_mlps(dtype, device)
         refused = [key for key in ("amsgrad", "differentiable") if case.kwargs.get(key)]
         if refused:
             with pytest.raises(ValueError, match="|".join(refused)):
@@ -34,14 +34,18 @@ def test_every_configuration_trains_and_resumes_like_torch(device, info, dtype):
         resumed = ours(model.parameters())
         resumed.load_state_dict(optimizer.state_dict())
         train(model, resumed, range(2, 5))
-        train(twin, info.optim_cls(twin.parameters(), **copy.deepcopy(case.kwargs)), 5)
+        train(
+            reference_model,
+            info.optim_cls(reference_model.parameters(), **copy.deepcopy(case.kwargs)),
+            5,
+        )
         assert_weights_close(
-            model, twin, rtol=1e-5, atol=1e-6, msg=lambda text, c=case: f"{c}: {text}"
+            model, reference_model, rtol=1e-5, atol=1e-6, msg=lambda text, c=case: f"{c}: {text}"
         )
 
 
 @each_info
-def test_every_construction_error_is_the_same(info):
+def test_every_construction_error_matches_torch(info):
     cases = info.optim_error_inputs_func(device="cpu", dtype=torch.float32)
     cases = [
         c for c in cases if c.error_on == common_optimizers.OptimizerErrorEnum.CONSTRUCTION_ERROR

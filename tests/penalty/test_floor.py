@@ -1,12 +1,10 @@
-"""`consolidate(floor=...)`, beside the formulas."""
+"""`consolidate(floor=...)`, which gives every weight a minimum importance."""
 
 import pytest
 import torch
-from torch import nn
 from torch.testing import assert_close
 
 import lifelong_kernels as lk
-from tests.support.checkpoints import FIXTURES
 from tests.support.lora import (
     DensePenaltyInLoss,
     assert_matches_dense_penalty,
@@ -22,7 +20,7 @@ from tests.support.training import mlp, random_importance
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
-def test_it_adds_a_share_of_the_mean_to_the_given_tensors_alone(device, dtype):
+def test_a_floor_adds_a_share_of_the_mean_importance_to_the_given_tensors_only(device, dtype):
     model = mlp(device=device)
     penalty, importance = lk.Penalty(model, 1.0), random_importance(model)
     penalty.consolidate(2.0, floor=0.5)
@@ -37,32 +35,35 @@ def test_it_adds_a_share_of_the_mean_to_the_given_tensors_alone(device, dtype):
 
 
 @pytest.mark.parametrize("floor", [-1.0, float("nan"), 1e37])
-def test_a_bad_one_changes_nothing(floor):
+def test_a_bad_floor_changes_nothing(floor):
     penalty = lk.Penalty(model := mlp(), 1.0)
     with pytest.raises(ValueError, match="floor"):
         penalty.consolidate({"0.bias": torch.full_like(model[0].bias, 100)}, floor=floor)
     assert not penalty.terms
 
 
-def floored(curvature, floor):
-    """The curvature whose term is the floor's alone."""
-    flat = {}
+def floor_curvature(curvature, floor):
+    """Kronecker factors whose penalty equals what `floor` adds to the penalty of `curvature`."""
+    factors = {}
     for name, (c, g) in dense_matrices(curvature).items():
-        flat[name] = {
+        factors[name] = {
             "inputs": torch.zeros(1, len(c)), "outputs": torch.zeros(1, len(g)),
             "input_diagonal": c.diag().mean().expand(len(c)),
             "output_diagonal": floor * g.diag().mean().expand(len(g)),
         }  # fmt: skip
-    return flat
+    return factors
 
 
-def test_a_kronecker_term_holds_the_whole_change_too():
+def test_a_floor_on_a_kronecker_term_penalizes_every_direction():
     model = with_lora(llama())
     penalty, in_loss = lk.Penalty(model, 0.3), DensePenaltyInLoss(model, 0.3)
     for seed, floor in enumerate((0.2, 0.0, 0.7)):
         curvature = curvature_of(model, seed)
         penalty.consolidate(curvature, floor=floor, decay=0.5)
-        in_loss.consolidate(curvature, decay=0.5), in_loss.consolidate(floored(curvature, floor))
+        (
+            in_loss.consolidate(curvature, decay=0.5),
+            in_loss.consolidate(floor_curvature(curvature, floor)),
+        )
         perturb(model)
     assert_matches_dense_penalty(model, penalty, in_loss)
 
@@ -74,34 +75,9 @@ def test_merging_online_keeps_the_floors_exactly():
         for _ in range(2):
             penalty.consolidate(curvature, floor=floor, online=True)
     perturb(model)
-    flat = dense_matrices(floored(curvature, 0.4))
-    own = (
-        flat[n][0][0, 0] * flat[n][1][0, 0] * weight_delta(m).square().sum()
+    floor_matrices = dense_matrices(floor_curvature(curvature, 0.4))
+    floor_values = (
+        floor_matrices[n][0][0, 0] * floor_matrices[n][1][0, 0] * weight_delta(m).square().sum()
         for n, m in lora_layers(model).items()
     )
-    assert_close(penalties[1].value() - penalties[0].value(), sum(own).detach())
-
-
-def with_statistics():
-    layers = nn.Linear(5, 7), nn.BatchNorm1d(7), nn.Linear(7, 3)
-    return with_lora(nn.Sequential(*layers), target_modules=["0"], modules_to_save=["2"])
-
-
-def test_format_3_opens_whole():
-    """The fixtures are frozen. They have a floor, held statistics and a budget."""
-    saved = torch.load(FIXTURES / "format_3.pt", weights_only=True)
-    for way in ("penalty", "optimizer", "file"):
-        model = with_statistics()
-        model.load_state_dict(saved["model"]), model.train()(saved["x"] + 5)
-        penalty = lk.Penalty(model, 0.0)
-        optimizer = lk.AdamW(model.parameters(), penalty=penalty)
-        if way == "file":
-            penalty.load(FIXTURES / "format_3.safetensors")
-        else:
-            {"penalty": penalty, "optimizer": optimizer}[way].load_state_dict(saved[way])
-        budget = lk.Budget(penalty, [saved["x"][:1]], kl=1.0)
-        budget.load_state_dict(saved["budget"])
-        results = [penalty.value().item(), budget.measure(), model.train()(saved["x"])]
-        assert_close(results, saved["results"])
-        budget.step()
-        assert budget.steps == 7 and len(budget.history) == 7
+    assert_close(penalties[1].value() - penalties[0].value(), sum(floor_values).detach())

@@ -1,4 +1,8 @@
-"""Kronecker terms in a Penalty, beside the dense formula in the loss."""
+"""Kronecker terms in a Penalty, compared with the dense formula `trace(D.T G D C)` in the loss.
+
+`D` is the change of a LoRA layer's weight. `C` is the covariance of the layer's inputs, and `G`
+that of its output gradients.
+"""
 
 import copy
 
@@ -13,7 +17,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.testing import assert_close
 
 import lifelong_kernels as lk
-from tests.support.checkpoints import FIXTURES, dcp_resume, dcp_save, saved_and_loaded
+from tests.support.checkpoints import dcp_resume, dcp_save, saved_and_loaded
 from tests.support.lora import (
     DensePenaltyInLoss,
     assert_matches_dense_penalty,
@@ -28,9 +32,9 @@ from tests.support.lora import (
     with_lora,
 )
 from tests.support.oracle import assert_same
-from tests.support.training import attached_optimizer, mlp, weights
+from tests.support.training import attached_optimizer, weights
 
-STARTS = {
+LORA_OPTIONS = {
     "plain": {},
     "patterns": {
         "use_rslora": True,
@@ -42,17 +46,17 @@ STARTS = {
 }
 
 
-def protected(model, strength=0.01):
+def penalty_and_oracle(model, strength=0.01):
     penalty, in_loss = lk.Penalty(model, strength), DensePenaltyInLoss(model, strength)
     for each in (penalty, in_loss):
         each.consolidate(curvature_of(model))
     return penalty, in_loss
 
 
-@pytest.mark.parametrize("options", STARTS.values(), ids=STARTS)
+@pytest.mark.parametrize("options", LORA_OPTIONS.values(), ids=LORA_OPTIONS)
 def test_value_and_gradient_over_several_tasks(device, options):
     model = with_lora(llama(), **options).to(device)
-    penalty, in_loss = protected(model)
+    penalty, in_loss = penalty_and_oracle(model)
     assert penalty.value() == 0
     for task, decay in enumerate((1.0, 0.5), 1):
         perturb(model)
@@ -63,24 +67,29 @@ def test_value_and_gradient_over_several_tasks(device, options):
     assert_matches_dense_penalty(model, penalty, in_loss)
 
 
-def test_float32_is_accurate_near_a_start_that_is_not_zero():
+def test_float32_is_accurate_near_a_nonzero_anchor():
     model = with_lora(gpt2(), torch.float32, init_lora_weights=False)
-    penalty, twin = protected(model, 1e6)[0], copy.deepcopy(model).double()
-    in_loss = DensePenaltyInLoss(twin, 1e6)
+    penalty, reference_model = penalty_and_oracle(model, 1e6)[0], copy.deepcopy(model).double()
+    in_loss = DensePenaltyInLoss(reference_model, 1e6)
     in_loss.consolidate(curvature_of(model))
     perturb(model, size=1e-4)
-    twin.load_state_dict(model.state_dict())
+    reference_model.load_state_dict(model.state_dict())
     with torch.autocast("cpu"):
         assert_close(penalty.value(), in_loss(), rtol=2e-3, atol=0)
         penalty.add_to_grads()
     in_loss().backward()
-    for param, other in zip(model.parameters(), twin.parameters(), strict=True):
-        assert param.grad is None or (param.grad - other.grad).norm() < 5e-3 * other.grad.norm()
+    for param, reference_param in zip(
+        model.parameters(), reference_model.parameters(), strict=True
+    ):
+        assert (
+            param.grad is None
+            or (param.grad - reference_param.grad).norm() < 5e-3 * reference_param.grad.norm()
+        )
 
 
 def test_the_term_follows_whichever_adapters_are_active():
     model = with_lora(llama(), init_lora_weights=False)
-    penalty, in_loss = protected(model)
+    penalty, in_loss = penalty_and_oracle(model)
     model.add_adapter("b", LoraConfig(r=5, target_modules=["q_proj", "down_proj"]))
     for active in (["default", "b"], ["b"]):
         model.double().base_model.set_adapter(active)
@@ -99,12 +108,12 @@ def test_a_factor_may_be_shared_between_layers():
     model = with_lora(llama())
     first, second, *_ = lora_layers(model).values()
     second.lora_A.default.weight = first.lora_A.default.weight
-    penalty, in_loss = protected(model)
+    penalty, in_loss = penalty_and_oracle(model)
     perturb(model)
     assert_matches_dense_penalty(model, penalty, in_loss)
 
 
-KINDS = {
+OPTIMIZERS = {
     "SGD": (lk.SGD, torch.optim.SGD, {"lr": 1e-3, "momentum": 0.9, "nesterov": True}),
     "AdamW": (lk.AdamW, torch.optim.AdamW, {"lr": 0.01, "eps": 1e-4}),
     "attached SGD": (torch.optim.SGD, torch.optim.SGD, {"lr": 1e-3}),
@@ -112,36 +121,42 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize(("ours", "theirs", "settings"), KINDS.values(), ids=KINDS)
+@pytest.mark.parametrize(("ours", "theirs", "settings"), OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_training_equals_the_penalty_in_the_loss(device, ours, theirs, settings):
-    """With diagonal terms beside it: on a head that trains in full, and on one of the factors."""
+    """The penalty also has diagonal terms: on a LoRA factor, and on a layer that trains in full."""
     model = with_lora(gpt2(), modules_to_save=["ln_f"]).to(device)
-    twin = copy.deepcopy(model)
+    reference_model = copy.deepcopy(model)
     names = [n for n, p in model.named_parameters() if p.requires_grad]
     diagonal = {
         n: torch.rand(model.get_parameter(n).shape).double().to(device)
         for n in (names[0], names[-1])
     }
-    anchors = {name: twin.get_parameter(name).detach().clone() for name in diagonal}
-    penalty, in_loss = lk.Penalty(model, 0.02), DensePenaltyInLoss(twin, 0.02)
+    anchors = {name: reference_model.get_parameter(name).detach().clone() for name in diagonal}
+    penalty, in_loss = lk.Penalty(model, 0.02), DensePenaltyInLoss(reference_model, 0.02)
     penalty.consolidate(curvature_of(model) | diagonal), in_loss.consolidate(curvature_of(model))
 
     def extra():
-        gaps = ((b, twin.get_parameter(name) - anchors[name]) for name, b in diagonal.items())
+        gaps = (
+            (b, reference_model.get_parameter(name) - anchors[name]) for name, b in diagonal.items()
+        )
         return in_loss() + 0.02 * sum((b * gap**2).sum() for b, gap in gaps)
 
-    perturb(model, twin, size=0.02)
+    perturb(model, reference_model, size=0.02)
     train_on_texts(model, attached_optimizer(ours, model, penalty, **settings), range(4))
-    train_on_texts(twin, theirs(twin.parameters(), **settings), range(4), extra)
-    assert_close([weights(model), penalty.value()], [weights(twin), extra()], rtol=1e-6, atol=1e-6)
+    train_on_texts(
+        reference_model, theirs(reference_model.parameters(), **settings), range(4), extra
+    )
+    assert_close(
+        [weights(model), penalty.value()], [weights(reference_model), extra()], rtol=1e-6, atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("strength", [1e2, 1e6, 1e12, 1e30])
 @pytest.mark.parametrize("start", ["plain", "not zero"])
 @pytest.mark.parametrize("kind", [lk.SGD, lk.AdamW])
-def test_no_strength_makes_it_diverge(kind, start, strength):
-    model = with_lora(gpt2(), torch.float32, **STARTS[start])
-    penalty, _ = protected(model, strength)
+def test_training_does_not_diverge_at_any_strength(kind, start, strength):
+    model = with_lora(gpt2(), torch.float32, **LORA_OPTIONS[start])
+    penalty, _ = penalty_and_oracle(model, strength)
     perturb(model, size=0.5)
     before = penalty.value()
     options = {"lr": 0.1, "momentum": 0.9, "nesterov": True} if kind is lk.SGD else {"lr": 0.03}
@@ -149,15 +164,17 @@ def test_no_strength_makes_it_diverge(kind, start, strength):
     assert penalty.value() < 0.2 * before and max(w.abs().max() for w in weights(model)) < 5
 
 
-def test_a_stock_sgd_that_would_diverge_is_refused():
+def test_a_torch_sgd_that_would_diverge_is_refused():
     model = with_lora(gpt2())
     with pytest.raises(RuntimeError, match=r"lk\.SGD"):
         train_on_texts(
-            model, attached_optimizer(torch.optim.SGD, model, protected(model, 1e6)[0], lr=0.1), [0]
+            model,
+            attached_optimizer(torch.optim.SGD, model, penalty_and_oracle(model, 1e6)[0], lr=0.1),
+            [0],
         )
 
 
-def test_online_keeps_one_part_with_the_sum_of_g_and_the_weighted_mean_of_c():
+def test_online_consolidation_sums_output_factors_and_averages_input_factors():
     model = with_lora(gpt2())
     penalty, tasks = lk.Penalty(model, 1.0), []
     for seed in range(2):
@@ -176,7 +193,7 @@ def test_online_keeps_one_part_with_the_sum_of_g_and_the_weighted_mean_of_c():
 
 def test_a_saved_curvature_serves_a_new_adapter_after_a_merge():
     model = with_lora(llama())
-    saved, penalty = saved_and_loaded(curvature_of(model)), protected(model)[0]
+    saved, penalty = saved_and_loaded(curvature_of(model)), penalty_and_oracle(model)[0]
     perturb(model)
     model = get_peft_model(model.merge_and_unload(), LoraConfig(r=5, target_modules="all-linear"))
     with pytest.raises(ValueError, match="release"):
@@ -190,7 +207,7 @@ def test_a_saved_curvature_serves_a_new_adapter_after_a_merge():
 
 def test_summary_and_release():
     model = with_lora(gpt2())
-    penalty, _ = protected(model)
+    penalty, _ = penalty_and_oracle(model)
     perturb(model)
     summary, (name, layer) = penalty.summary(), next(iter(lora_layers(model).items()))
     assert summary.keys() == lora_layers(model).keys()
@@ -202,32 +219,40 @@ def test_summary_and_release():
 
 
 @pytest.mark.parametrize("steps", [0, 2])
-@pytest.mark.parametrize("how", ["file", "alone", "sharded", "full", "copy"])
+@pytest.mark.parametrize("how", ["file", "penalty only", "sharded", "full", "copy"])
 @pytest.mark.parametrize("kind", [lk.AdamW, torch.optim.AdamW])
 def test_every_kind_of_checkpoint_resumes_bit_for_bit(kind, how, steps, tmp_path):
     model = with_lora(gpt2(), torch.float32)
-    penalty, _ = protected(model)
+    penalty, _ = penalty_and_oracle(model)
     perturb(model)
     penalty.consolidate(curvature_of(model, 1))
     optimizer = attached_optimizer(kind, model, penalty)
     train_on_texts(model, optimizer, range(steps)), model.zero_grad()
-    twin = copy.deepcopy(model)
-    other = attached_optimizer(kind, twin, lk.Penalty(twin, 0.0))
+    resumed_model = copy.deepcopy(model)
+    resumed_optimizer = attached_optimizer(kind, resumed_model, lk.Penalty(resumed_model, 0.0))
     if how == "sharded":
-        dcp_save(model, optimizer, tmp_path), dcp_resume(twin, other, tmp_path)
+        dcp_save(model, optimizer, tmp_path), dcp_resume(resumed_model, resumed_optimizer, tmp_path)
     elif how == "full":
         options = StateDictOptions(full_state_dict=True)
         saved = get_optimizer_state_dict(model, optimizer, options=options)
-        set_optimizer_state_dict(twin, other, saved_and_loaded(saved), options=options)
+        set_optimizer_state_dict(
+            resumed_model, resumed_optimizer, saved_and_loaded(saved), options=options
+        )
     else:
-        other.load_state_dict(saved_and_loaded(optimizer.state_dict()))
-    if how == "alone":
-        other.penalty.release(*other.penalty.terms)
-        other.penalty.load_state_dict(saved_and_loaded(penalty.state_dict()))
+        resumed_optimizer.load_state_dict(saved_and_loaded(optimizer.state_dict()))
+    if how == "penalty only":
+        resumed_optimizer.penalty.release(*resumed_optimizer.penalty.terms)
+        resumed_optimizer.penalty.load_state_dict(saved_and_loaded(penalty.state_dict()))
     if how == "copy" and kind is lk.AdamW:
-        twin, other = copy.deepcopy((model, optimizer))
-    train_on_texts(model, optimizer, [5, 6]), train_on_texts(twin, other, [5, 6])
-    assert_same([weights(twin), other.penalty.value()], [weights(model), penalty.value()])
+        resumed_model, resumed_optimizer = copy.deepcopy((model, optimizer))
+    (
+        train_on_texts(model, optimizer, [5, 6]),
+        train_on_texts(resumed_model, resumed_optimizer, [5, 6]),
+    )
+    assert_same(
+        [weights(resumed_model), resumed_optimizer.penalty.value()],
+        [weights(model), penalty.value()],
+    )
 
 
 DAMAGE = {
@@ -244,25 +269,10 @@ DAMAGE = {
 @pytest.mark.parametrize("message", DAMAGE)
 def test_a_bad_curvature_changes_nothing(message):
     model = with_lora(gpt2())
-    penalty, curvature = protected(model)[0], curvature_of(model)
+    penalty, curvature = penalty_and_oracle(model)[0], curvature_of(model)
     perturb(model)
     value = penalty.value()
     DAMAGE[message](curvature, [*curvature][-1])
     with pytest.raises(ValueError, match=message):
         penalty.consolidate(curvature, decay=0.5)
     assert penalty.value() == value and penalty.tasks == 1
-
-
-def test_format_2_opens_whole_with_kronecker_terms():
-    """The fixture is frozen. It holds saved states, and the penalty's value and gradient then."""
-    saved = torch.load(FIXTURES / "format_2_kronecker.pt", weights_only=True)
-    model = with_lora(mlp(), target_modules=["0", "2"])
-    model.load_state_dict(saved["model"])
-    alone, optimizer = (
-        lk.Penalty(model, 0.0),
-        attached_optimizer(lk.AdamW, model, lk.Penalty(model, 0.0)),
-    )
-    alone.load_state_dict(saved["penalty"]), optimizer.load_state_dict(saved["optimizer"])
-    alone.add_to_grads()
-    assert_close([p.grad for p in model.parameters()], saved["grads"])
-    assert_close([alone.value(), optimizer.penalty.value()], [saved["value"]] * 2)

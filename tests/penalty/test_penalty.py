@@ -1,4 +1,4 @@
-"""Penalty on its own, and attached to torch's optimizers."""
+"""`lk.Penalty` with diagonal terms: consolidating, the value, the gradient and the summary."""
 
 import copy
 
@@ -8,26 +8,16 @@ from torch import nn
 
 import lifelong_kernels as lk
 from tests.support.oracle import assert_same
-from tests.support.training import (
-    SGD,
-    PenaltyInLoss,
-    assert_weights_close,
-    loss_of,
-    mlp,
-    protected_mlp,
-    random_importance,
-    train,
-    weights,
-)
+from tests.support.training import PenaltyInLoss, mlp, protected_mlp, random_importance, weights
 
 
 @torch.no_grad()
-def wander(model):
+def perturb(model):
     for param in model.parameters():
         param.add_(torch.randn_like(param))
 
 
-def assert_equals_in_loss(model, penalty, in_loss, **tolerances):
+def assert_matches_penalty_in_loss(model, penalty, in_loss, **tolerances):
     model.zero_grad()
     penalty.add_to_grads()
     params = list(model.parameters())
@@ -39,7 +29,7 @@ def assert_equals_in_loss(model, penalty, in_loss, **tolerances):
 @pytest.mark.parametrize(
     ("decay", "online"), [(1.0, False), (0.5, False), (0.5, True), (0.0, False)]
 )
-def test_folded_tasks_equal_their_sum(target, decay, online):
+def test_consolidated_tasks_equal_the_sum_of_their_penalties(target, decay, online):
     model = mlp(device=target.device)
     penalty, in_loss = lk.Penalty(model, 3.0, backend=target.backend), PenaltyInLoss(model, 3.0)
     for task in range(3):
@@ -51,8 +41,8 @@ def test_folded_tasks_equal_their_sum(target, decay, online):
             (p, b * decay, p.data.clone() if online else a) for p, b, a in in_loss.tasks
         ]
         in_loss.consolidate(importance)
-        wander(model)
-    assert_equals_in_loss(model, penalty, in_loss)
+        perturb(model)
+    assert_matches_penalty_in_loss(model, penalty, in_loss)
     assert not penalty.value().requires_grad
 
 
@@ -61,17 +51,17 @@ def test_a_compact_penalty_is_bfloat16_and_close(device):
     penalty, in_loss = lk.Penalty(model, 1.0, compact=True), PenaltyInLoss(model, 1.0)
     importance = random_importance(model)
     penalty.consolidate(importance), in_loss.consolidate(importance)
-    wander(model)
-    assert_equals_in_loss(model, penalty, in_loss, rtol=0.01, atol=0.01)
+    perturb(model)
+    assert_matches_penalty_in_loss(model, penalty, in_loss, rtol=0.01, atol=0.01)
     assert penalty.state_dict()["importance"]["0.weight"].dtype == torch.bfloat16
 
 
-def test_one_number_is_l2_sp_and_strength_can_change():
+def test_a_scalar_importance_gives_l2_sp_and_the_strength_can_change():
     model = mlp()
     penalty, anchors = lk.Penalty(model, 1.0), weights(model)
     assert penalty.value() == 0
     penalty.consolidate(0.5)
-    wander(model)
+    perturb(model)
     penalty.strength = 4
     gaps = [(p - a).square().sum() for p, a in zip(weights(model), anchors, strict=True)]
     torch.testing.assert_close(penalty.value(), 2 * sum(gaps))
@@ -117,7 +107,7 @@ def test_grown_rows_and_new_heads_are_free_until_consolidated(device, in_place):
     assert [row.unprotected_share for row in penalty.summary().values()] == [0, 0, 0]
 
 
-def test_a_parameter_that_left_must_be_released():
+def test_a_parameter_that_left_the_model_must_be_released():
     model = mlp()
     penalty = lk.Penalty(model, 1.0)
     penalty.consolidate(1.0)
@@ -142,7 +132,7 @@ def test_names_match_across_wrappers_and_ties():
         assert_same(penalty.state_dict()["importance"], {"module.weight": torch.full((2, 2), 4.0)})
 
 
-def test_summary():
+def test_the_summary_gives_importance_share_unprotected_share_and_drift():
     model = nn.Linear(2, 2)
     penalty = lk.Penalty(model, 1.0)
     penalty.consolidate(
@@ -181,7 +171,7 @@ def test_bad_importance_changes_nothing(device, importance, message):
     assert_same(penalty.state_dict()["anchor"], before["anchor"])
 
 
-def test_other_bad_input():
+def test_bad_arguments_and_nan_weights_are_refused():
     model = mlp()
     with pytest.raises(ValueError, match="strength"):
         lk.Penalty(model, -1.0)
@@ -194,107 +184,7 @@ def test_other_bad_input():
         lk.Penalty(model, 1.0).consolidate(1.0)
 
 
-STOCK = {
-    "SGD": lambda params: torch.optim.SGD(params, **SGD),
-    "fused SGD": lambda params: torch.optim.SGD(params, **SGD, fused=True),
-    "fused AdamW": lambda params: torch.optim.AdamW(params, 0.01, fused=True),
-    "RMSprop": lambda params: torch.optim.RMSprop(params, 0.001),
-    "ours": lambda params: lk.SGD(params, **SGD),
-}
-
-
-@pytest.mark.parametrize("how", ["plain", "closure", "scaler"])
-@pytest.mark.parametrize("make", STOCK.values(), ids=STOCK)
-def test_attach_equals_the_penalty_in_the_loss(device, make, how):
-    model, penalty, twin, in_loss = protected_mlp(torch.float32, device)
-    optimizer = make(model.parameters())
-    penalty.attach(optimizer)
-    scaler = torch.amp.GradScaler(device, enabled=how == "scaler")
-    for seed in range(4):
-
-        def closure(seed=seed):
-            optimizer.zero_grad()
-            scaler.scale(loss_of(model, seed)).backward()
-
-        if how == "closure":
-            optimizer.step(closure) if seed % 2 else optimizer.step(closure=closure)
-        else:
-            closure(), scaler.step(optimizer), scaler.update()
-    train(twin, make(twin.parameters()), 4, in_loss)
-    assert_weights_close(model, twin)
-
-
-def test_attach_gives_a_line_search_the_whole_objective():
-    model, penalty, twin, in_loss = protected_mlp()
-    for net, extra in ((model, lambda: 0), (twin, in_loss)):
-        optimizer = torch.optim.LBFGS(net.parameters(), max_iter=5, line_search_fn="strong_wolfe")
-        if net is model:
-            penalty.attach(optimizer)
-
-        def closure(net=net, extra=extra):
-            net.zero_grad()
-            loss = loss_of(net, 0) + extra()
-            loss.backward()
-            return loss
-
-        optimizer.step(closure)
-    assert_weights_close(model, twin)
-
-
-@pytest.mark.parametrize("kind", [torch.optim.SGD, lk.SGD])
-def test_maximize_still_pulls_towards_the_anchor(kind):
-    model, penalty, *_ = protected_mlp()
-    optimizer = kind(model.parameters(), 0.1, maximize=True)
-    penalty.attach(optimizer)
-    before = penalty.value()
-    optimizer.step()
-    assert penalty.value() < before and model[0].bias.grad is None
-
-
-@pytest.mark.parametrize(("nesterov", "limit"), [(True, 3.8 / 2.8), (False, 3.8)])
-def test_stock_sgd_past_its_bound_raises_before_the_step(nesterov, limit):
-    model = mlp()
-    penalty = lk.Penalty(model, 0.99 * limit)
-    penalty.consolidate(1.0)
-    optimizer = torch.optim.SGD(model.parameters(), 0.5, 0.9, nesterov=nesterov)
-    penalty.attach(optimizer)
-    train(model, optimizer, 1)
-    penalty.strength, before = 1.01 * limit, weights(model)
-    with pytest.raises(RuntimeError, match=r"lk\.SGD"):
-        train(model, optimizer, 1)
-    assert_same(weights(model), before)
-
-
-def test_the_penalty_cannot_count_twice():
-    model, penalty, *_ = protected_mlp()
-    optimizer = lk.SGD(model.parameters(), penalty=penalty)
-    with pytest.raises(ValueError, match="already"):
-        penalty.attach(optimizer)
-    with pytest.raises(RuntimeError, match="twice"):
-        penalty.add_to_grads()
-    del optimizer
-    penalty.add_to_grads()
-    assert model[0].bias.grad.any()
-
-
-def test_attach_counts_once_where_a_subclass_calls_super():
-    class Subclass(torch.optim.SGD):
-        def step(self, closure=None):
-            return super().step(closure)
-
-    model, penalty, twin, in_loss = protected_mlp()
-    reference, optimizer = (
-        torch.optim.SGD(twin.parameters(), 0.1),
-        Subclass(model.parameters(), 0.1),
-    )
-    penalty.attach(optimizer)
-    train(model, optimizer, 2), train(twin, reference, 2, in_loss)
-    assert_weights_close(model, twin)
-    with pytest.raises(TypeError, match="would lose"):
-        copy.deepcopy(optimizer)
-
-
-def test_a_compact_penalty_keeps_small_tasks(device):
+def test_small_importances_accumulate_in_a_compact_penalty(device):
     penalty = lk.Penalty(nn.Linear(50, 50, device=device), 1.0, compact=True)
     for importance in [1.0] + [1e-3] * 100:
         penalty.consolidate(importance)

@@ -1,4 +1,4 @@
-"""Running statistics: their drift, and holding them."""
+"""BatchNorm's running statistics: their drift in the summary, and `hold_statistics`."""
 
 import copy
 import pickle
@@ -14,14 +14,14 @@ from tests.support.oracle import assert_same
 X = torch.randn(16, 3, generator=torch.Generator().manual_seed(0))
 
 
-def network():
+def batch_norm_mlp():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
 
 
-def drifted():
+def drifted_model():
     """The model, its penalty, and what it predicted when it was consolidated."""
-    model = network()
+    model = batch_norm_mlp()
     model(X)
     penalty = lk.Penalty(model, 1.0)
     penalty.consolidate(1.0)
@@ -31,12 +31,13 @@ def drifted():
 
 
 def is_held(model, before):
+    """Whether the model still predicts `before` after a training-mode pass over shifted data."""
     model.train()(X + 5)
     return model.train()(X).equal(before)
 
 
-def test_the_summary_shows_the_drift_and_holding_undoes_it():
-    model, penalty, before = drifted()
+def test_the_summary_shows_drifted_statistics_and_holding_restores_them():
+    model, penalty, before = drifted_model()
     row = penalty.summary()["1.running_mean"]
     assert row.drift > 0.1 and row.unprotected_share == 1 and not is_held(model, before)
     penalty.hold_statistics()
@@ -47,8 +48,8 @@ def test_the_summary_shows_the_drift_and_holding_undoes_it():
     assert model[1].training and not is_held(model, before)
 
 
-def test_update_bn_cannot_wipe_them_and_another_penalty_can_let_go():
-    model, penalty, before = drifted()
+def test_update_bn_keeps_held_statistics_and_any_penalty_can_release_them():
+    model, penalty, before = drifted_model()
     penalty.hold_statistics()
     torch.optim.swa_utils.update_bn([X + 5], model)
     assert is_held(model, before)
@@ -56,8 +57,8 @@ def test_update_bn_cannot_wipe_them_and_another_penalty_can_let_go():
     assert not is_held(model, before)
 
 
-def test_holding_may_come_first_and_outlasts_tasks_and_estimators():
-    model = network()
+def test_statistics_held_before_the_first_task_stay_held():
+    model = batch_norm_mlp()
     penalty, before = lk.Penalty(model, 1.0), model.eval()(X)
     penalty.hold_statistics()
     for _ in range(2):
@@ -66,17 +67,17 @@ def test_holding_may_come_first_and_outlasts_tasks_and_estimators():
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copy_holds_its_own(clone):
-    model, penalty, before = drifted()
+def test_a_copied_model_is_held_independently(clone):
+    model, penalty, before = drifted_model()
     penalty.hold_statistics()
-    twin, other = clone((model, penalty))
-    assert is_held(twin, before)
-    other.hold_statistics(False)
-    assert is_held(model, before) and not is_held(twin, before)
+    copied_model, copied_penalty = clone((model, penalty))
+    assert is_held(copied_model, before)
+    copied_penalty.hold_statistics(False)
+    assert is_held(model, before) and not is_held(copied_model, before)
 
 
 def test_a_converted_layer_stays_held_and_a_fresh_one_is_free():
-    model, penalty, before = drifted()
+    model, penalty, before = drifted_model()
     penalty.hold_statistics()
     nn.SyncBatchNorm.convert_sync_batchnorm(model).train()(X + 5)
     penalty.value()
@@ -88,17 +89,17 @@ def test_a_converted_layer_stays_held_and_a_fresh_one_is_free():
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("held", [False, True])
-@pytest.mark.parametrize("way", ["own", "file", "optimizer", "distributed"])
-def test_every_checkpoint_carries_them(way, held, tmp_path):
-    (model, penalty, before), fresh = drifted(), network()
+@pytest.mark.parametrize("way", ["state_dict", "file", "optimizer", "distributed"])
+def test_every_kind_of_checkpoint_restores_the_statistics(way, held, tmp_path):
+    (model, penalty, before), fresh = drifted_model(), batch_norm_mlp()
     penalty.hold_statistics(held)
     loaded = lk.Penalty(fresh, 0.0)
-    if way == "own":
+    if way == "state_dict":
         loaded.load_state_dict(saved_and_loaded(penalty.state_dict()))
     elif way == "file":
         penalty.save(tmp_path / "a"), loaded.load(tmp_path / "a")
     else:
-        old, new = (lk.AdamW(own.model.parameters(), penalty=own) for own in (penalty, loaded))
+        old, new = (lk.AdamW(each.model.parameters(), penalty=each) for each in (penalty, loaded))
         if way == "optimizer":
             new.load_state_dict(saved_and_loaded(old.state_dict()))
         else:

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, Trainer, TrainingArguments
 
 from lifelong_kernels.huggingface import protect
-from tests.support.lora import WORDS, llama
+from tests.support.lora import WORDS, llama, with_lora
 
 FEW_TEXTS = {"samples": 12, "tokens": 6}
 TEMPLATE = (
@@ -58,3 +58,11 @@ def protected_trainer(folder, model=None, protection=(), trainer=(), **changes):
 
 def logged(trainer, key):
     return [row[f"protect/{key}"] for row in trainer.state.log_history if "loss" in row]
+
+
+def lora_llama(**options):
+    return with_lora(seeded_llama(), torch.float32, **options)
+
+
+def optimizer_of(trainer):
+    return trainer.optimizer.optimizer
