@@ -33,19 +33,12 @@ def compile_arguments(name: str, layout: int, is_reduction: bool) -> tuple[dict[
     formats = [format_of(layout, stream) for stream in range(len(_C.streams))]
     dtype = tl.float64 if FLOAT64.value in formats else tl.float32
     narrowest = 8 if dtype == tl.float64 else 2 if max(formats) >= BFLOAT16.value else 4  # bytes
-    # Which of the rule's settings its coefficient function takes, after the three fixed arguments.
-    indices = [_C.rule_settings[name].index(setting) for setting in rule.coefficients.arg_names[3:]]
-    shared = {"COUNT": rule.coefficient_count, "T": dtype, **OPTIONS}
-    for_prepare = {
-        **shared,
-        "SETTING_INDICES": sum(index << 4 * i for i, index in enumerate(indices)),
-        "NUM_SETTINGS": len(indices),
-        "COEFFICIENTS": rule.coefficients,
-        "num_warps": 1,
-    }
-    return for_prepare, {
+    shared, settings = {"T": dtype, **OPTIONS}, _C.rule_settings[name]
+    for_prepare = {"NUM_SETTINGS": len(settings), "SETTING_NAMES": " ".join(settings)}
+    return {**shared, **for_prepare, "COEFFICIENTS": rule.coefficients, "num_warps": 1}, {
         **shared,
         "APPLY": rule.apply,
+        "NUM_COEFFICIENTS": rule.coefficient_count,
         "WRITES": _C.rule_writes[name],
         "IS_REDUCTION": is_reduction,
         "LAYOUT": layout,

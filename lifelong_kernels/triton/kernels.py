@@ -29,9 +29,9 @@ def _load_double(field: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _device_scalar(field: tl.tensor, fallback: tl.tensor) -> tl.tensor:
+def _device_scalar(field: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """Reads a DeviceScalar struct. Returns `value` if neither of its pointers is set."""
     as_float, as_double = tl.load(field), tl.load(field + 1)
-    value = fallback
     if as_float != 0:
         value = tl.load(as_float.to(tl.pointer_type(tl.float32))).to(tl.float64)
     if as_double != 0:
@@ -73,9 +73,8 @@ def prepare(
     prepared: tl.tensor,
     first: tl.int32,
     COEFFICIENTS: tl.constexpr,
-    SETTING_INDICES: tl.constexpr,
     NUM_SETTINGS: tl.constexpr,
-    COUNT: tl.constexpr,
+    SETTING_NAMES: tl.constexpr,  # unused, but makes their order part of Triton's cache key
     T: tl.constexpr,
 ) -> None:
     """One program per span increments the step count and computes the rule's coefficients."""
@@ -100,15 +99,14 @@ def prepare(
         tl.store((span_prepared + 1).to(tl.pointer_type(tl.uint32)) + i, noise[i])
 
     strength = _device_scalar(records + DEVICE_STRENGTH, _load_double(records + STRENGTH))
-    arguments = (steps, strength, _device_scalar(records + GRAD_SCALE, zero + 1))
-    # Hex digit i of SETTING_INDICES is the index in Span::settings of the rule's i-th argument.
+    inputs = (steps, strength, _device_scalar(records + GRAD_SCALE, zero + 1))
     for i in tl.static_range(NUM_SETTINGS):
-        value = _load_double(span + SETTINGS + (SETTING_INDICES >> 4 * i & 15))
-        if SETTING_INDICES >> 4 * i & 15 == 0:
+        value = _load_double(span + SETTINGS + i)
+        if i == 0:  # Span::lr overrides the first setting
             value = _device_scalar(span + LR, value)
-        arguments += (value,)  # type: ignore[assignment]
-    coefficients = COEFFICIENTS(*arguments)
-    for i in tl.static_range(COUNT):
+        inputs += (value,)  # type: ignore[assignment]
+    coefficients = COEFFICIENTS(inputs)
+    for i in tl.static_range(len(coefficients)):
         tl.store((span_prepared + 2).to(tl.pointer_type(T)) + i, coefficients[i].to(T))
 
 
@@ -142,7 +140,7 @@ def update(
     chunks: tl.int64,
     partial_sums: tl.int64,
     APPLY: tl.constexpr,
-    COUNT: tl.constexpr,
+    NUM_COEFFICIENTS: tl.constexpr,
     WRITES: tl.constexpr,
     IS_REDUCTION: tl.constexpr,
     LAYOUT: tl.constexpr,
@@ -167,7 +165,7 @@ def update(
         span = records + CALL_SIZE + span_index * SPAN_SIZE
         span_prepared = prepared + span_index * PREPARED_SIZE
         data = _load_tuple(span, NUM_STREAMS)
-        coefficients = _load_tuple((span_prepared + 2).to(tl.pointer_type(T)), COUNT)
+        coefficients = _load_tuple((span_prepared + 2).to(tl.pointer_type(T)), NUM_COEFFICIENTS)
         noise = _load_tuple((span_prepared + 1).to(tl.pointer_type(tl.uint32)), 2)
         row_length = tl.load(span + ROW_LENGTH) if has_quantized(LAYOUT) else 0
 

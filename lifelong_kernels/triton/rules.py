@@ -1,21 +1,32 @@
 """csrc/rules.h in Triton, operation for operation, so that the bits agree.
 
 Each rule is two functions; csrc/rules.h explains the mathematics. The first function computes the
-float64 coefficients `c`, and receives the rule's settings by the names of its arguments. The second
-maps an element `e` to the new element and, for a reduction, the value to sum. An element is
-(theta, g, m, v, b, anchor): the weight, gradient, momentum, variance, importance and anchor.
+float64 coefficients `c` from the step count, the strength, the gradient scale and the rule's
+settings. The second maps an element `e` to the new element and, for a reduction, the value to sum.
+An element is (theta, g, m, v, b, anchor): weight, gradient, momentum, variance, importance, anchor.
 """
 
-from typing import NamedTuple
+from collections import namedtuple
+from typing import Any
 
 import triton
 import triton.language as tl
 
+from .. import _C
 from .storage import ABSENT, ANCHOR, FLOAT16, GRAD, IMPORTANCE, WEIGHT, format_of
 
 MAX_STIFFNESS, SATURATION = tl.constexpr(2.0**50), tl.constexpr(2.0**126)
 FLT_MAX = tl.constexpr((2 - 2.0**-23) * 2.0**127)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+def _inputs_type(rule: str) -> Any:
+    """Names the inputs of a coefficient function, so that only csrc orders the rule's settings."""
+    return namedtuple("Inputs", ("steps", "strength", "grad_scale", *_C.rule_settings[rule]))
+
+
+MomentumInputs, AdamInputs = _inputs_type("Momentum"), _inputs_type("Adam")
+PenaltyGradInputs, FoldInputs = _inputs_type("PenaltyGrad"), _inputs_type("Fold")
 
 
 @triton.jit
@@ -72,23 +83,14 @@ def _task_gradient(e: tl.tuple, unscale: tl.tensor, weight_decay: tl.tensor) -> 
 
 
 @triton.jit
-def momentum_coefficients(
-    steps: tl.tensor,
-    strength: tl.tensor,
-    grad_scale: tl.tensor,
-    lr: tl.tensor,
-    momentum: tl.tensor,
-    dampening: tl.tensor,
-    weight_decay: tl.tensor,
-    nesterov: tl.tensor,
-    maximize: tl.tensor,
-) -> tl.tuple:
-    mu = momentum
-    grad_factor = tl.where((mu == 0) | (steps == 1), 1, 1 - dampening)
+def momentum_coefficients(inputs: tl.tuple) -> tl.tuple:
+    s = MomentumInputs(*inputs)
+    lr, mu, nesterov = s.lr, s.momentum, s.nesterov
+    grad_factor = tl.where((mu == 0) | (s.steps == 1), 1, 1 - s.dampening)
     lr_c = lr * tl.where(nesterov != 0, 1 + mu * grad_factor, grad_factor)
     lr_d = lr * tl.where(nesterov != 0, mu * mu, mu)
-    unscale = tl.where(maximize != 0, -1 / grad_scale, 1 / grad_scale)
-    return unscale, weight_decay, lr, mu, grad_factor, 2 * strength, lr_c, lr_d, nesterov
+    unscale = tl.where(s.maximize != 0, -1 / s.grad_scale, 1 / s.grad_scale)
+    return unscale, s.weight_decay, lr, mu, grad_factor, 2 * s.strength, lr_c, lr_d, nesterov
 
 
 @triton.jit
@@ -101,9 +103,8 @@ def apply_momentum(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
         soft = k * lr <= 0.5
         v = tl.where(soft, v, tl.where(k * lr_c > 4, 0, v))
         # Unused lanes get the numerator 1: a zero would send the warp down division's slow path.
-        stiff = _divide(
-            tl.where(soft, 1, g + _times(k, gap - _times(v, lr_d))), _times(k, lr_c) + 1
-        )
+        numerator = tl.where(soft, 1, g + _times(k, gap - _times(v, lr_d)))
+        stiff = _divide(numerator, _times(k, lr_c) + 1)
         g = tl.where(soft, g + _times(k, gap), stiff)
     v = _flush_subnormal(_times(v, mu) + _times(g, grad_factor))
     theta -= tl.where(nesterov != 0, _times(g, lr) + _times(v * mu, lr), _times(v, lr))
@@ -111,26 +112,16 @@ def apply_momentum(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def adam_coefficients(
-    steps: tl.tensor,
-    strength: tl.tensor,
-    grad_scale: tl.tensor,
-    lr: tl.tensor,
-    beta1: tl.tensor,
-    beta2: tl.tensor,
-    eps: tl.tensor,
-    weight_decay: tl.tensor,
-    decoupled: tl.tensor,
-    maximize: tl.tensor,
-) -> tl.tuple:
-    t = tl.minimum(steps, 1e15).to(tl.int64)
-    unscale = tl.where(maximize != 0, -1 / grad_scale, 1 / grad_scale)
-    coupled = tl.where(decoupled != 0, 0, weight_decay)
-    step_size = lr / (1 - _power(beta1, t))
-    decay_factor = tl.where(decoupled != 0, 1 - lr * weight_decay, 1)
-    bias_correction2 = 1 / tl.sqrt(1 - _power(beta2, t))
+def adam_coefficients(inputs: tl.tuple) -> tl.tuple:
+    s = AdamInputs(*inputs)
+    t = tl.minimum(s.steps, 1e15).to(tl.int64)
+    unscale = tl.where(s.maximize != 0, -1 / s.grad_scale, 1 / s.grad_scale)
+    coupled = tl.where(s.decoupled != 0, 0, s.weight_decay)
+    step_size = s.lr / (1 - _power(s.beta1, t))
+    decay_factor = tl.where(s.decoupled != 0, 1 - s.lr * s.weight_decay, 1)
+    bias_correction2 = 1 / tl.sqrt(1 - _power(s.beta2, t))
     for_weights = unscale, coupled, step_size, decay_factor
-    for_moments = 1 - beta1, beta2, 1 - beta2, bias_correction2, eps, 2 * strength
+    for_moments = 1 - s.beta1, s.beta2, 1 - s.beta2, bias_correction2, s.eps, 2 * s.strength
     return for_weights + for_moments
 
 
@@ -155,10 +146,9 @@ def apply_adam(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def grad_coefficients(
-    steps: tl.tensor, strength: tl.tensor, grad_scale: tl.tensor, maximize: tl.tensor
-) -> tl.tuple:
-    return 2 * strength, tl.where(maximize != 0, -grad_scale, grad_scale)
+def grad_coefficients(inputs: tl.tuple) -> tl.tuple:
+    s = PenaltyGradInputs(*inputs)
+    return 2 * s.strength, tl.where(s.maximize != 0, -s.grad_scale, s.grad_scale)
 
 
 @triton.jit
@@ -171,7 +161,8 @@ def penalty_grad(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def sum_coefficients(steps: tl.tensor, strength: tl.tensor, grad_scale: tl.tensor) -> tl.tuple:
+def default_coefficients(inputs: tl.tuple) -> tl.tuple:
+    _, strength, grad_scale = inputs
     return strength, 1 / grad_scale
 
 
@@ -194,15 +185,9 @@ def count_invalid(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def fold_coefficients(
-    steps: tl.tensor,
-    strength: tl.tensor,
-    grad_scale: tl.tensor,
-    decay: tl.tensor,
-    online: tl.tensor,
-    uniform: tl.tensor,
-) -> tl.tuple:
-    return decay, online, uniform
+def fold_coefficients(inputs: tl.tuple) -> tl.tuple:
+    s = FoldInputs(*inputs)
+    return s.decay, s.online, s.uniform
 
 
 @triton.jit
@@ -230,20 +215,15 @@ def decode(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
     return (theta, m + v + b, m, v, b, anchor), 0
 
 
-class TritonRule(NamedTuple):
-    coefficients: triton.JITFunction
-    coefficient_count: int
-    apply: triton.JITFunction
-
-
+TritonRule = namedtuple("TritonRule", ("coefficients", "coefficient_count", "apply"))
 RULES = {
     "Momentum": TritonRule(momentum_coefficients, 9, apply_momentum),
     "Adam": TritonRule(adam_coefficients, 10, apply_adam),
     "PenaltyGrad": TritonRule(grad_coefficients, 2, penalty_grad),
-    "PenaltyValue": TritonRule(sum_coefficients, 2, penalty_value),
-    "SquaredNorm": TritonRule(sum_coefficients, 2, squared_norm),
-    "CountInvalid": TritonRule(sum_coefficients, 2, count_invalid),
+    "PenaltyValue": TritonRule(default_coefficients, 2, penalty_value),
+    "SquaredNorm": TritonRule(default_coefficients, 2, squared_norm),
+    "CountInvalid": TritonRule(default_coefficients, 2, count_invalid),
     "Fold": TritonRule(fold_coefficients, 3, fold),
-    "Encode": TritonRule(sum_coefficients, 2, encode),
-    "Decode": TritonRule(sum_coefficients, 2, decode),
+    "Encode": TritonRule(default_coefficients, 2, encode),
+    "Decode": TritonRule(default_coefficients, 2, decode),
 }

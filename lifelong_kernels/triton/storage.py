@@ -175,9 +175,8 @@ def store(
     data, index, mask, group, group_mask = cursor
     FORMAT: tl.constexpr = format_of(LAYOUT, STREAM)
     if FORMAT == QUANTIZED8:
-        rounding = (
-            _dither(noise, STREAM, 20) if STOCHASTIC & LAYOUT else tl.full((), 1 << 19, tl.uint32)
-        )
+        half_step = tl.full((), 1 << 19, tl.uint32)
+        rounding = _dither(noise, STREAM, 20) if STOCHASTIC & LAYOUT else half_step
         code, scale = _encode(value, rounding, STREAM)
         tl.store(_pointer(data[STREAM], tl.uint8, LAYOUT) + index, code.to(tl.uint8), mask)
         tl.store(_scales(data, STREAM) + group, (scale >> 23).to(tl.uint8), group_mask)

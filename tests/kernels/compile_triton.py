@@ -1,6 +1,6 @@
-"""Compiles the Triton kernels for a GPU that need not be there: compile_triton.py ARCH FOLDER
+"""Compiles the Triton kernels for a GPU, without needing one: compile_triton.py ARCH FOLDER
 
-A script of its own, because a process that interprets Triton cannot also compile it.
+A separate script, because a process that interprets Triton cannot also compile it.
 """
 
 import sys
@@ -49,8 +49,8 @@ if __name__ == "__main__":
     arch, folder = int(sys.argv[1]), Path(sys.argv[2])
     for rule, layouts in LAYOUTS.items():
         for layout in layouts:
-            sums = rule in ("PenaltyValue", "SquaredNorm", "CountInvalid", "Fold")
-            for_prepare, for_update = compile_arguments(rule, layout, sums)
+            is_reduction = rule in ("PenaltyValue", "SquaredNorm", "CountInvalid", "Fold")
+            for_prepare, for_update = compile_arguments(rule, layout, is_reduction)
             compile_kernel(kernels.prepare, for_prepare, arch)
             cubin = compile_kernel(kernels.update, for_update, arch)
             (folder / f"{rule}_{layout:x}.cubin").write_bytes(cubin)
