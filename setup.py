@@ -28,11 +28,11 @@ TORCH_2_10 = "0x020a000000000000"
 # Code for sm_X0 also runs on sm_X6, sm_X9 and so on.
 GENERATIONS = ["75", "80", "90", "100", "110", "120"]
 
-# No fused multiply-add unless it is spelled out: it is what makes all back ends agree bit for bit.
+# The compiler must not fuse multiplies and adds, so that all back ends agree bit for bit.
 CXX_FLAGS = [
     *("-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wno-psabi"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
-    "-DNDEBUG",  # or pybind11 asks for the GIL's state at every change of a reference count
+    "-DNDEBUG",  # otherwise pybind11 checks the GIL at every change of a reference count
     f"-DTORCH_TARGET_VERSION={TORCH_2_10}",
 ]
 NVCC_FLAGS = ["-std=c++20", "-O3", "-fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden"]
@@ -66,7 +66,7 @@ def cuda_architectures(nvcc: str) -> list[str]:
 
 
 def cuda_link_flags(nvcc: str) -> list[str]:
-    """The static runtime, so that the binary loads beside any torch, and with no driver."""
+    """Links the CUDA runtime statically, so the binary loads with any torch, and with no driver."""
     (line,) = re.findall(r"LIBRARIES=(.*)", output_of(nvcc, "--dryrun", "-c", "probe.cu"))
     return [*shlex.split(line), "-lcudart_static", "-lrt", "-lpthread", "-Wl,--exclude-libs,ALL"]
 
@@ -81,7 +81,7 @@ def torch_folder() -> Path:
 def write_build_file(path: Path, target: Path) -> None:
     torch = torch_folder()
     compiler = from_environment("CXX", "c++")
-    # Ours first: torch ships a pybind11 of its own, which refuses the stable ABI.
+    # pybind11 goes first, because the copy in torch's headers does not build with the stable ABI.
     includes = (pybind11.get_include(), torch / "include", sysconfig.get_path("include"))
     cxx = [
         *compiler,

@@ -3,14 +3,14 @@ from typing import Any
 
 from torch import Tensor
 
-cuda_architectures: str
+cuda_architectures: str  # such as "80 90"; empty if the build has no CUDA code
 group_size: int  # how many 8-bit codes share a scale
 max_strength: float
-streams: list[str]
-rule_settings: dict[str, tuple[str, ...]]  # each rule's, in order
-rule_writes: dict[str, int]  # for each rule, a bit for each stream that it changes
-layout_flags: tuple[int, int]
-struct_layout: dict[str, int]
+streams: list[str]  # the names of enum Stream in csrc/span.h
+rule_settings: dict[str, tuple[str, ...]]  # for each rule, the names of its settings in order
+rule_writes: dict[str, int]  # for each rule, a bit mask of the streams that it changes
+layout_flags: tuple[int, int]  # Layout::kStochastic and Layout::kMisaligned
+struct_layout: dict[str, int]  # sizes and field offsets of Span and CallScalars, in units of int64
 
 def instruction_sets() -> list[str]: ...
 def instruction_set() -> str: ...
@@ -19,6 +19,8 @@ def advise_huge_pages(address: int, size: int) -> None: ...
 def cuda_unavailable_reason(device: int) -> str: ...
 
 class DictWatcher:
+    """Tells whether dicts changed since the last call; see csrc/table/dict_watcher.h."""
+
     def changed(self, dicts: Iterable[Any], keys: tuple[str, ...]) -> bool: ...
 
 class Table:
@@ -33,18 +35,20 @@ class Table:
         used_streams: list[int] | None = None,
         grads: list[Any] | None = None,
     ) -> Work:
-        """Checks the rows that take part, and lists their spans. It writes nothing.
+        """Checks the rows that take part in a call, and returns their spans. Runs no kernel.
 
         Args:
-            groups: Each has its "params", and each of those has a row.
-            stores: Each maps a parameter to an Entry. A later store overrides an earlier one.
-            prepare: Gets (parameter, group) for the rows that must be set, to ready their entries.
-            uses: For each group, the streams to take from the entries; see `table.stream_set`.
-            grads: Stand in for `.grad`, in a rule that writes neither weights nor gradients.
+            groups: Parameter groups. Each parameter in a group's "params" gets one row.
+            stores: Dicts from parameters to StateEntry. A later store overrides an earlier one.
+            prepare: Called with (parameter, group index) for each row that is new or stale, so that
+                it can create or convert the row's entries.
+            used_streams: For each group, the `table.stream_set` to take from the entries.
+            grads: For each row, a tensor to read in place of `.grad`. Only for rules that write
+                neither weights nor gradients.
         """
 
 class Work:
-    params_with_new_grad: list[Tensor]  # the parameters that `gather` gave a gradient to add to
+    params_with_new_grad: list[Tensor]  # parameters whose missing `.grad` was created as zeros
 
     def run(
         self,
@@ -57,8 +61,16 @@ class Work:
         stochastic: bool = False,
         per_row: bool = False,
     ) -> list[tuple[Tensor, Any, Any]]:
-        """Runs a rule that only reads, or the table's own. That one writes once, however often run.
+        """Runs the table's rule, or any read-only rule, on the collected spans.
 
-        `settings` has a dict for each group. Returns the sums, for `table.sum_all_rows`, or with
-        `per_row` for `table.sum_per_row`.
+        Running the table's rule again only finishes what an exception interrupted.
+
+        Args:
+            settings: For each group, the rule's settings by name.
+            per_row: Keep a reduction's sum for each row apart.
+
+        Returns:
+            For a reduction, a tuple for each device and set of ranks: the sums, the ranks that
+            share them, and the rows' positions. Pass the list to `table.sum_all_rows`, or with
+            `per_row` to `table.sum_per_row`.
         """

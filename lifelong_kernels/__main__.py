@@ -1,6 +1,5 @@
-"""`python -m lifelong_kernels`: which back ends run here, whether they are right, and how fast."""
+"""`python -m lifelong_kernels`: checks and times each back end that can run on this machine."""
 
-import sys
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,28 +14,21 @@ NESTEROV: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "nesterov": True}
 CHECKED_SHAPES = [(3,), (300, 70), (70, 32)]
 TIMED_LAYERS = {"cpu": 24, "cuda": 128}  # of a million weights each, to be far larger than a cache
 BYTES_MOVED = 28  # for each weight, by a Nesterov step with the penalty
-# Few, because Triton compiles a kernel for each.
-STORAGES = (
-    (torch.float32, False),
-    (torch.bfloat16, False),
-    (torch.bfloat16, True),
-    (torch.bfloat16, "8bit"),
-)
+# Pairs of dtype and `compact`. Only a few, because Triton compiles kernels for each.
+STORAGES = [(torch.float32, False), *((torch.bfloat16, c) for c in (False, True, "8bit"))]
 
 
-def obstacles() -> dict[tuple[str, str], str]:
-    """For each device and back end, why it cannot run here, or nothing."""
-    found = {("cpu", "native"): ""}
+def unavailable_reasons() -> dict[tuple[str, str], str]:
+    """For each (device, back end), why it cannot run here, or "" if it can."""
+    reasons = {("cpu", "native"): ""}
     if torch.cuda.is_available():
-        found["cuda", "native"] = _C.cuda_unavailable_reason(torch.cuda.current_device())
-        found["cuda", "triton"] = "" if find_spec("triton") else "Triton is not installed"
-    return found
+        reasons["cuda", "native"] = _C.cuda_unavailable_reason(torch.cuda.current_device())
+        reasons["cuda", "triton"] = "" if find_spec("triton") else "Triton is not installed"
+    return reasons
 
 
-def problem(
-    shapes: list[Any], device: str, dtype: torch.dtype = torch.float32, **options: Any
-) -> Penalty:
-    """Weights with gradients, one unit away from their anchor, and the same on every device."""
+def make_problem(shapes: list[Any], device: str, dtype: torch.dtype, **options: Any) -> Penalty:
+    """A penalty whose weights have gradients and lie 1 from their anchor. Device-independent."""
     generator = torch.Generator().manual_seed(0)
     drawn = {shape: torch.randn(3, *shape, generator=generator) for shape in dict.fromkeys(shapes)}
     model = nn.ParameterList(drawn[shape][0].to(device, dtype, copy=True) for shape in shapes)
@@ -48,7 +40,8 @@ def problem(
     return penalty
 
 
-def in_pytorch(penalty: Penalty, optimizer: torch.optim.Optimizer, autograd: bool) -> Action:
+def pytorch_step(penalty: Penalty, optimizer: torch.optim.Optimizer, autograd: bool) -> Action:
+    """A penalized step in plain PyTorch: through autograd, or by adding to `.grad` directly."""
     terms = [(p, term.importance, term.anchor) for p, term in penalty.follow().items()]
 
     def step() -> None:
@@ -67,64 +60,62 @@ def flat_weights(penalty: Penalty) -> Tensor:
 
 
 def error_from_pytorch() -> float:
+    """The largest difference in a weight between our CPU optimizers and torch.optim's."""
     errors = []
-    for ours, theirs, settings in (SGD, torch.optim.SGD, NESTEROV), (AdamW, torch.optim.AdamW, {}):
-        own, twin = (problem(CHECKED_SHAPES, "cpu") for _ in range(2))
-        optimizer = ours(own.model.parameters(), **settings, penalty=own)
-        reference = in_pytorch(twin, theirs(twin.model.parameters(), **settings), autograd=True)
+    for fused, stock, settings in (SGD, torch.optim.SGD, NESTEROV), (AdamW, torch.optim.AdamW, {}):
+        ours, theirs = (make_problem(CHECKED_SHAPES, "cpu", torch.float32) for _ in range(2))
+        optimizer = fused(ours.model.parameters(), **settings, penalty=ours)
+        stock_optimizer = stock(theirs.model.parameters(), **settings)
+        reference_step = pytorch_step(theirs, stock_optimizer, autograd=True)
         for _ in range(3):
-            for param, other in zip(own.model.parameters(), twin.model.parameters(), strict=True):
-                other.grad = param.grad.clone()  # type: ignore[union-attr]
+            for param, twin in zip(ours.model.parameters(), theirs.model.parameters(), strict=True):
+                twin.grad = param.grad.clone()  # type: ignore[union-attr]
             optimizer.step()
-            reference()
-        errors.append((flat_weights(own) - flat_weights(twin)).abs().max())
+            reference_step()
+        errors.append((flat_weights(ours) - flat_weights(theirs)).abs().max())
     return torch.stack(errors).max().item()
 
 
-def results(device: str, backend: str) -> Tensor:
-    """The weights after both optimizers have learnt two tasks, in each storage."""
-    found = []
+def trained_weights(device: str, backend: str) -> Tensor:
+    """The weights after a task with SGD and then one with AdamW, for each of STORAGES."""
+    results = []
     for dtype, compact in STORAGES:
         options: dict[str, Any] = {"compact": compact, "backend": backend}
-        penalty = problem(CHECKED_SHAPES, device, dtype, **options)
-        for kind, settings in (SGD, NESTEROV), (AdamW, {}):
-            optimizer = kind(penalty.model.parameters(), **settings, penalty=penalty, **options)
+        penalty = make_problem(CHECKED_SHAPES, device, dtype, **options)
+        for fused, settings in (SGD, NESTEROV), (AdamW, {}):
+            optimizer = fused(penalty.model.parameters(), **settings, penalty=penalty, **options)
             for _ in range(3):
                 optimizer.step()
             named = penalty.model.named_parameters()
             penalty.consolidate({name: p.detach().float().abs() * 100 for name, p in named})
-        found.append(flat_weights(penalty).float())
-    return torch.cat(found)
+        results.append(flat_weights(penalty).float())
+    return torch.cat(results)
 
 
-def verdict(device: str, backend: str) -> tuple[bool, str]:
+def check_results(device: str, backend: str) -> tuple[bool, str]:
+    """Compares the native CPU back end with PyTorch, and any other with the native CPU one."""
     if (device, backend) == ("cpu", "native"):
         error = error_from_pytorch()
         return error < 1e-5, f"{error:.1e} from PyTorch"
     try:
-        different = int((results(device, backend) != results("cpu", "native")).sum())
+        mismatches = trained_weights(device, backend) != trained_weights("cpu", "native")
     except RuntimeError as error:
         return False, str(error)
-    return (
-        not different,
-        f"{different} weights differ from the CPU's" if different else "the CPU's bits",
-    )
+    if count := int(mismatches.sum()):
+        return False, f"{count} weights differ from the CPU's"
+    return True, "the CPU's bits"
 
 
 def show_times(device: str, backends: list[str]) -> None:
-    penalty = problem([(1024, 1024), (1024,)] * TIMED_LAYERS[device], device)
+    penalty = make_problem([(1024, 1024), (1024,)] * TIMED_LAYERS[device], device, torch.float32)
     params = [*penalty.model.parameters()]
     count, stock = sum(map(Tensor.numel, params)), torch.optim.SGD(params, **NESTEROV, fused=True)
     source, target = torch.rand(2, 2 * count, device=device)
-    steps: dict[str, Action] = {
-        **{
-            f"lk.SGD, {b}": SGD(params, **NESTEROV, penalty=penalty, backend=b).step
-            for b in backends
-        },
-        "PyTorch, addcmul_ and fused SGD": in_pytorch(penalty, stock, autograd=False),
-        "PyTorch, penalty in the loss": in_pytorch(penalty, stock, autograd=True),
-        "copy": lambda: target.copy_(source),
-    }
+    ours = {b: SGD(params, **NESTEROV, penalty=penalty, backend=b) for b in backends}
+    steps: dict[str, Action] = {f"lk.SGD, {backend}": sgd.step for backend, sgd in ours.items()}
+    steps["PyTorch, addcmul_ and fused SGD"] = pytorch_step(penalty, stock, autograd=False)
+    steps["PyTorch, penalty in the loss"] = pytorch_step(penalty, stock, autograd=True)
+    steps["copy"] = lambda: target.copy_(source)
     times = interleaved(steps, torch.device(device), rounds=7)
     copy_rate = 2 * source.nbytes / times.pop("copy").device
     print(f"\nNesterov + penalty on {device}, {count / 1e6:.0f} M weights:")
@@ -142,21 +133,21 @@ def main() -> int:
     print(f"CUDA kernels: {architectures or 'not built'}")
     print(f"Triton: {'installed' if find_spec('triton') else 'not installed'}")
     print(f"GPU: {torch.cuda.get_device_name() if torch.cuda.is_available() else 'none'}\n")
-    right: dict[str, list[str]] = {}
-    wrong = 0
-    for (device, backend), obstacle in obstacles().items():
-        if obstacle:
-            print(f"{backend} on {device}: cannot run, {obstacle}")
+    correct: dict[str, list[str]] = {}
+    failures = 0
+    for (device, backend), reason in unavailable_reasons().items():
+        if reason:
+            print(f"{backend} on {device}: cannot run, {reason}")
             continue
-        good, detail = verdict(device, backend)
-        print(f"{backend} on {device}: {'ok' if good else 'WRONG'}, {detail}", flush=True)
-        wrong += not good
-        if good:
-            right.setdefault(device, []).append(backend)
-    for device, backends in right.items():
+        passed, detail = check_results(device, backend)
+        print(f"{backend} on {device}: {'ok' if passed else 'WRONG'}, {detail}", flush=True)
+        failures += not passed
+        if passed:
+            correct.setdefault(device, []).append(backend)
+    for device, backends in correct.items():
         show_times(device, backends)
-    return min(wrong, 1)
+    return min(failures, 1)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

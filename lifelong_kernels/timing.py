@@ -9,21 +9,23 @@ from typing import NamedTuple
 
 import torch
 
+from ._compat.cuda import stall_gpu
+
 Action = Callable[[], object]
 _BURST_SECONDS, _LONGEST_BURST = 0.02, 20
 
 
 class Timing(NamedTuple):
-    """Medians, in milliseconds. On the CPU they are all the same."""
+    """Median times in milliseconds. On the CPU, `total`, `host` and `device` are equal."""
 
     total: float  # from the call, on an idle device, until the work is done
     host: float  # until the call returns
-    device: float  # on the device, with the host out of the way
+    device: float  # on the device alone, with all launches queued in advance
     rounds: tuple[float, ...] = ()  # `total`, in each round
 
 
 class Ratio(NamedTuple):
-    """A median, and an interval that holds the true one 95 times in 100."""
+    """A median speed-up, and its 95% confidence interval."""
 
     value: float
     low: float
@@ -34,10 +36,10 @@ class Ratio(NamedTuple):
 
 
 def ratio(peer: Timing, ours: Timing) -> Ratio:
-    """The peer's time over ours, taken round by round, so that a drift in speed cancels.
+    """The peer's time divided by ours, round by round, so that a drift in machine speed cancels.
 
-    The interval is the sign test's, which assumes nothing of the noise. It takes 6 rounds; with
-    fewer, it is their whole range.
+    The interval comes from the sign test, which assumes nothing about the noise. A 95% interval
+    needs at least 6 rounds; with fewer, the interval is the range of all rounds.
     """
     ratios = sorted(a / b for a, b in zip(peer.rounds, ours.rounds, strict=True))
     tails = accumulate(comb(len(ratios), k) / 2 ** len(ratios) for k in range(len(ratios)))
@@ -58,7 +60,7 @@ def _on_cuda(action: Action, cache_filler: torch.Tensor) -> Timing:
         cache_filler.sum()  # a read, which leaves no dirty lines for the action to write back
         torch.cuda.synchronize()
         if delay_cycles:
-            torch.cuda._sleep(delay_cycles)
+            stall_gpu(delay_cycles)
         start.record()
         host = _on_cpu(action).host
         end.record()
@@ -66,14 +68,22 @@ def _on_cuda(action: Action, cache_filler: torch.Tensor) -> Timing:
         return start.elapsed_time(end), host
 
     total, host = between_events(0)
-    device, _ = between_events(int((host + 0.1) * 4e6))  # twice the host's time at 2 GHz
+    # Stall the GPU for twice the host's time (at 2 GHz), so that it never waits for a launch.
+    device, _ = between_events(int((host + 0.1) * 4e6))
     return Timing(total, host, device)
 
 
 def interleaved(
     actions: Mapping[str, Action], device: torch.device, rounds: int, reset: Action = lambda: None
 ) -> dict[str, Timing]:
-    """Times the actions in turns, so that a drift in the machine's speed touches all alike."""
+    """Times the actions in turn, so that a drift in machine speed affects all of them alike.
+
+    Args:
+        actions: The functions to time, by name. Each is called once first, to warm up.
+        device: Where the actions run.
+        rounds: How many times each action gets a turn.
+        reset: Called before each round, and not timed.
+    """
     filler = torch.zeros(64 << 20, device=device) if device.type == "cuda" else None
 
     def measure(action: Action) -> Timing:
@@ -83,22 +93,22 @@ def interleaved(
             return _on_cuda(action, filler)
 
     def burst(action: Action) -> Timing:
-        """Its first call finds another action's data in the caches, and counts only if alone."""
-        start, taken = perf_counter(), [measure(action)]
-        while len(taken) < _LONGEST_BURST and perf_counter() - start < _BURST_SECONDS:
-            taken.append(measure(action))
-        return _medians(taken[1:] or taken)
+        """Repeats a short action. The first call has cold caches, and counts only if alone."""
+        start, timings = perf_counter(), [measure(action)]
+        while len(timings) < _LONGEST_BURST and perf_counter() - start < _BURST_SECONDS:
+            timings.append(measure(action))
+        return _medians(timings[1:] or timings)
 
     for action in actions.values():
         action()
     samples: dict[str, list[Timing]] = {name: [] for name in actions}
     for index in range(rounds):
         reset()
-        for name in [*actions][:: -1 if index % 2 else 1]:  # none always follows the same one
+        for name in [*actions][:: -1 if index % 2 else 1]:  # alternate the order
             samples[name].append(burst(actions[name]))
-    return {name: _medians(taken) for name, taken in samples.items()}
+    return {name: _medians(timings) for name, timings in samples.items()}
 
 
-def _medians(taken: list[Timing]) -> Timing:
-    totals, hosts, devices, _ = zip(*taken, strict=True)
+def _medians(timings: list[Timing]) -> Timing:
+    totals, hosts, devices, _ = zip(*timings, strict=True)
     return Timing(median(totals), median(hosts), median(devices), totals)

@@ -120,9 +120,11 @@ def test_the_self_check_compares_a_back_end_with_the_cpus_bits(monkeypatch):
 
     where = "cuda" if torch.cuda.is_available() else "cpu"
     monkeypatch.setattr(check, "CHECKED_SHAPES", [(3,), (30, 7)])
-    assert check.verdict(where, "triton") == (True, "the CPU's bits")
-    monkeypatch.setattr(check, "results", lambda _, backend: torch.ones(3) * (backend == "triton"))
-    assert check.verdict(where, "triton") == (False, "3 weights differ from the CPU's")
+    assert check.check_results(where, "triton") == (True, "the CPU's bits")
+    monkeypatch.setattr(
+        check, "trained_weights", lambda _, backend: torch.ones(3) * (backend == "triton")
+    )
+    assert check.check_results(where, "triton") == (False, "3 weights differ from the CPU's")
 
 
 def test_a_ratios_interval_is_the_sign_tests():

@@ -1,6 +1,10 @@
-"""The flat, aligned buffers that hold all state of ours: momentum, moments, importance, anchor."""
+"""Allocates optimizer and penalty state (momentum, moments, importance, anchor) in flat buffers.
+
+Callers describe each tensor with a `TensorSpec`, and get the tensors from `reuse_or_allocate`.
+"""
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -14,55 +18,51 @@ from .extension import _C
 from .quantization import Compact, MaybeQuantized
 
 ALIGNMENT = 64  # bytes: a cache line, and an AVX-512 register
-# Bytes. Smaller tensors share buffers of up to this size, so that dropping one that is larger, or a
-# run of smaller ones, frees its memory.
-_BUFFER = 16 << 20
+# Small tensors share a buffer of up to this size, and a larger tensor gets its own. A buffer is
+# freed with its last tensor, so one huge buffer would keep released state in memory.
+_MAX_SHARED_BYTES = 16 << 20
 
 
 class TensorSpec(NamedTuple):
-    """A tensor to be: shaped, laid out, placed and sharded as `like` is."""
+    """Describes a state tensor with the shape, memory order, device and sharding of `like`."""
 
     like: Tensor
-    dtype: torch.dtype  # uint8 for codes
-    value: MaybeQuantized = None  # its content; zeros if None, and wherever `like` has grown
-    stream: str = ""  # which decides what codes mean
+    dtype: torch.dtype  # uint8 means quantized
+    value: MaybeQuantized = None  # the content; None means zeros, and a smaller one is zero-padded
+    stream: str = ""  # selects the 8-bit code: "momentum", "variance" or "importance"
 
     def parts(self) -> list["TensorSpec"]:
-        """For codes and for their scales. Each has a value only if that can be copied as it is."""
-        same = (
-            quantization.is_quantized(self.value) and self.value["codes"].shape == self.like.shape
-        )
-        values = quantization.tensors_of(self.value) if same else (None, None)
-        likes = self.like, quantization.scales_like(self.like)
-        return [
-            TensorSpec(like, self.dtype, value) for like, value in zip(likes, values, strict=True)
-        ]
+        """A spec for each plain tensor: this spec itself, or one each for codes and scales.
+
+        Codes and scales have a `value` only if it can be copied without requantizing.
+        """
+        if self.dtype != torch.uint8:
+            return [self]
+        likes, value = (self.like, quantization.scales_like(self.like)), self.value
+        copyable = quantization.is_quantized(value) and value["codes"].shape == self.like.shape
+        values = quantization.tensors_of(value) if copyable else (None, None)
+        return [TensorSpec(like, self.dtype, v) for like, v in zip(likes, values, strict=True)]
 
     def is_reusable(self) -> bool:
-        """Whether its value can serve as it is."""
-        return all(part._is_met() for part in _expanded(self))
-
-    def _is_met(self) -> bool:
-        tensor = self.value
-        if not isinstance(tensor, Tensor) or (tensor.dtype, tensor.shape) != (
-            self.dtype,
-            self.like.shape,
-        ):
-            return False
-        own, like = sharding.local(tensor), sharding.local(self.like)
-        return (
-            own.device == like.device
-            and not (own.is_sparse or own.is_conj() or own.is_neg())
-            and own.stride() == dense_strides(like)
-            and sharding.same_sharding(tensor, self.like)
-        )
+        """Whether `value` already matches the spec, so that nothing needs to be allocated."""
+        return all(map(_is_reusable, self.parts()))
 
 
-def _expanded(slot: TensorSpec) -> list[TensorSpec]:
-    return slot.parts() if slot.dtype == torch.uint8 else [slot]
+def _is_reusable(spec: TensorSpec) -> bool:
+    value = spec.value
+    if not isinstance(value, Tensor) or value.dtype != spec.dtype or value.shape != spec.like.shape:
+        return False
+    shard, like = sharding.local(value), sharding.local(spec.like)
+    return (
+        shard.device == like.device
+        and not (shard.is_sparse or shard.is_conj() or shard.is_neg())
+        and shard.stride() == dense_strides(like)
+        and sharding.same_sharding(value, spec.like)
+    )
 
 
 def state_dtype(param: Tensor, compact: Compact) -> torch.dtype:
+    """The dtype of a parameter's moments and importance. uint8 means quantized."""
     if param.dtype == torch.float64 or param.is_complex():
         return param.dtype
     if compact == "8bit" and quantization.can_quantize(param):
@@ -71,26 +71,28 @@ def state_dtype(param: Tensor, compact: Compact) -> torch.dtype:
 
 
 def dense_strides(tensor: Tensor) -> tuple[int, ...]:
-    """The tensor's own strides, with any gaps closed."""
+    """Strides with the tensor's order of dimensions, but with no gaps between elements."""
     if tensor.is_contiguous():
         return tensor.stride()
     return torch.empty_like(tensor, device="meta").stride()
 
 
 def fits_in(shape: torch.Size, larger: torch.Size) -> bool:
+    """Whether zero-padding can turn `shape` into `larger`, as when a vocabulary grows."""
     return len(shape) == len(larger) and all(a <= b for a, b in zip(shape, larger, strict=True))
 
 
 def aligned_offsets(byte_counts: Sequence[int]) -> list[int]:
-    """Where each slot starts, in bytes, and then where the last one ends."""
+    """The byte offset of each tensor in a shared buffer, followed by the buffer's size."""
     return [0, *accumulate(-(-count // ALIGNMENT) * ALIGNMENT for count in byte_counts)]
 
 
 def allocate_bytes(count: int, device: torch.device) -> Tensor:
+    """An uninitialized uint8 buffer, in huge pages where the system grants them."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
-            "state would be made, and so reset by every replay, inside a CUDA graph; "
-            "run one step before capturing"
+            "state cannot be created during CUDA graph capture, because every replay would reset "
+            "it; run one step before capturing"
         )
     buffer = torch.empty(count, dtype=torch.uint8, device=device)
     if buffer.is_cpu:
@@ -99,10 +101,10 @@ def allocate_bytes(count: int, device: torch.device) -> Tensor:
 
 
 def _storages(sizes: Sequence[int], device: torch.device) -> Iterator[torch.UntypedStorage]:
-    """Slices of shared storages, not views, so that saving one tensor saves only its bytes."""
+    """Storage slices and not tensor views, because torch.save writes a view's whole storage."""
     starts, first = aligned_offsets(sizes), 0
     while first < len(sizes):
-        last = max(bisect_right(starts, starts[first] + _BUFFER) - 1, first + 1)
+        last = max(bisect_right(starts, starts[first] + _MAX_SHARED_BYTES) - 1, first + 1)
         buffer = allocate_bytes(starts[last] - starts[first], device).untyped_storage()
         for start, size in zip(starts[first:last], sizes[first:last], strict=True):
             start -= starts[first]
@@ -112,71 +114,71 @@ def _storages(sizes: Sequence[int], device: torch.device) -> Iterator[torch.Unty
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def allocate(slots: Sequence[TensorSpec]) -> list[MaybeQuantized]:
-    """New tensors for the slots, end to end on each device. Values are converted one at a time."""
-    expanded = [*map(_expanded, slots)]
-    tensors, made = (
-        iter(_tensors([part for parts in expanded for part in parts])),
-        list[MaybeQuantized](),
-    )
-    for slot, parts in zip(slots, expanded, strict=True):
-        made.append(
-            next(tensors) if len(parts) == 1 else {k: next(tensors) for k in quantization.KEYS}
-        )
-        if parts[0].value is None and slot.value is not None:
-            values = torch.empty_like(sharding.local(slot.like), dtype=torch.float32)
-            quantization.quantize(_filled(values, slot), made[-1], slot.stream)
+def _allocate(specs: Sequence[TensorSpec]) -> list[MaybeQuantized]:
+    """New state for the specs. Values are converted one at a time, to limit temporary memory."""
+    parts_by_spec = [spec.parts() for spec in specs]
+    tensors = iter(_allocate_plain([part for parts in parts_by_spec for part in parts]))
+    made: list[MaybeQuantized] = []
+    for spec, parts in zip(specs, parts_by_spec, strict=True):
+        quantized = len(parts) > 1
+        made.append({k: next(tensors) for k in quantization.KEYS} if quantized else next(tensors))
+        if parts[0].value is None and spec.value is not None:  # the value needs quantizing
+            values = torch.empty_like(sharding.local(spec.like), dtype=torch.float32)
+            quantization.quantize(_fill(values, spec), made[-1], spec.stream)
     return made
 
 
-def _tensors(slots: Sequence[TensorSpec]) -> list[Tensor]:
-    likes = [sharding.local(slot.like) for slot in slots]
-    by_device: dict[torch.device, list[int]] = {}
-    for i, like in enumerate(likes):
-        by_device.setdefault(like.device, []).append(i)
-    made: dict[int, Tensor] = {}
-    for device, positions in by_device.items():
-        sizes = [likes[i].numel() * slots[i].dtype.itemsize for i in positions]
-        for i, storage in zip(positions, _storages(sizes, device), strict=True):
-            part = torch.empty(0, dtype=slots[i].dtype, device=device)
-            part.set_(storage, 0, likes[i].shape, dense_strides(likes[i]))
-            made[i] = sharding.sharded_like(_filled(part, slots[i]), slots[i].like)
-    return [made[i] for i in range(len(slots))]
+def _allocate_plain(specs: Sequence[TensorSpec]) -> list[Tensor]:
+    """One filled tensor for each spec, adjacent in memory on each device."""
+    likes = [sharding.local(spec.like) for spec in specs]
+    sizes = defaultdict(list)
+    for spec, like in zip(specs, likes, strict=True):
+        sizes[like.device].append(like.numel() * spec.dtype.itemsize)
+    storages = {device: _storages(sizes[device], device) for device in sizes}
+    made = []
+    for spec, like in zip(specs, likes, strict=True):
+        shard = torch.empty(0, dtype=spec.dtype, device=like.device)
+        shard.set_(next(storages[like.device]), 0, like.shape, dense_strides(like))
+        made.append(sharding.sharded_like(_fill(shard, spec), spec.like))
+    return made
 
 
-def _filled(part: Tensor, slot: TensorSpec) -> Tensor:
-    if slot.value is None:
-        return part.zero_()
-    value = quantization.dequantize(slot.value, slot.stream)
+def _fill(shard: Tensor, spec: TensorSpec) -> Tensor:
+    """Copies this rank's shard of `spec.value`, dequantized and zero-padded, into `shard`."""
+    if spec.value is None:
+        return shard.zero_()
+    value = quantization.dequantize(spec.value, spec.stream)
     value = value.to_dense() if value.is_sparse else value
-    if value.shape != slot.like.shape:
+    if value.shape != spec.like.shape:
         old = sharding.full_tensor(value)
-        value = old.new_zeros(slot.like.shape)
+        value = old.new_zeros(spec.like.shape)
         value[tuple(map(slice, old.shape))] = old
-    return part.copy_(sharding.matching_shard(value, slot.like))
+    return shard.copy_(sharding.matching_shard(value, spec.like))
 
 
-def _same(a: MaybeQuantized, b: MaybeQuantized) -> bool:
+def _identical(a: MaybeQuantized, b: MaybeQuantized) -> bool:
     return [*map(id, quantization.tensors_of(a))] == [*map(id, quantization.tensors_of(b))]
 
 
 def reuse_or_allocate(
     wanted: Sequence[Mapping[str, TensorSpec]], owned: Sequence[Mapping[str, Any]] | None = None
 ) -> list[dict[str, MaybeQuantized]]:
-    """A tensor for each slot: its value where that suits the slot, and otherwise a new one.
+    """Replaces each spec by its value if that already matches, and otherwise by a converted copy.
 
-    With `owned`, a value is kept only if it is the very tensor that `owned` has in its place, so
-    that what is loaded is never shared with its source. Each key's new tensors lie end to end.
+    Args:
+        wanted: For each parameter, its specs by key. New tensors of one key are adjacent in memory.
+        owned: For each parameter, its current state. If given, a value is reused only if it is that
+            very tensor, so that loaded state never shares memory with the checkpoint.
     """
-    entries: list[dict[str, Any]] = [dict.fromkeys(slots) for slots in wanted]
-    missing: dict[str, list[int]] = {}
-    for i, slots in enumerate(wanted):
-        for key, slot in slots.items():
-            if (owned is None or _same(owned[i].get(key), slot.value)) and slot.is_reusable():
-                entries[i][key] = slot.value
+    entries: list[dict[str, Any]] = [dict.fromkeys(specs) for specs in wanted]
+    missing = defaultdict(list)
+    for i, specs in enumerate(wanted):
+        for key, spec in specs.items():
+            if (owned is None or _identical(owned[i].get(key), spec.value)) and spec.is_reusable():
+                entries[i][key] = spec.value
             else:
-                missing.setdefault(key, []).append(i)
-    for key, positions in missing.items():
-        for i, tensor in zip(positions, allocate([wanted[i][key] for i in positions]), strict=True):
+                missing[key].append(i)
+    for key, indices in missing.items():
+        for i, tensor in zip(indices, _allocate([wanted[i][key] for i in indices]), strict=True):
             entries[i][key] = tensor
     return entries
