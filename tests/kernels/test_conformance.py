@@ -1,4 +1,4 @@
-"""What every back end must compute, on every device."""
+"""Every back end, on every device, computes the documented formulas and gives the same bits."""
 
 import numpy as np
 import pytest
@@ -11,22 +11,22 @@ from tests.support.global_state import instruction_set, thread_count
 from tests.support.oracle import DTYPES, as_float64, assert_near, assert_same
 
 F32, F64, BF16, F16 = DTYPES
-NESTEROV = {"lr": 0.1, "momentum": 0.9, "nesterov": True, "strength": 4.0}  # 3 in 8 are stiff
+NESTEROV = {"lr": 0.1, "momentum": 0.9, "nesterov": True, "strength": 4.0}  # 3/8 of weights stiff
 ADAMW = {"lr": 0.1, "betas": (0.8, 0.95), "eps": 1e-3, "weight_decay": 0.1, "strength": 4.0}
 
 
-def draw(sizes, dtype, device, positive=False):
+def random_tensors(sizes, dtype, device, positive=False):
     return [(torch.rand if positive else torch.randn)(n).to(device, dtype) for n in sizes]
 
 
-def problem(sizes, dtype, device, state=None):
+def random_streams(sizes, dtype, device, state=None):
     """Weights, gradients, momenta, importances and anchors."""
     state = state or torch.promote_types(dtype, F32)
     dtypes = (dtype, dtype, state, state, state)
-    return [draw(sizes, d, device, positive=i == 3) for i, d in enumerate(dtypes)]
+    return [random_tensors(sizes, d, device, positive=i == 3) for i, d in enumerate(dtypes)]
 
 
-def counters(params, start=0.0):
+def step_counts(params, start=0.0):
     return [torch.tensor(start, dtype=F64, device=p.device) for p in params]
 
 
@@ -76,17 +76,17 @@ def test_stored_weights_are_nesterovs_look_ahead_point(target):
 def test_every_element_is_updated_once(target, dtype):
     small = range(1, 131, 43 if target.interpreted else 1)
     sizes = [1, 1, 0, 1, 0, (), *small, 4096, 4097, 0]
-    check_momentum(target, problem(sizes, dtype, target.device), **NESTEROV)
+    check_momentum(target, random_streams(sizes, dtype, target.device), **NESTEROV)
 
 
 def test_plain_momentum_with_weight_decay(target):
     settings = {**NESTEROV, "nesterov": False, "weight_decay": 0.1}
-    check_momentum(target, problem([700], F32, target.device), **settings)
+    check_momentum(target, random_streams([700], F32, target.device), **settings)
 
 
 def test_thousands_of_tiny_tensors(target):
     sizes = [1 + i % 3 for i in range(30 if target.interpreted else 5000)]
-    params, grads, accums, *_ = problem(sizes, F32, target.device)
+    params, grads, accums, *_ = random_streams(sizes, F32, target.device)
     theta, g, v = map(torch.cat, (params, grads, accums))
     ops.apply_momentum_(params, grads, accums, lr=0.5, momentum=0.25, backend=target.backend)
     assert_same(torch.cat(params), theta - (v * 0.25 + g) * 0.5)
@@ -94,7 +94,7 @@ def test_thousands_of_tiny_tensors(target):
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 def test_views_at_odd_offsets_leave_their_neighbours_alone(target, dtype):
-    buffers = problem([3000], dtype, target.device)
+    buffers = random_streams([3000], dtype, target.device)
     before = buffers[0][0].clone()
     check_momentum(target, [[b[1:4], b[4:68], b[101:2900]] for (b,) in buffers], **NESTEROV)
     for gap in (slice(0, 1), slice(68, 101), slice(2900, None)):
@@ -105,7 +105,7 @@ def test_views_at_odd_offsets_leave_their_neighbours_alone(target, dtype):
 def test_weights_mapped_from_a_file_at_an_odd_byte(target, dtype):
     if target.device != "cpu":
         pytest.skip("only the CPU maps files")
-    tensors = problem([101], dtype, "cpu")
+    tensors = random_streams([101], dtype, "cpu")
     mapped = torch.frombuffer(bytearray(1 + 101 * dtype.itemsize), dtype=dtype, offset=1)
     tensors[0] = [mapped.copy_(tensors[0][0])]
     check_momentum(target, tensors, **NESTEROV)
@@ -120,7 +120,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_elements_pair_by_index(target, layout):
-    tensors = problem([(2, 3, 2, 2)] * 5, F32, target.device)
+    tensors = random_streams([(2, 3, 2, 2)] * 5, F32, target.device)
     for stream in range(5):
         tensors[stream][stream] = LAYOUTS[layout](tensors[stream][stream])
     tensors[1][0] = torch.randn(3, 1, 1, device=target.device).expand(2, 3, 2, 2)
@@ -128,7 +128,7 @@ def test_elements_pair_by_index(target, layout):
 
 
 def test_dtypes_and_penalties_mix_in_one_call(target):
-    parts = [problem([50], dtype, target.device) for dtype in DTYPES]
+    parts = [random_streams([50], dtype, target.device) for dtype in DTYPES]
     params, grads, accums, importances, anchors = ([p[s][0] for p in parts] for s in range(5))
     importances[2].zero_(), grads[0].zero_()
     entries = zip(params, grads, accums, importances, anchors, strict=True)
@@ -142,8 +142,8 @@ def test_dtypes_and_penalties_mix_in_one_call(target):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_adamw(target, dtype):
-    params, grads, m, importances, anchors = problem([3, 0, 1500], dtype, target.device)
-    v, steps = [t.square() for t in m], counters(params, 4.0)
+    params, grads, m, importances, anchors = random_streams([3, 0, 1500], dtype, target.device)
+    v, steps = [t.square() for t in m], step_counts(params, 4.0)
     entries = zip(params, grads, m, v, importances, anchors, strict=True)
     expected = [oracle.adamw(*entry, t=5, **ADAMW) for entry in entries]
     options = {"importances": importances, "anchors": anchors, "backend": target.backend}
@@ -156,7 +156,7 @@ def test_adamw(target, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_penalty_gradient_value_and_norm(target, dtype):
-    params, grads, _, importances, anchors = problem([5, 0, 20_000], dtype, target.device)
+    params, grads, _, importances, anchors = random_streams([5, 0, 20_000], dtype, target.device)
     theta, g, b, anchor = (
         as_float64(torch.cat(ts)) for ts in (params, grads, importances, anchors)
     )
@@ -173,7 +173,7 @@ def test_penalty_gradient_value_and_norm(target, dtype):
 
 
 def test_fold_completes_the_square(target):
-    (theta,), (x,), (added,), (b,), (anchor,) = problem([300], F64, target.device)
+    (theta,), (x,), (added,), (b,), (anchor,) = random_streams([300], F64, target.device)
     added.abs_()[:20], b[10:30] = 0, 0
     expected = (0.5 * b * (x - anchor) ** 2 + added * (x - theta) ** 2).sum()
     constant = ops.fold_(theta, added, b, anchor, decay=0.5, backend=target.backend)
@@ -185,7 +185,7 @@ def test_fold_completes_the_square(target):
 @pytest.mark.parametrize("nesterov", [False, True])
 def test_any_strength_converges_to_the_penalised_optimum(target, nesterov):
     strengths = torch.logspace(-3, 12, 301, device=target.device)
-    goal, anchor, param = draw([301] * 3, F32, target.device)
+    goal, anchor, param = random_tensors([301] * 3, F32, target.device)
     accum = torch.zeros_like(param)
     settings = {"lr": 0.3, "momentum": 0.5, "nesterov": nesterov, "backend": target.backend}
     penalty = {"importances": strengths / 1e12, "anchors": anchor, "strength": 1e12}
@@ -194,15 +194,15 @@ def test_any_strength_converges_to_the_penalised_optimum(target, nesterov):
     torch.testing.assert_close(param, (goal + 2 * strengths * anchor) / (1 + 2 * strengths))
 
 
-def run_everything(backend, device, dtype, state, rounding):
+def run_all_rules(backend, device, dtype, state, rounding):
     """Every element-wise rule, from subnormal to overflowing inputs."""
     torch.manual_seed(1)
-    tensors = problem([2500, 7], dtype, "cpu", state)
+    tensors = random_streams([2500, 7], dtype, "cpu", state)
     for stream in tensors:
         stream[0][:1000] *= 10 ** (torch.rand(1000) * 50 - 45)
     tensors[1][0][:3] = torch.tensor([torch.inf, -torch.inf, torch.nan])
     params, grads, m, importances, anchors = ([t.to(device) for t in ts] for ts in tensors)
-    v, steps = [t.abs() for t in m], counters(params, 1000.0)
+    v, steps = [t.abs() for t in m], step_counts(params, 1000.0)
     corrections = [torch.zeros_like(p, dtype=torch.int16) for p in params]
     options = {
         "importances": importances,
@@ -230,9 +230,9 @@ def run_everything(backend, device, dtype, state, rounding):
     ids=str,
 )
 def test_all_back_ends_give_the_same_bits(target, dtype, state, rounding):
-    actual = run_everything(target.backend, target.device, dtype, state, rounding)
+    actual = run_all_rules(target.backend, target.device, dtype, state, rounding)
     with instruction_set("baseline"):
-        assert_same(actual, run_everything("native", "cpu", dtype, state, rounding))
+        assert_same(actual, run_all_rules("native", "cpu", dtype, state, rounding))
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
@@ -244,15 +244,15 @@ def test_every_16_bit_number_loads_and_rounds_as_in_torch(target, dtype):
     ops.apply_momentum_(loaded, every, None, **options)
     normal = every.float().abs() >= torch.finfo(F32).tiny
     assert_same(loaded[normal], -every.float()[normal])
-    nudge = every.float() * torch.randint_like(loaded, -8, 9) * torch.finfo(dtype).eps / 8
-    nudge[nudge.abs() < torch.finfo(F32).tiny] = 0
-    expected = (every.float() - nudge).to(dtype)
-    ops.apply_momentum_(every, nudge, None, **options)
+    update = every.float() * torch.randint_like(loaded, -8, 9) * torch.finfo(dtype).eps / 8
+    update[update.abs() < torch.finfo(F32).tiny] = 0
+    expected = (every.float() - update).to(dtype)
+    ops.apply_momentum_(every, update, None, **options)
     assert_same(every, expected)
 
 
 def test_bfloat16_with_its_correction_is_float32(target):
-    (param,), (grad,), (accum,), *_ = problem([1000], BF16, target.device)
+    (param,), (grad,), (accum,), *_ = random_streams([1000], BF16, target.device)
     master, master_accum = param.float(), accum.clone()
     correction = torch.zeros_like(param, dtype=torch.int16)
     settings = {"lr": 1e-4, "momentum": 0.9, "backend": target.backend}
@@ -278,17 +278,17 @@ def test_stochastic_rounding_is_unbiased_and_its_errors_cancel(target, dtype, st
     spacing = max(start, info.tiny) * info.eps
     param = torch.full((n,), start, dtype=dtype, device=target.device)
     grad = torch.full_like(param, -0.25 * spacing, dtype=F32)
-    options = {"steps": counters([param]), "stochastic": True, "backend": target.backend}
+    options = {"steps": step_counts([param]), "stochastic": True, "backend": target.backend}
     for step in range(1, 9):
         ops.apply_momentum_(param, grad, None, lr=1.0, momentum=0.0, **options)
-        ups = (as_float64(param) - start) / spacing
-        assert ups.mean().item() == pytest.approx(step / 4, abs=0.015)
-    assert ups.var() < 0.4  # independent draws would give 1.5
+        ulps_moved = (as_float64(param) - start) / spacing
+        assert ulps_moved.mean().item() == pytest.approx(step / 4, abs=0.015)
+    assert ulps_moved.var() < 0.4  # independent draws would give 1.5
 
 
 def test_a_skipped_step_changes_nothing(target):
-    params, grads, m, v, _ = problem([10, 5000], F32, target.device)
-    state = [params, m, v, counters(params)]
+    params, grads, m, v, _ = random_streams([10, 5000], F32, target.device)
+    state = [params, m, v, step_counts(params)]
     before = [[t.clone() for t in ts] for ts in state]
     found_inf = torch.tensor([2.0], device=target.device)
     ops.apply_adam_(params, grads, *state[1:], lr=0.1, found_inf=found_inf, backend=target.backend)
@@ -296,7 +296,7 @@ def test_a_skipped_step_changes_nothing(target):
 
 
 def test_a_tensor_lr_equals_a_float(target):
-    (param,), (grad,), *_ = problem([40], F32, target.device)
+    (param,), (grad,), *_ = random_streams([40], F32, target.device)
     expected = param - grad * 0.25 - grad * 0.5 - grad * 0.125
     places = [(0.25, F32, target.device), (0.5, F64, target.device), (0.125, F32, "cpu")]
     for lr, dtype, device in places:
@@ -305,7 +305,7 @@ def test_a_tensor_lr_equals_a_float(target):
     assert_same(param, expected)
 
 
-def test_idle_momentum_reaches_zero_and_not_a_subnormal(target):
+def test_decaying_momentum_is_flushed_to_zero(target):
     param, accum = torch.ones(40, device=target.device), torch.full((40,), 1.2e-38)
     accum = accum.to(target.device)
     ops.apply_momentum_(param, [None], accum, lr=0.1, momentum=0.9, backend=target.backend)
@@ -316,8 +316,8 @@ def test_cpu_results_depend_on_neither_threads_nor_instruction_set():
     results = []
     for count, isa in zip((5, 2, 1), _C.instruction_sets() * 3, strict=False):
         torch.manual_seed(0)
-        params, grads, accums, b, anchors = problem([100_001, 33, 70_000], BF16, "cpu", BF16)
-        options = {"steps": counters(params), "stochastic": True, **NESTEROV}
+        params, grads, accums, b, anchors = random_streams([100_001, 33, 70_000], BF16, "cpu", BF16)
+        options = {"steps": step_counts(params), "stochastic": True, **NESTEROV}
         with thread_count(count), instruction_set(isa):
             ops.apply_momentum_(params, grads, accums, importances=b, anchors=anchors, **options)
             results.append([params, accums, ops.penalty_value(params, b, anchors, strength=0.3)])

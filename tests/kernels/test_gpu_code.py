@@ -18,10 +18,10 @@ HERE = Path(__file__).parent
 CSRC = ROOT / "csrc"
 SANITIZED = [
     *("c++", "-std=c++20", "-O0", "-ffp-contract=off", "-Wno-psabi"),
-    "-Dalways_inline=",  # it would compile every codec anew for every rule and layout
+    "-Dalways_inline=",  # forced inlining would compile every codec again for every rule and layout
     *("-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
 ]
-needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="its wheel has cuobjdump")
+needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton's cuobjdump")
 
 
 def compiled(source, csrc, folder):
@@ -38,14 +38,14 @@ def emulate(tmp_path_factory):
     ]
 
     def run(csrc, folder):
-        walker = compiled(csrc / "cuda/backend.cu", csrc, folder)
-        subprocess.run([*SANITIZED, walker, *objects, "-o", folder / "run"], check=True)
+        backend = compiled(csrc / "cuda/backend.cu", csrc, folder)
+        subprocess.run([*SANITIZED, backend, *objects, "-o", folder / "run"], check=True)
         return subprocess.run([folder / "run"], capture_output=True, text=True)
 
     return run
 
 
-def test_the_cuda_walker_matches_the_cpu_under_sanitizers(emulate, tmp_path):
+def test_the_cuda_back_end_matches_the_cpu_under_sanitizers(emulate, tmp_path):
     result = emulate(CSRC, tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("matches") == 10
@@ -71,7 +71,7 @@ def cuobjdump(*arguments):
 
 
 def check_machine_code(binary, *selection):
-    """Returns how many main kernels it saw."""
+    """Asserts wide accesses and no spills. Returns the number of `update` kernels checked."""
     usage = cuobjdump("-res-usage", *selection, binary)
     assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", usage)) == {"0"}
     kernels = re.split(r"Function : ", cuobjdump("-sass", *selection, binary))[1:]
@@ -86,9 +86,9 @@ def check_machine_code(binary, *selection):
     return len(updates)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="it takes a machine with no driver")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no driver")
 def test_cuda_kernels_that_cannot_run_say_why():
-    """Which is what sends backend="auto" to Triton."""
+    """A non-empty reason is what makes backend="auto" choose Triton."""
     assert re.search("driver|no CUDA", _C.cuda_unavailable_reason(0))
 
 
@@ -97,7 +97,7 @@ def test_cuda_kernels_that_cannot_run_say_why():
 def test_cuda_moves_128_bits_at_a_time_and_does_not_spill(arch):
     if arch not in _C.cuda_architectures.split():
         pytest.skip(f"this build has no code for sm_{arch}")
-    # Seven rules have six layouts, five of them two more with codes, and two rules convert codes.
+    # 7 rules x 6 layouts, 5 of those rules x 2 quantized layouts, and Encode and Decode.
     assert check_machine_code(_C.__file__, "-arch", f"sm_{arch}") == 7 * 6 + 5 * 2 + 2
     assert ".ptx" in cuobjdump("-lptx", _C.__file__)
 

@@ -11,30 +11,37 @@ from tests.support.training import SGD, assert_weights_close, identical_mlps, lo
 REGISTERED = torch.ops.lifelong_kernels
 
 
-def lists(count, device="cpu"):
+def random_lists(count, device="cpu"):
     return [[torch.rand(size, device=device) for size in (5, (2, 3))] for _ in range(count)]
 
 
-def steps(device="cpu"):
+def step_counts(device="cpu"):
     return [torch.zeros((), dtype=torch.float64, device=device) for _ in range(2)]
 
 
 def test_opcheck(device):
-    rest = ([], 2.0, None, None, False, "auto")
+    shared_arguments = ([], 2.0, None, None, False, "auto")
     calls = {
-        "apply_momentum_": (*lists(5, device), [], [], [], [0.1, 0.9, 0.0, 0.0, 1.0, 0.0], *rest),
-        "apply_adam_": (
-            *lists(6, device),
+        "apply_momentum_": (
+            *random_lists(5, device),
             [],
-            steps(device),
+            [],
+            [],
+            [0.1, 0.9, 0.0, 0.0, 1.0, 0.0],
+            *shared_arguments,
+        ),
+        "apply_adam_": (
+            *random_lists(6, device),
+            [],
+            step_counts(device),
             [],
             [0.1, 0.9, 0.9, 0.1, 0.0, 0.0, 0.0],
-            *rest,
+            *shared_arguments,
         ),
-        "add_penalty_grad_": (*lists(4, device), 2.0, None, "auto"),
-        "penalty_value": (*lists(3, device), 2.0, "auto"),
-        "fold_": (*lists(4, device), steps(device), 0.5, False, "auto"),
-        "squared_norm": (*lists(1, device), None, "auto"),
+        "add_penalty_grad_": (*random_lists(4, device), 2.0, None, "auto"),
+        "penalty_value": (*random_lists(3, device), 2.0, "auto"),
+        "fold_": (*random_lists(4, device), step_counts(device), 0.5, False, "auto"),
+        "squared_norm": (*random_lists(1, device), None, "auto"),
     }
     for name, arguments in calls.items():
         assert set(torch.library.opcheck(getattr(REGISTERED, name), arguments).values()) == {
@@ -55,26 +62,26 @@ def test_the_ops_compile_whole_and_a_tensor_lr_does_not_recompile(target):
     results = []
     for run in (everything, torch.compile(everything, fullgraph=True)):
         torch.manual_seed(0)
-        tensors = [steps(target.device), *lists(6, target.device)]
+        tensors = [step_counts(target.device), *random_lists(6, target.device)]
         with torch._dynamo.config.patch(error_on_recompile=True):
             results.append([[run(torch.tensor(lr), *tensors) for lr in (0.1, 0.2)], tensors])
     assert_same(*results)
 
 
-def freed():
+def tensor_with_shrunk_storage():
     tensor = torch.ones(5)
     tensor.untyped_storage().resize_(4)
     return tensor
 
 
-BAD = {
+BAD_ARGUMENTS = {
     "grads has 1 tensors but params has 2": lambda a: a["grads"].pop(),
     r"momentum needs accums\[0\]": lambda a: a["accums"].clear(),
     r"momentum needs accums\[1\]": lambda a: a["accums"].__setitem__(1, None),
     r"anchors\[1\] has shape \(3, 2\)": lambda a: a["anchors"][1].t_(),
     r"grads\[0\] has an unsupported dtype": lambda a: a["grads"].__setitem__(0, torch.arange(5)),
     r"grads\[0\] is float64 but": lambda a: a["grads"].__setitem__(0, torch.ones(5).double()),
-    r"grads\[0\] reaches past": lambda a: a["grads"].__setitem__(0, freed()),
+    r"grads\[0\] reaches past": lambda a: a["grads"].__setitem__(0, tensor_with_shrunk_storage()),
     r"accums\[0\] overlaps itself": lambda a: a["accums"].__setitem__(0, torch.ones(1).expand(5)),
     r"accums\[0\] is sparse": lambda a: a["accums"].__setitem__(0, torch.ones(5).to_sparse()),
     "shares memory": lambda a: a["grads"].__setitem__(0, a["accums"][1].view(-1)[1:]),
@@ -92,20 +99,20 @@ BAD = {
 }
 
 
-@pytest.mark.parametrize("message", BAD)
+@pytest.mark.parametrize("message", BAD_ARGUMENTS)
 def test_bad_input_is_named_before_any_write(message):
     names = ("params", "grads", "accums", "importances", "anchors")
-    arguments = {**dict(zip(names, lists(5), strict=True)), "lr": 0.1, "momentum": 0.9}
+    arguments = {**dict(zip(names, random_lists(5), strict=True)), "lr": 0.1, "momentum": 0.9}
     written = arguments["params"] + arguments["accums"]
     before = [tensor.clone() for tensor in written]
-    BAD[message](arguments)
+    BAD_ARGUMENTS[message](arguments)
     with pytest.raises(RuntimeError, match=message):
         lk.ops.apply_momentum_(**arguments)
     assert_same(written, before)
 
 
 def test_inputs_may_share_memory_and_lists_may_be_empty():
-    (param, _), (shared, _) = lists(2)
+    (param, _), (shared, _) = random_lists(2)
     expected = param - shared
     lk.ops.apply_momentum_(
         param, shared, None, lr=1.0, momentum=0.0, importances=shared, anchors=shared

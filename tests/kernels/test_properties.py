@@ -1,4 +1,4 @@
-"""Seeded searches for inputs that break the ops, and for histories that break the bookkeeping."""
+"""Property tests: the ops on random layouts and settings, and on malformed arguments."""
 
 import contextlib
 
@@ -14,7 +14,7 @@ shapes = st.lists(st.integers(0, 6), max_size=3) | st.tuples(st.integers(1, 300)
 
 
 @st.composite
-def laid_out(draw, shape, dtype, device):
+def strided_tensors(draw, shape, dtype, device):
     """Random values at any offset, with dimensions in any order, and sometimes with gaps."""
     order = draw(st.permutations(range(len(shape))))
     stride, offset = draw(st.sampled_from([1, 1, 2])), draw(st.integers(0, 5))
@@ -33,7 +33,7 @@ def test_any_layout_and_options_match_the_oracle(target, data):
         dtype = data.draw(st.sampled_from(oracle.DTYPES))
         state = torch.promote_types(dtype, torch.float32)
         rows.append(
-            [data.draw(laid_out(shape, d, target.device)) for d in [dtype] * 2 + [state] * 4]
+            [data.draw(strided_tensors(shape, d, target.device)) for d in [dtype] * 2 + [state] * 4]
         )
     params, grads, m, v, b, anchors = map(list, zip(*rows, strict=True))
     choices = {"lr": [0, 0.01, 0.3], "weight_decay": [0, 0.1], "strength": [0, 0.01, 3]}
@@ -54,7 +54,7 @@ def test_any_layout_and_options_match_the_oracle(target, data):
             oracle.assert_near(actual, wanted)
 
 
-def shrunk(count):
+def tensor_with_shrunk_storage(count):
     tensor = torch.ones(4)
     tensor.untyped_storage().resize_(count)
     return tensor
@@ -66,7 +66,7 @@ ODD_TENSORS = [
         for d in (*oracle.DTYPES, torch.int16, torch.cfloat, torch.bool)
     ),
     *(lambda n=n: torch.ones(n, dtype=torch.float64) for n in ((), 0, 5, (2, 2))),
-    *(lambda n=n: shrunk(n) for n in (0, 15)),
+    *(lambda n=n: tensor_with_shrunk_storage(n) for n in (0, 15)),
     lambda: lk.ops.ABSENT,
     lambda: torch.ones(1).expand(4),
     lambda: torch.ones(9)[1::2],
@@ -81,7 +81,7 @@ ODD_TENSORS = [
     lambda: torch.tensor(-1e300, dtype=torch.float64),
 ]
 odd_tensors = st.sampled_from(ODD_TENSORS).map(lambda make: make())
-ODD = {
+ODD_ARGUMENTS = {
     "List[Tensor]": st.lists(odd_tensors, min_size=2, max_size=2)
     | st.lists(odd_tensors, max_size=3),
     "List[float]": st.lists(st.floats(), max_size=14),
@@ -104,13 +104,13 @@ OPS = [
 @settings(REPEATABLE, max_examples=1500)
 @given(st.sampled_from(OPS), st.data())
 def test_a_malformed_call_raises_or_stays_within_its_tensors(name, data):
-    op, fences = getattr(torch.ops.lifelong_kernels, name).default, []
+    op, padded_buffers = getattr(torch.ops.lifelong_kernels, name).default, []
 
-    def fenced():
-        fences.append(torch.ones(20))
-        return fences[-1][8:12]
+    def padded_tensor():
+        padded_buffers.append(torch.ones(20))
+        return padded_buffers[-1][8:12]
 
-    usual = {
+    defaults = {
         **{key: [] for key in ("corrections", "lrs", "group_sizes")},
         "grad_scale": None,
         "found_inf": None,
@@ -123,10 +123,13 @@ def test_a_malformed_call_raises_or_stays_within_its_tensors(name, data):
         "settings": [0.5] * (7 if "adam" in name else 6),
     }
     schema = op._schema.arguments
-    arguments = [usual[a.name] if a.name in usual else [fenced(), fenced()] for a in schema]
+    arguments = [
+        defaults[a.name] if a.name in defaults else [padded_tensor(), padded_tensor()]
+        for a in schema
+    ]
     op(*arguments)
     for index in data.draw(st.lists(st.integers(0, len(schema) - 1), min_size=1, max_size=3)):
-        arguments[index] = data.draw(ODD[str(schema[index].type)])
+        arguments[index] = data.draw(ODD_ARGUMENTS[str(schema[index].type)])
     with contextlib.suppress(ValueError, RuntimeError):
         op(*arguments)
-    assert all((fence[:8] == 1).all() and (fence[12:] == 1).all() for fence in fences)
+    assert all((buffer[:8] == 1).all() and (buffer[12:] == 1).all() for buffer in padded_buffers)

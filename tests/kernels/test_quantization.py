@@ -1,4 +1,4 @@
-"""8-bit state: its codes on every back end, and what they must not do to training."""
+"""8-bit state: its precision on every back end, its effect on training, and its checkpoints."""
 
 import copy
 import gc
@@ -17,27 +17,27 @@ from tests.support.global_state import instruction_set, thread_count
 from tests.support.oracle import as_float64, assert_same
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
-KINDS = {
+OPTIMIZERS = {
     "SGD": (lk.SGD, {"lr": 0.01, "momentum": 0.9, "nesterov": True}),
     "AdamW": (lk.AdamW, {"lr": 0.01}),
 }
 FIXTURE = FIXTURES / "format_2_8bit.pt"
 
 
-def layers(*shapes, dtype=F32, device="cpu"):
+def random_params(*shapes, dtype=F32, device="cpu"):
     return nn.ParameterList(torch.randn(shape).to(device, dtype) for shape in shapes)
 
 
-def build(model, kind="AdamW", compact="8bit", terms=None, strength=1.0, **options):
+def make_optimizer(model, kind="AdamW", compact="8bit", terms=None, strength=1.0, **options):
     backend = options.get("backend", "auto")
     penalty = lk.Penalty(
         model, strength, compact=compact if terms is None else terms, backend=backend
     )
-    make, settings = KINDS[kind]
+    make, settings = OPTIMIZERS[kind]
     return make(model.parameters(), **settings | options, penalty=penalty, compact=compact)
 
 
-def drawn(model, draw=torch.rand):
+def random_importance(model, draw=torch.rand):
     return {name: draw(p.shape).to(p.device) for name, p in model.named_parameters()}
 
 
@@ -53,7 +53,7 @@ def snapshot(optimizer):
     return copy.deepcopy([[*optimizer.penalty.model], optimizer.state_dict()["state"]])
 
 
-def round_trip(values, stream, target):
+def quantize_and_dequantize(values, stream, target):
     values, result = values.to(target.device), torch.empty_like(values, device=target.device)
     parts = [torch.empty_like(values, dtype=torch.uint8)], [quantization.scales_like(values)]
     extension.encode_([values], *parts, stream, target.backend)
@@ -69,27 +69,31 @@ def test_codes_keep_their_precision_over_their_range_in_any_group(target, stream
     values = 10 ** (torch.rand(40, 45) * decades + torch.linspace(-30, 25, 40)[:, None])
     if stream == "momentum":
         values *= torch.randn(40, 45).sign()
-    kept = round_trip(values, stream, target)
-    assert (kept / values - 1).abs().max() < error
-    if stream != "momentum":  # whose steps shift a little with the floor
-        torch.testing.assert_close(round_trip(kept, stream, target), kept, rtol=1e-6, atol=0)
+    result = quantize_and_dequantize(values, stream, target)
+    assert (result / values - 1).abs().max() < error
+    if stream != "momentum":  # whose levels shift a little with the scale
+        torch.testing.assert_close(
+            quantize_and_dequantize(result, stream, target), result, rtol=1e-6, atol=0
+        )
 
 
 def test_an_importance_is_zero_only_if_it_was(target):
     values = torch.tensor([[0.0, -0.0, 1e-45, 1e-30, 1.0, 1e37] * 3, [1e-45, 0.0] * 9])
-    kept = round_trip(values, "importance", target)
-    assert torch.equal(kept > 0, values > 0) and kept.isfinite().all()
+    result = quantize_and_dequantize(values, "importance", target)
+    assert torch.equal(result > 0, values > 0) and result.isfinite().all()
 
 
-def run_everything(backend, device, dtype, kind, compact, terms):
+def run_two_tasks(backend, device, dtype, kind, compact, terms):
     """Whole, padded and misaligned groups, from subnormal to overflowing gradients."""
     torch.manual_seed(1)
-    model = layers((70, 32), (9, 83), (2, 3, 16), (5,), dtype=dtype, device=device)
-    optimizer = build(model, kind, compact, terms, backend=backend, max_grad_norm=None)
+    model = random_params((70, 32), (9, 83), (2, 3, 16), (5,), dtype=dtype, device=device)
+    optimizer = make_optimizer(model, kind, compact, terms, backend=backend, max_grad_norm=None)
     penalty, sums = optimizer.penalty, []
     for task in range(2):
         penalty.consolidate(
-            drawn(model, lambda s: 10 ** (torch.rand(s) * 20 - 16) * (torch.rand(s) > 0.1))
+            random_importance(
+                model, lambda s: 10 ** (torch.rand(s) * 20 - 16) * (torch.rand(s) > 0.1)
+            )
         )
         for index, param in enumerate(model):
             grad = torch.randn(param.numel() + 1)
@@ -113,9 +117,9 @@ def run_everything(backend, device, dtype, kind, compact, terms):
     ids=str,
 )
 def test_all_back_ends_give_the_same_bits(target, case):
-    actual, sums = run_everything(target.backend, target.device, *case)
+    actual, sums = run_two_tasks(target.backend, target.device, *case)
     with instruction_set("baseline"):
-        expected, expected_sums = run_everything("native", "cpu", *case)
+        expected, expected_sums = run_two_tasks("native", "cpu", *case)
     assert_same(actual, expected)
     torch.testing.assert_close(sums, expected_sums, rtol=1e-12, atol=0)
 
@@ -125,7 +129,9 @@ def test_threads_do_not_change_the_bits():
     for count in (1, 3):
         torch.manual_seed(0)
         with thread_count(count):
-            optimizer = build(layers((301, 250), (300_001,), dtype=BF16), max_grad_norm=1.0)
+            optimizer = make_optimizer(
+                random_params((301, 250), (300_001,), dtype=BF16), max_grad_norm=1.0
+            )
             optimizer.penalty.consolidate(0.5), train(optimizer, range(2))
         results.append(snapshot(optimizer))
     assert_same(*results)
@@ -133,9 +139,9 @@ def test_threads_do_not_change_the_bits():
 
 
 def test_a_step_follows_the_formula_from_the_decoded_state(device):
-    model = layers((300, 250), device=device)
-    optimizer = build(model, max_grad_norm=1e9)
-    optimizer.penalty.consolidate(drawn(model)), train(optimizer, range(3))
+    model = random_params((300, 250), device=device)
+    optimizer = make_optimizer(model, max_grad_norm=1e9)
+    optimizer.penalty.consolidate(random_importance(model)), train(optimizer, range(3))
     (param,), (term,) = model, optimizer.penalty.terms.values()
 
     def moments():
@@ -161,7 +167,7 @@ def test_a_step_follows_the_formula_from_the_decoded_state(device):
 
 
 def test_a_skipped_step_changes_no_code(target):
-    optimizer = build(layers((3, 40), device=target.device), backend=target.backend)
+    optimizer = make_optimizer(random_params((3, 40), device=target.device), backend=target.backend)
     train(optimizer, [0])
     before = snapshot(optimizer)
     optimizer.grad_scale, optimizer.found_inf = torch.tensor([2.0, 1.0], device=target.device)
@@ -170,25 +176,28 @@ def test_a_skipped_step_changes_no_code(target):
 
 
 def test_nine_bytes_a_weight():
-    (param,) = model = layers((64, 256), dtype=BF16)
-    optimizer = build(model)
+    (param,) = model = random_params((64, 256), dtype=BF16)
+    optimizer = make_optimizer(model)
     optimizer.penalty.consolidate(1.0), train(optimizer, [0])
     (entry,) = optimizer.state_dict()["state"].values()
-    kept = [
+    tensors = [
         param,
         param.grad,
         *(t for value in entry.values() for t in quantization.tensors_of(value)),
     ]
-    assert sum(t.untyped_storage().nbytes() for t in kept) == 9.1875 * param.numel() + 8
+    assert sum(t.untyped_storage().nbytes() for t in tensors) == 9.1875 * param.numel() + 8
 
 
 def displacements(grad_at, importance, kind="AdamW", steps=200):
-    """Of a table of weights, with float32 state and with 8-bit state."""
+    """How far a matrix of weights moves, with float32 state and with 8-bit state."""
     found = []
     for compact in (False, "8bit"):
         torch.manual_seed(0)
-        (param,) = model = layers((64, 32))
-        optimizer, start = build(model, kind, compact, weight_decay=0.0), param.detach().clone()
+        (param,) = model = random_params((64, 32))
+        optimizer, start = (
+            make_optimizer(model, kind, compact, weight_decay=0.0),
+            param.detach().clone(),
+        )
         optimizer.penalty.consolidate({"0": importance})
         for step in range(steps):
             param.grad = grad_at(step)
@@ -197,32 +206,32 @@ def displacements(grad_at, importance, kind="AdamW", steps=200):
     return found
 
 
-def test_sparse_embedding_gradients_do_not_throw_their_neighbours():
+def test_sparse_embedding_gradients_do_not_disturb_their_neighbours():
     def grad_at(step):
         grad = torch.randn(64, 32) * torch.logspace(-4, 0, 32)[torch.arange(32) * 7 % 32]
         return (grad * (torch.rand(64, 1) < 0.05) * (torch.arange(32) > 0)).to_sparse()
 
-    exact, coded = displacements(grad_at, torch.zeros(64, 32))
-    assert (coded - exact).norm() < 0.1 * exact.norm() and not coded[:, 0].any()
-    assert (coded - exact).abs().max() < 0.3 * exact.abs().max()
+    exact, quantized = displacements(grad_at, torch.zeros(64, 32))
+    assert (quantized - exact).norm() < 0.1 * exact.norm() and not quantized[:, 0].any()
+    assert (quantized - exact).abs().max() < 0.3 * exact.abs().max()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.parametrize("stiffness", [1e4, 1e8, 1e30])
-def test_one_stiff_weight_does_not_throw_its_neighbours(kind, stiffness):
+def test_one_stiff_weight_does_not_disturb_its_neighbours(kind, stiffness):
     importance = torch.zeros(64, 32)
     importance[:, ::16] = stiffness
     moves = displacements(lambda _: torch.randn(64, 32) + 0.2, importance, kind)
-    exact, coded = (move[importance == 0] for move in moves)
+    exact, quantized = (move[importance == 0] for move in moves)
     assert moves[1][:, ::16].abs().max() < 0.02
-    assert coded.abs().max() < 1.2 * exact.abs().max()
+    assert quantized.abs().max() < 1.2 * exact.abs().max()
     if kind == "SGD" or stiffness < 1e6:  # beyond the codes' range, Adam's neighbours slow down
-        assert (coded - exact).norm() < 0.1 * exact.norm()
+        assert (quantized - exact).norm() < 0.1 * exact.norm()
 
 
-def test_the_second_moment_decays_and_idle_momentum_ends():
-    (param,) = model = layers((64, 64))
-    optimizer = build(model)
+def test_the_second_moment_decays_and_momentum_reaches_zero():
+    (param,) = model = random_params((64, 64))
+    optimizer = make_optimizer(model)
     train(optimizer, [0])
     start = quantization.dequantize(optimizer.state[param]["exp_avg_sq"], "variance")
     param.grad.zero_()
@@ -234,7 +243,7 @@ def test_the_second_moment_decays_and_idle_momentum_ends():
 
 
 def test_a_hundred_small_tasks_count_beside_a_large_one():
-    (param,) = model = layers((64, 64), dtype=BF16)
+    (param,) = model = random_params((64, 64), dtype=BF16)
     penalty, start = lk.Penalty(model, 1.0, compact="8bit"), param.detach().clone()
     penalty.consolidate(1.0)
     assert torch.equal(penalty.terms["0"].anchor, param)
@@ -246,7 +255,7 @@ def test_a_hundred_small_tasks_count_beside_a_large_one():
     assert (term.anchor - start).float().mean().item() == pytest.approx(0.2 / 1.2, abs=0.015)
 
 
-def test_consolidating_keeps_nothing_of_an_estimate():
+def test_consolidate_holds_no_reference_to_the_importance():
     model = nn.Linear(32, 4).bfloat16()
     penalty = lk.Penalty(model, 1.0, compact="8bit")
     importance = lk.ewc(model, [(torch.randn(8, 32).bfloat16(), torch.randint(4, (8,)))])
@@ -260,11 +269,11 @@ def test_consolidating_keeps_nothing_of_an_estimate():
         gc.enable()
 
 
-def trained(kind="AdamW", compact="8bit", dtype=BF16):
+def trained_optimizer(kind="AdamW", compact="8bit", dtype=BF16):
     torch.manual_seed(0)
-    model = layers((5, 40), (4, 2, 16), (3,), (2, 16), dtype=dtype)
-    optimizer = build(model, kind, compact)
-    optimizer.penalty.consolidate(drawn(model))
+    model = random_params((5, 40), (4, 2, 16), (3,), (2, 16), dtype=dtype)
+    optimizer = make_optimizer(model, kind, compact)
+    optimizer.penalty.consolidate(random_importance(model))
     model[3].requires_grad_(False)
     train(optimizer, range(3))
     return optimizer
@@ -272,17 +281,17 @@ def trained(kind="AdamW", compact="8bit", dtype=BF16):
 
 def reloaded(optimizer, kind="AdamW", compact="8bit", saved=None):
     torch.save(optimizer.state_dict() if saved is None else saved, file := io.BytesIO())
-    other = build(copy.deepcopy(optimizer.penalty.model), kind, compact, strength=0.0)
+    other = make_optimizer(copy.deepcopy(optimizer.penalty.model), kind, compact, strength=0.0)
     other.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     return other
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_training_resumes_bit_for_bit(kind):
-    optimizer = trained(kind)
+    optimizer = trained_optimizer(kind)
     others = reloaded(optimizer, kind), copy.deepcopy(optimizer)
-    for each in (optimizer, *others):
-        train(each, range(3, 6)), each.penalty.consolidate(0.1)
+    for current in (optimizer, *others):
+        train(current, range(3, 6)), current.penalty.consolidate(0.1)
     for other in others:
         assert_same(
             [snapshot(other), other.penalty.value()],
@@ -292,23 +301,26 @@ def test_training_resumes_bit_for_bit(kind):
 
 @pytest.mark.parametrize("compact", [False, True])
 def test_checkpoints_load_into_the_other_storages_and_back(compact):
-    optimizer = trained()
+    optimizer = trained_optimizer()
     other = reloaded(optimizer, compact=compact)
-    for each in (other, reloaded(other)):
-        for (_, own), (_, theirs) in zip(optimizer.state.items(), each.state.items(), strict=False):
+    for current in (other, reloaded(other)):
+        for (_, saved_entry), (_, loaded_entry) in zip(
+            optimizer.state.items(), current.state.items(), strict=False
+        ):
             for key, stream in ("exp_avg", "momentum"), ("exp_avg_sq", "variance"):
                 pair = (
-                    quantization.dequantize(entry[key], stream).float() for entry in (own, theirs)
+                    quantization.dequantize(entry[key], stream).float()
+                    for entry in (saved_entry, loaded_entry)
                 )
                 torch.testing.assert_close(*pair, rtol=0.004, atol=1e-5)
         torch.testing.assert_close(
-            each.penalty.value(), optimizer.penalty.value(), rtol=0.004, atol=0
+            current.penalty.value(), optimizer.penalty.value(), rtol=0.004, atol=0
         )
-        train(each, [3])
+        train(current, [3])
 
 
-def test_loading_its_own_state_moves_nothing():
-    optimizer = trained()
+def test_loading_the_current_state_reuses_its_tensors():
+    optimizer = trained_optimizer()
     entry = optimizer.state[optimizer.penalty.model[0]]["exp_avg"]
     optimizer.load_state_dict(optimizer.state_dict())
     assert optimizer.state[optimizer.penalty.model[0]]["exp_avg"]["codes"] is entry["codes"]
@@ -316,10 +328,10 @@ def test_loading_its_own_state_moves_nothing():
 
 def test_the_saved_format_still_opens():
     saved = torch.load(FIXTURE, weights_only=True)
-    optimizer = reloaded(trained(), compact=False, saved=saved["optimizer"])
+    optimizer = reloaded(trained_optimizer(), compact=False, saved=saved["optimizer"])
     assert_same(optimizer.state_dict()["state"], saved["as float32"])
     assert_same(
-        reloaded(trained(), saved=saved["optimizer"]).state_dict()["state"],
+        reloaded(trained_optimizer(), saved=saved["optimizer"]).state_dict()["state"],
         saved["optimizer"]["state"],
     )
 
@@ -351,7 +363,10 @@ def test_the_saved_format_still_opens():
     ],
 )
 def test_a_damaged_checkpoint_is_refused(compact, damage, message):
-    optimizer, saved = trained(), copy.deepcopy(trained(compact=compact).state_dict())
+    optimizer, saved = (
+        trained_optimizer(),
+        copy.deepcopy(trained_optimizer(compact=compact).state_dict()),
+    )
     before = snapshot(optimizer)
     damage(saved["state"][0])
     with pytest.raises(ValueError, match=message):
@@ -360,9 +375,9 @@ def test_a_damaged_checkpoint_is_refused(compact, damage, message):
 
 
 def test_codes_follow_a_parameter_that_grows_or_changes_its_layout():
-    (param,) = model = layers((2, 4, 2, 3))
-    optimizer = build(model)
-    optimizer.penalty.consolidate(drawn(model)), train(optimizer, [0])
+    (param,) = model = random_params((2, 4, 2, 3))
+    optimizer = make_optimizer(model)
+    optimizer.penalty.consolidate(random_importance(model)), train(optimizer, [0])
     importance = optimizer.penalty.terms["0"].importance
     param.grad, param.data = None, torch.cat([param.data, param.data], 1)
     train(optimizer, [1])
@@ -372,10 +387,10 @@ def test_codes_follow_a_parameter_that_grows_or_changes_its_layout():
     assert_same(optimizer.penalty.terms["0"]["importance"], grown.bfloat16())
 
 
-def test_an_8_bit_penalty_serves_any_optimizer():
-    (param,) = model = layers((4, 20))
+def test_an_8_bit_penalty_works_with_any_optimizer():
+    (param,) = model = random_params((4, 20))
     penalty = lk.Penalty(model, 0.5, compact="8bit")
-    penalty.consolidate(drawn(model))
+    penalty.consolidate(random_importance(model))
     param.data += 1
     expected = param.detach() - 0.1 * penalty.terms["0"].importance
     penalty.attach(optimizer := torch.optim.SGD(model.parameters(), 0.1))
@@ -386,7 +401,7 @@ def test_an_8_bit_penalty_serves_any_optimizer():
 
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="False, True or '8bit', not '4bit'"):
-        lk.AdamW(layers((2, 16)), compact="4bit")
+        lk.AdamW(random_params((2, 16)), compact="4bit")
     param, byte = torch.ones(2, 16), torch.ones(2, 16, dtype=torch.uint8)
     with pytest.raises(RuntimeError, match=r"accums\[0\] is uint8"):
         lk.ops.apply_momentum_(param, param.clone(), byte, lr=0.1, momentum=0.9)

@@ -1,4 +1,4 @@
-"""What the native table must notice between two calls, and what it must leave alone."""
+"""The native table notices every change between two calls, and rebuilds only the changed rows."""
 
 import copy
 import gc
@@ -16,7 +16,7 @@ from tests.support.oracle import assert_same
 from tests.support.training import SGD, mlp, protected_mlp, random_importance, train, weights
 
 
-def stepped(count=2, **options):
+def sgd_after_one_step(count=2, **options):
     params = [nn.Parameter(torch.ones(4, 4)) for _ in range(count)]
     for param in params:
         param.grad = torch.ones(4, 4)
@@ -26,21 +26,21 @@ def stepped(count=2, **options):
 
 
 @pytest.mark.parametrize("size", [0, 8])
-@pytest.mark.parametrize("victim", ["params", "grads", "momentum_buffer"])
-def test_a_storage_that_shrinks_after_a_step_is_refused(victim, size):
-    (first, second), optimizer = stepped()
+@pytest.mark.parametrize("shrunk_name", ["params", "grads", "momentum_buffer"])
+def test_a_storage_that_shrinks_after_a_step_is_refused(shrunk_name, size):
+    (first, second), optimizer = sgd_after_one_step()
     optimizer.state[second]["momentum_buffer"] = buffer = torch.ones(4, 4)
     optimizer.step()
     before = first.detach().clone()
-    tensor = {"params": second, "grads": second.grad, "momentum_buffer": buffer}[victim]
+    tensor = {"params": second, "grads": second.grad, "momentum_buffer": buffer}[shrunk_name]
     tensor.untyped_storage().resize_(size)
-    with pytest.raises(RuntimeError, match=rf"{victim}\[1\] reaches past"):
+    with pytest.raises(RuntimeError, match=rf"{shrunk_name}\[1\] reaches past"):
         optimizer.step()
     assert_same(first.detach(), before)
 
 
-def test_memory_that_moves_behind_a_tensor_is_followed():
-    (param, _), optimizer = stepped()
+def test_replacing_a_tensors_data_is_noticed():
+    (param, _), optimizer = sgd_after_one_step()
     param.data = param.data.t().contiguous().t()
     optimizer.step()
     optimizer.state[param]["momentum_buffer"].data = torch.arange(16.0).view(4, 4)
@@ -48,7 +48,7 @@ def test_memory_that_moves_behind_a_tensor_is_followed():
     assert_same(param.data, -0.25 - 0.5 * (torch.arange(16.0).view(4, 4) / 2 + 1))
 
 
-def test_a_weight_with_gaps_is_staged_at_every_step():
+def test_a_non_dense_weight_is_staged_at_every_step():
     whole = torch.ones(4, 4)
     param = nn.Parameter(whole[:, ::2])
     param.grad = torch.ones(4, 2)
@@ -80,7 +80,7 @@ def test_weights_that_overlap_are_refused_only_when_both_step():
 
 
 def test_a_gradient_may_be_another_weight():
-    (first, second), optimizer = stepped()
+    (first, second), optimizer = sgd_after_one_step()
     optimizer.param_groups[0]["momentum"] = 0
     second.grad = first.data
     optimizer.step()
@@ -96,12 +96,12 @@ SHARED = {
 
 
 @pytest.mark.parametrize("grads", SHARED.values(), ids=SHARED)
-@pytest.mark.parametrize("kind", [lk.SGD, torch.optim.SGD])
-def test_gradients_may_share_memory(kind, grads):
+@pytest.mark.parametrize("optimizer_class", [lk.SGD, torch.optim.SGD])
+def test_gradients_may_share_memory(optimizer_class, grads):
     model = nn.ParameterList(torch.zeros(4, 4) for _ in range(2))
     penalty = lk.Penalty(model, 0.25)
     penalty.consolidate(1.0)
-    optimizer = kind(model.parameters(), 0.5)
+    optimizer = optimizer_class(model.parameters(), 0.5)
     penalty.attach(optimizer)
     for param, grad, gap in zip(model, grads(), (2, 4), strict=True):
         param.data += gap
@@ -110,8 +110,8 @@ def test_gradients_may_share_memory(kind, grads):
     assert (model[0] == 1).all() and (model[1] == 2.5).all()
 
 
-@pytest.mark.parametrize("kind", [lk.AdamW, torch.optim.AdamW])
-def test_parameters_that_take_no_part_may_be_anything(kind):
+@pytest.mark.parametrize("optimizer_class", [lk.AdamW, torch.optim.AdamW])
+def test_parameters_that_take_no_part_may_be_anything(optimizer_class):
     model = mlp()
     model.sparse = nn.Parameter(torch.eye(2).to_sparse(), requires_grad=False)
     model.integers = nn.Parameter(torch.arange(3), requires_grad=False)
@@ -121,7 +121,7 @@ def test_parameters_that_take_no_part_may_be_anything(kind):
     )
     penalty = lk.Penalty(model, 1.0)
     penalty.consolidate(1.0)
-    optimizer = kind(model.parameters())
+    optimizer = optimizer_class(model.parameters())
     penalty.attach(optimizer)
     for _ in range(2):
         model(torch.ones(5).double()).sum().backward()
@@ -142,9 +142,9 @@ def test_rounding_noise_does_not_depend_on_the_other_rows(target):
     assert len(results[0].unique()) == 2 and not torch.equal(*params)
 
 
-def test_a_missing_gradient_sets_no_row(monkeypatch):
-    params, optimizer = stepped(3)
-    monkeypatch.setattr(optimizer, "_prepare", lambda _, rows: pytest.fail(f"{len(rows)} set"))
+def test_a_missing_gradient_rebuilds_no_row(monkeypatch):
+    params, optimizer = sgd_after_one_step(3)
+    monkeypatch.setattr(optimizer, "_prepare", lambda _, rows: pytest.fail(f"{len(rows)} rebuilt"))
     for missing in params:
         grad, missing.grad = missing.grad, None
         optimizer.step()
@@ -174,13 +174,14 @@ def test_a_released_term_is_freed(monkeypatch):
     assert [buffer.expired() for buffer in made] == [True, False, True, False]
 
 
-@pytest.mark.parametrize("kind", [lk.Adam, torch.optim.Adam])
-def test_a_dropped_optimizer_is_freed_without_the_collector(kind):
+@pytest.mark.parametrize("optimizer_class", [lk.Adam, torch.optim.Adam])
+def test_a_dropped_optimizer_is_freed_without_garbage_collection(optimizer_class):
     model, penalty, *_ = protected_mlp()
-    kind(model.parameters()).step()  # torch's first optimizer lingers in an import's frames
+    # The first optimizer in a process triggers an import, whose frames keep that optimizer alive.
+    optimizer_class(model.parameters()).step()
     gc.disable()
     try:
-        optimizer = kind(model.parameters())
+        optimizer = optimizer_class(model.parameters())
         penalty.attach(optimizer)
         train(model, optimizer, 1)
         moment = weakref.ref(optimizer.state[model[0].bias]["exp_avg"])
@@ -251,7 +252,7 @@ def test_a_step_that_raised_does_not_switch_a_nested_optimizers_penalty_off():
 
 
 @pytest.mark.parametrize("compact", [False, True, "8bit"])
-def test_a_weight_with_gaps_takes_its_importance(compact):
+def test_a_non_dense_weight_can_be_consolidated(compact):
     model = nn.ParameterList([torch.ones(4, 64).chunk(2, 1)[0], torch.ones(3)])
     penalty = lk.Penalty(model, 1.0, compact=compact)
     penalty.consolidate({"0": torch.full((4, 32), 2.0), "1": torch.ones(3).double()})

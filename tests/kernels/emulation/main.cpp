@@ -17,9 +17,9 @@ namespace {
 
 struct Shape {
   int64_t size;
-  uint64_t formats;  // a hex digit for each stream, the weight last
-  int offset;        // elements by which the gradient is off its alignment
-  int64_t row_length = 0;   // as in a Span
+  uint64_t formats;        // a hex digit for each stream, the weight last
+  int offset;              // elements by which the gradient is off its alignment
+  int64_t row_length = 0;  // as in a Span
 };
 
 struct Data {
@@ -72,8 +72,12 @@ bool matches(const char* name, const std::vector<Shape>& shapes, std::vector<dou
   const CallScalars call{4.0};
   std::vector<char> scratch;
   std::vector<double> partials;
-  const auto allocate_scratch = [&](int64_t bytes) { return scratch.resize(bytes), scratch.data(); };
-  const auto allocate_sums = [&](int64_t count) { return partials.assign(count, NAN), partials.data(); };
+  const auto allocate_scratch = [&](int64_t bytes) {
+    return scratch.resize(bytes), scratch.data();
+  };
+  const auto allocate_sums = [&](int64_t count) {
+    return partials.assign(count, NAN), partials.data();
+  };
   cuda::run_rule<Rule>(gpu.spans, call, {0, nullptr, allocate_scratch, allocate_sums});
 
   double expected = 0;
@@ -113,7 +117,8 @@ int main() {
     for (int64_t row : {1, 17, 1403}) quantized.push_back({3 * row, formats, 0, row});
   }
   shapes.insert(shapes.end(), quantized.begin(), quantized.end());
-  for (int i = 0; i < 450; ++i) shapes.push_back({i % 7, 0x111111, 0});  // three launches of `prepare`
+  for (int i = 0; i < 450; ++i)
+    shapes.push_back({i % 7, 0x111111, 0});  // three launches of `prepare`
   // More chunks than a sum has blocks.
   const std::vector<Shape> many(2500, {3, 0x111111, 0});
 
