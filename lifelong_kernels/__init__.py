@@ -5,7 +5,8 @@ from ._native.flat import FlatParameters, flatten
 from .budget import Budget
 from .execution import causal_lm, generated_batches
 from .importance import ewc, kronecker, mas, scp
-from .optim import SGD, Adam, AdamW, Penalty
+from .optim import SGD, Adam, AdamW
+from .penalty import Penalty
 
 __all__ = [
     "SGD",

@@ -42,7 +42,7 @@ def make_problem(shapes: list[Any], device: str, dtype: torch.dtype, **options: 
 
 def pytorch_step(penalty: Penalty, optimizer: torch.optim.Optimizer, autograd: bool) -> Action:
     """A penalized step in plain PyTorch: through autograd, or by adding to `.grad` directly."""
-    terms = [(p, term.importance, term.anchor) for p, term in penalty.follow().items()]
+    terms = [(p, term.importance, term.anchor) for p, term in penalty.term_set().diagonal.items()]
 
     def step() -> None:
         if autograd:

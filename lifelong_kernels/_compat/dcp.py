@@ -9,7 +9,7 @@ writes to it. DCP has no hook for that moment, so its default planner's `lookup_
 
 import sys
 from collections.abc import Callable, Iterable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from threading import Lock
 from traceback import walk_stack
 from typing import Any
@@ -23,34 +23,42 @@ from .dtensor import local_tensor
 _originals = WeakIdKeyDictionary()
 
 
-def guard() -> Callable[[Tensor], Tensor]:
-    """Returns the function to apply to each live tensor that goes into a state dict."""
-    if "torch.distributed.checkpoint" not in sys.modules:  # it takes a second to import
-        return lambda tensor: tensor
+def guard() -> Callable[[Any], Any]:
+    """Returns the function for each live tensor, or dict of them, that goes into a state dict."""
+    if "torch.distributed.checkpoint" not in sys.modules:  # importing it would take a second
+        return lambda value: value
     # With full_state_dict=True, DCP's `set_state_dict` copies in place without a planner.
     if any(frame.f_code.co_name == "_load_optim_state_dict" for frame, _ in walk_stack(None)):
-        return Tensor.clone
+        return partial(_map_tensors, Tensor.clone)
     _wrap_planner()
-    return _alias
+    return partial(_map_tensors, _alias)
 
 
-def unguard(tensors: Iterable[Any]) -> Callable[[Any], Any]:
+def unguard(values: Iterable[Any]) -> Callable[[Any], Any]:
     """Returns the function that undoes `guard` for these values of one state dict.
 
     The function maps an alias that was not loaded to its original. If other aliases were loaded,
-    the checkpoint lacked this one (`allow_partial_load=True`), and the function returns None.
+    the checkpoint lacked this one (`allow_partial_load=True`), and the function gives None.
     """
-    partial = bool(_originals) and any(
-        isinstance(tensor, Tensor) and _originals.get(tensor, tensor) is None for tensor in tensors
-    )
+    if not _originals:
+        return lambda value: value
+    loaded: list[bool] = []
+    for value in values:
+        _map_tensors(lambda tensor: loaded.append(_originals.get(tensor, tensor) is None), value)
+    any_loaded = any(loaded)
 
-    def original_of(value: Any) -> Any:
-        original = _originals.get(value) if _originals and isinstance(value, Tensor) else None
-        if original is None:
-            return value
-        return None if partial and local_tensor(value).numel() else original
+    def original_of(tensor: Tensor) -> Tensor | None:
+        if (original := _originals.get(tensor)) is None:
+            return tensor
+        return None if any_loaded and local_tensor(tensor).numel() else original
 
-    return original_of
+    return partial(_map_tensors, original_of)
+
+
+def _map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_tensors(function, item) for key, item in value.items()}
+    return function(value) if isinstance(value, Tensor) else value
 
 
 def _alias(tensor: Tensor) -> Tensor:

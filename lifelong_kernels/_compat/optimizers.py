@@ -1,4 +1,4 @@
-"""The internals of `torch.optim.Optimizer`."""
+"""The internals of torch.optim, and of what wraps an optimizer."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -13,33 +13,40 @@ from .compiler import uncompiled
 from .dtensor import local_tensor
 
 
-def lean_step(step: Callable[..., Any]) -> Callable[..., Any]:
-    """Runs torch's hooks and profiler label only if there is a hook or a profiler.
+class UnscalesGradients:
+    """Mixed into an optimizer, this has GradScaler leave the unscaling to the step. The scaler then
+    sets the attributes `grad_scale` and `found_inf` around each call of `step`."""
 
-    They take a third of a small model's step. The step also stays out of torch.compile: it is one
-    kernel already, and so no schedule can cause a recompilation.
+    _step_supports_amp_scaling = True
+
+
+def low_overhead_step(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates `step` so that torch's hooks and profiler label run only if either is in use.
+
+    torch's wrapper takes a third of a small model's step. The step also stays out of torch.compile:
+    it is one kernel already, and so no learning-rate schedule can cause a recompilation.
     """
     source = import_module("torch.optim.optimizer")
     try:
         before, after = source._global_optimizer_pre_hooks, source._global_optimizer_post_hooks
         profiling, observed = torch.autograd._profiler_enabled, Optimizer.profile_hook_step(step)
     except AttributeError:
-        return uncompiled(step)  # which torch wraps as it does any other
+        return uncompiled(step)  # torch then adds its usual wrapper
 
     @uncompiled
     @wraps(step)
     def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        own = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-        return (observed if own or before or after or profiling() else step)(self, *args, **kwargs)
+        hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or before or after
+        return (observed if hooks or profiling() else step)(self, *args, **kwargs)
 
     wrapper.hooked = True  # type: ignore[attr-defined]  # or torch would wrap it again
     return wrapper
 
 
-def is_priming_step(optimizer: Optimizer) -> bool:
-    """Whether a step only makes the state exist, as torch.distributed.checkpoint's first does.
+def is_state_init_step(optimizer: Optimizer) -> bool:
+    """Whether this is the dummy step by which torch.distributed.checkpoint creates the state.
 
-    It has a rate of zero and zero gradients. The penalty must not enter the moments then.
+    Its learning rate and gradients are zero. The penalty must not enter the moments then.
     """
     if optimizer.state:
         return False
@@ -49,3 +56,15 @@ def is_priming_step(optimizer: Optimizer) -> bool:
             return False
     grads = (param.grad for group in optimizer.param_groups for param in group["params"])
     return not any(grad is not None and local_tensor(grad).any() for grad in grads)
+
+
+def steps_in_ddp_hook(optimizer: Optimizer) -> bool:
+    """Whether this is a ZeroRedundancyOptimizer with `overlap_with_ddp=True`."""
+    return getattr(optimizer, "_overlap_with_ddp", False)
+
+
+def unwrap_optimizer(optimizer: Any) -> Any:
+    """The optimizer inside accelerate's and Lightning's wrappers."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = inner
+    return optimizer

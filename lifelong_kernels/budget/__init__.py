@@ -1,4 +1,4 @@
-"""Measures forgetting, and sets a penalty's strength."""
+"""Measures forgetting as a KL on old data, and sets a penalty's strength from it."""
 
 from .core import Budget
 

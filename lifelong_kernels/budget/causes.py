@@ -1,40 +1,39 @@
-"""Why a budget cannot be met."""
+"""Finds out why a budget cannot be met."""
 
 from collections.abc import Iterator
 
 import torch
 
+from .._checks import is_trainable
 from .._compat import peft
 from ..distributed import sharding
-from ..penalty import BasePenalty
-from ..penalty.diagonal import is_trained
-from ..penalty.kronecker import LayerTerm
-from ..penalty.names import Names
+from ..penalty import Penalty
+from ..penalty.kronecker import KroneckerTerm
 
-_FREE = 1e-3  # of the mean importance. Any useful floor lies above it.
+_NEGLIGIBLE = 1e-3  # of the mean importance. Any useful floor is higher.
 LEARNING_RATE = "the learning rate is too high for any strength to hold the weights; lower it"
 
 
-def in_the_penalty(penalty: BasePenalty, off_anchor: bool) -> Iterator[str]:
-    """Each that applies. All ranks must call it."""
-    if not penalty.applied:
+def in_the_penalty(penalty: Penalty, off_anchor: bool) -> Iterator[str]:
+    """Describes each flaw of the penalty that lets the KL grow. All ranks must call it."""
+    if not penalty.usage.applied:
         yield "no optimizer applies the penalty; pass it as penalty=, or attach it"
-    rows, known = penalty.summary(), penalty.terms
-    moved = [name for name, row in rows.items() if name not in known and row.drift]
+    rows, terms = penalty.summary(), penalty.terms
+    moved = [name for name, row in rows.items() if name not in terms and row.drift]
     if moved and not penalty.holds_statistics:
         yield (
             f"running statistics such as {moved[0]!r} have drifted, which no penalty stops; "
             "call penalty.hold_statistics()"
         )
-    if free := unprotected(penalty):
+    if free := unprotected_names(penalty):
         yield (
             f"nothing protects {free[0]!r} (weights that train unprotected: {len(free)}); "
             "consolidate or freeze them"
         )
-    if has_free_weights(penalty) or any(map(_has_free_directions, penalty.held[1].values())):
+    if lacks_floor(penalty) or any(map(_is_undamped, penalty.term_set().kronecker.values())):
         yield (
-            "the importance has no floor, so more strength only squeezes the learning into weights "
-            "that it calls free; consolidate with floor=0.05"
+            "the importance has no floor, so more strength only moves the learning into weights "
+            "whose importance is near zero; consolidate with floor=0.05"
         )
     if off_anchor:
         yield (
@@ -43,26 +42,29 @@ def in_the_penalty(penalty: BasePenalty, off_anchor: bool) -> Iterator[str]:
         )
 
 
-def unprotected(penalty: BasePenalty) -> list[str]:
-    terms, layers = penalty.held
-    covered = {*terms, *(param for layer in layers for param in peft.lora_parameters(layer))}
-    places = Names(penalty.model).places
-    return [place.name for p, place in places.items() if is_trained(p) and p not in covered]
+def unprotected_names(penalty: Penalty) -> list[str]:
+    """The names of the trainable parameters that no term covers."""
+    terms, names = penalty.term_set(), penalty.parameter_names()
+    covered = {
+        *terms.diagonal,
+        *(p for layer in terms.kronecker for p in peft.lora_parameters(layer)),
+    }
+    return [name for param, name in names.items() if is_trainable(param) and param not in covered]
 
 
-def _has_free_directions(term: LayerTerm) -> bool:
-    spectra = [own for part in term.parts for own in (part.inputs, part.outputs)]
-    damped = all(own.rest.min() > 0.1 * own.diagonal().mean() for own in spectra)
+def _is_undamped(term: KroneckerTerm) -> bool:
+    factors = [factor for part in term.parts for factor in (part.inputs, part.outputs)]
+    damped = all(factor.rest.min() > 0.1 * factor.diagonal().mean() for factor in factors)
     return not (damped or any(part.floor for part in term.parts))
 
 
 @torch.no_grad()
-def has_free_weights(penalty: BasePenalty) -> bool:
-    """Whether the diagonal terms lack a floor. All ranks must call it."""
-    terms, total, least = penalty.follow(), 0.0, torch.inf
+def lacks_floor(penalty: Penalty) -> bool:
+    """Whether some weight's diagonal importance is negligible. All ranks must call it."""
+    terms, total, least = penalty.term_set().diagonal, 0.0, torch.inf
     for param, term in terms.items():
-        home, own = sharding.ShardGroup.of(param), sharding.local(term.importance).real
-        total += home.reduce(own.sum().double()).item()
-        lowest = own.min() if own.numel() else own.new_full((), torch.inf)
-        least = min(least, home.reduce(lowest.double(), "MIN").item())
-    return least * sum(param.numel() for param in terms) <= _FREE * total
+        group, importance = sharding.ShardGroup.of(param), sharding.local(term.importance).real
+        total += group.reduce(importance.sum().double()).item()
+        lowest = importance.min() if importance.numel() else importance.new_full((), torch.inf)
+        least = min(least, group.reduce(lowest.double(), "MIN").item())
+    return least * sum(param.numel() for param in terms) <= _NEGLIGIBLE * total

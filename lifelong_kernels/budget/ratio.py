@@ -1,17 +1,17 @@
-"""The KL for each unit of the penalty's distance, followed through noisy measurements."""
+"""A filter that tracks the ratio of the KL to the penalty's distance through noisy measurements."""
 
 from dataclasses import dataclass
 from math import exp, log
 from statistics import fmean
 
-_LEVEL, _OFFSET = 0.5, 0.15  # the shares of a small surprise that each takes up
-_NOISE = 0.4  # a log. A surprise that is much larger goes to the level at once.
+_LEVEL, _OFFSET = 0.5, 0.15  # the shares of a small prediction error that each absorbs
+_NOISE = 0.4  # in logs. A much larger prediction error goes to the level at once.
 _SETTLED = 12  # steps, before which the level moves too fast for an offset to show
 
 
 @dataclass
 class Ratio:
-    """In logs: a level, and how far each share of the batches lies above it."""
+    """The log of the ratio, as a common level plus an offset for each share of the batches."""
 
     offsets: list[float]
     level: float = 0.0
@@ -23,7 +23,7 @@ class Ratio:
         return exp(self.level) if self.step else 0.0
 
     def calibrate(self, step: int, ratios: list[float]) -> None:
-        """From all the shares at once, which tells their offsets from a change in time."""
+        """Takes a measurement of all shares at once, which tells the offsets from the level."""
         mean, weight = fmean(ratios), 0.6 if self.rounds else 1.0
         for turn, ratio in enumerate(ratios):
             self.offsets[turn] += weight * (log(max(ratio / mean, 0.05)) - self.offsets[turn])
@@ -32,9 +32,7 @@ class Ratio:
     def observe(self, step: int, turn: int, ratio: float) -> None:
         surprise = log(ratio) - self.offsets[turn] - self.level
         certain = surprise**2 / (surprise**2 + _NOISE**2)
-        share = max(
-            _LEVEL, 1 - self.step / step
-        )  # an old level counts for less, and none for nothing
+        share = max(_LEVEL, 1 - self.step / step)  # the older the level, the less it counts
         self.level += surprise * (share + (1 - share) * certain)
         self.step = step
         if step > _SETTLED:

@@ -1,4 +1,4 @@
-"""Tells a budget that cannot be met from one that is not met yet. It knows no tensor."""
+"""Detects a *stall*: the KL is over the budget, and more strength does not lower it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 _WINDOW = 8  # measurements whose mean is judged
 _TOLERATED = 1.25  # times the budget
-_SQUEEZE = 5  # times its lowest, that the ratio may rise where there is no floor
-_PATIENCE = 20  # steps, that momentum takes to turn
+_SQUEEZE = 5  # the factor by which the ratio may exceed its minimum, if there is no floor
+_PATIENCE = 20  # the steps that momentum takes to change direction
 
 # Why more strength does not lower the KL.
-SQUEEZED = "squeezed"  # it drives the learning into weights that have no importance
+SQUEEZED = "squeezed"  # the strength drives the learning into weights that have no importance
 BLIND = "blind"  # the distance falls, and the KL does not
 STIFF = "stiff"  # neither falls
-CAPPED = "capped"  # the optimizer takes no more
+CAPPED = "capped"  # an attached optimizer is not stable under more strength
 
 
 class Sample(NamedTuple):
@@ -31,20 +31,20 @@ class Signs(NamedTuple):
     ratio: float  # of the KL to the distance, just now
     capped: bool  # whether the optimizer has lowered the strength
     exhausted: bool  # whether the integrator is at its limit
-    flawed: Callable[[], bool]  # whether the penalty leaves something free, which is slow to tell
+    flawed: Callable[[], bool]  # whether the penalty leaves anything unprotected; slow to call
 
 
 @dataclass
 class Judge:
-    floorless: bool  # whether it must fear SQUEEZED
+    floorless: bool  # whether the importance lacks a floor, so that SQUEEZED is possible
     samples: list[Sample] = field(default_factory=list)
-    lowest: float = inf  # ratio
-    best: Sample | None = None  # while the KL is too high: the last mean that was an advance
+    lowest: float = inf  # the lowest ratio so far
+    best: Sample | None = None  # while the KL is too high: the last mean that was an improvement
     stalled: str = ""
     hopeless: bool = False  # whether the stall has a cause in the penalty, so no new try is due
 
     def __post_init__(self) -> None:
-        """They are saved as lists."""
+        """Converts the samples, which JSON has turned into lists."""
         self.samples = [Sample(*sample) for sample in self.samples]
         self.best = self.best and Sample(*self.best)
 
@@ -52,14 +52,14 @@ class Judge:
         self.samples = [*self.samples, sample][-_WINDOW:]
 
     def growth(self) -> float:
-        """The power of the step that the distance has followed of late."""
+        """The exponent `a` in `distance ~ step**a`, over the recent samples."""
         first, last = self.samples[0], self.samples[-1]
         if first is last or not (first.distance and last.distance):
             return inf
         return log(last.distance / first.distance) / log(last.step / first.step)
 
     def rule(self, strength: float, budget: float, signs: Signs) -> None:
-        """On the latest sample, after which `strength` was set."""
+        """Updates `stalled` from the latest sample, after which `strength` was set."""
         latest = self.samples[-1] = self.samples[-1]._replace(strength=strength)
         # At first, things change too fast for a whole window.
         steps, *others = zip(*(s for s in self.samples if s.step > latest.step / 2.2), strict=True)
@@ -92,7 +92,7 @@ class Judge:
         elif now.kl < 0.85 * best.kl or now.distance > 1.1 * best.distance:
             self.best = now  # while the weights still drift, an earlier KL could not have been kept
         elif latest.kl < 0.7 * best.kl:
-            return  # an advance that the mean has yet to show
+            return  # an improvement that the mean does not show yet
         elif now.distance <= best.distance / 100 or (far and tighter and signs.flawed()):
             self._stall(BLIND, now, best if now.kl > 1.3 * best.kl else now, signs)
         elif overdue and not tighter and now.strength > 100 * best.strength:

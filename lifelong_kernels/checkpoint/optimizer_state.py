@@ -1,32 +1,53 @@
-"""The penalty inside any optimizer's saved state.
+"""Encodes a penalty inside an optimizer's state dict, so that any trainer saves it.
 
-docs/checkpoints.md has the format, and the habits of other loaders that shape it.
+A parameter's importance and anchor go into its entry of "state", where they are sharded like the
+moments. All else goes into a header, `param_groups[0]["penalty"]`. Each oddity of the encoding
+answers a habit of torch.optim or torch.distributed.checkpoint (DCP):
+
+- DCP loads only the keys that the loading side has, and demands all of them. So every trainable
+  parameter saves a term, if only zeros, and the header has a fixed set of keys.
+- DCP loads a tuple or a string whole, but a full state dict takes tuples apart and merges them with
+  the loading side's. So what varies in length is one JSON string and one flat tuple of tensors.
+- DCP drops the header if the loading optimizer has no penalty. So the format marker, which every
+  one of our optimizers has, tells whether a penalty was saved.
+- torch.optim keeps keys that it does not know, and writes "params" last in a group. So a header
+  that comes before "params" has passed through an optimizer that did not apply the penalty.
 """
 
 import json
-from collections.abc import Callable, Container, Mapping
-from functools import partial
-from itertools import chain, islice
-from typing import Any
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
-from torch import Tensor, uint8
+from torch import Tensor
 
 from .._compat import dcp
-from .._native import buffers, quantization
+from .._native import quantization
 from ..distributed import sharding
-from ..optim.penalized import Packed, Protected, numbered
-from ..penalty import BasePenalty
-from ..penalty.diagonal import STREAMS, specs_for
-from ..penalty.kronecker import KEYS
-from ..penalty.names import Names
-from ..penalty.saving import FORMAT, check_format
+from .migrations import FORMAT, check_format, upgrade_header
+from .schema import PART_KEYS, TERM_KEYS, SavedPenalty, from_state_dict, to_state_dict
 
-FORMAT_KEY, _WITH_PENALTY = "lifelong_format", " with a penalty"
+StateDict = dict[str, Any]
+Names = list[str | None]  # of an optimizer's parameters, by position; None outside the model
+
+FORMAT_KEY, HEADER_KEY = "lifelong_format", "penalty"  # in a parameter group
+_WITH_PENALTY = " with a penalty"  # follows the number in the format marker
+
+
+class Decoded(NamedTuple):
+    """An optimizer's state dict, taken apart."""
+
+    optimizer_state: StateDict  # torch.optim's part, in the order of the loading optimizer
+    rounding_seeds: list[int]  # of its parameters, or empty for the default
+    penalty: SavedPenalty | None
+    had_terms: bool  # true even if a loader has dropped them
+    is_current: bool  # false if an optimizer has carried the penalty along without applying it
 
 
 class _PickledOnHost(Tensor):
-    """A tuple is pickled whole, and every rank would unpickle CUDA tensors onto the same card."""
+    """Pickles as a CPU tensor. Otherwise every rank would unpickle the header onto one GPU."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.as_subclass(Tensor).cpu().__reduce_ex__(protocol)
@@ -35,170 +56,137 @@ class _PickledOnHost(Tensor):
         return self.as_subclass(Tensor).clone()
 
 
-def _names(optimizer: Protected, penalty: BasePenalty) -> list[str | None]:
-    places = Names(penalty.model).places
-    params = (param for group in optimizer.param_groups for param in group["params"])
-    return [place.name if (place := places.get(param)) else None for param in params]
+def encode(
+    state_dict: StateDict,
+    saved: SavedPenalty,
+    names: Names,
+    rounding_seeds: list[int],
+    entry_names: Mapping[Any, str],
+    zero_terms: Mapping[str, Mapping[str, Any]],
+) -> None:
+    """Adds a penalty to a state dict that an optimizer has just made.
 
+    Args:
+        entry_names: The keys of "state" whose entries get a term, with their parameters' names.
+        zero_terms: Zeros for those of these names that have no term.
+    """
+    header, guard = to_state_dict(saved), dcp.guard()
+    by_key = {key: header.pop(key) for key in TERM_KEYS}
+    for index, name in entry_names.items():
+        entry = state_dict["state"][index] = {**state_dict["state"].get(index, {})}
+        for key, values in by_key.items():
+            entry[key] = values.pop(name) if name in values else guard(zero_terms[name][key])
 
-def embed(optimizer: Protected, packed: Packed, riders: Container[Any], ids: list[int]) -> None:
-    """Puts the penalty into a state dict that the optimizer has just made."""
-    if (penalty := optimizer.saved_penalty) is None:
-        return
-    header, names = penalty.pack(), _names(optimizer, penalty)
-    tensors = {key: header.pop(key) for key in STREAMS}
-    wanted = {}
-    for (key, param), name in zip(numbered(optimizer, packed), names, strict=True):
-        if name is not None and key in riders and key not in wanted:
-            held = {stream: own.pop(name) for stream, own in tensors.items() if name in own}
-            wanted[key] = specs_for(param, held, penalty.compact)
-    guard = dcp.guard()
-    for key, entry in zip(wanted, buffers.reuse_or_allocate([*wanted.values()]), strict=True):
-        entry = {stream: quantization.map_tensors(guard, value) for stream, value in entry.items()}
-        packed["state"][key] = {**packed["state"].get(key, {}), **entry}
-    manifest = {key: header.pop(key) for key in ("format", "constants")}
-    whose, layers = [*tensors["anchor"]], header.pop("kronecker", {})
-    stored = (own[name] for name in whose for own in tensors.values())
+    # The header takes the remaining terms, such as those of frozen parameters, unsharded.
+    whose, layers = [*by_key["anchor"]], header.pop("kronecker", {})
+    stored = (by_key[key][name] for name in whose for key in TERM_KEYS)
     others = [sharding.full_tensor(t) for value in stored for t in quantization.tensors_of(value)]
-    others += [part[key] for own in layers.values() for part in own["parts"] for key in KEYS]
+    for layer in layers.values():
+        others += [part[key] for part in layer["parts"] for key in PART_KEYS]
+        layer["parts"] = [part["floor"] for part in layer["parts"]]
     header["others"] = tuple(
-        t.as_subclass(_PickledOnHost) if t.is_cuda and riders else t for t in others
+        t.as_subclass(_PickledOnHost) if t.is_cuda and entry_names else t for t in others
     )
-    floors = {
-        name: {**own, "parts": [part["floor"] for part in own["parts"]]}
-        for name, own in layers.items()
-    }
-    manifest |= {"names": names, "ids": ids, "whose": whose, "kronecker": floors}
+    manifest = {key: header.pop(key) for key in ("format", "constants")}
+    manifest |= {"names": names, "ids": rounding_seeds, "whose": whose, "kronecker": layers}
     header["constants"] = json.dumps(manifest, default=Tensor.tolist)
-    first = packed["param_groups"][0]
+
+    first_group = state_dict["param_groups"][0]
     if manifest["constants"]:
-        header["format"] = ()  # a key that an empty penalty lacks, so that loading one fails
-        if FORMAT_KEY in first:
-            first[FORMAT_KEY] = f"{FORMAT}{_WITH_PENALTY}"
-    first.pop("penalty", None)
-    first["penalty"] = header  # last; see _is_stale
+        header["format"] = ()  # an empty penalty lacks this key, so DCP refuses to load one
+        if FORMAT_KEY in first_group:
+            first_group[FORMAT_KEY] = f"{FORMAT}{_WITH_PENALTY}"
+    first_group.pop(HEADER_KEY, None)
+    first_group[HEADER_KEY] = header  # after "params"
 
 
-def extract(optimizer: Protected, packed: Packed) -> tuple[Packed, list[int], Callable[[], None]]:
-    """Undoes `embed`. Returns the rest, the rows' ids, and what puts the penalty in place."""
-    keys, penalty = [key for key, _ in numbered(optimizer, packed)], optimizer.saved_penalty
-    first, state = packed["param_groups"][0], dict(packed["state"])
-    groups = [{**group} for group in packed["param_groups"]]
-    sharded = any(
-        sharding.is_sharded(p) for group in optimizer.param_groups for p in group["params"]
-    )
-    groups[0].pop("penalty", None)
-    if _is_marked(first):
-        groups[0][FORMAT_KEY] = FORMAT
-    header, names, ids = _read_header(first, sharded), list[Any](), list[int]()
-    if header and penalty:
-        names, ids = _match_by_name(state, groups, _names(optimizer, penalty), header)
-    held: dict[str, dict[Any, Any]] = {stream: {} for stream in STREAMS}
-    for name, *tensors in header.get("others", ()):
-        for own, tensor in zip(held.values(), tensors, strict=False):
-            own[name] = tensor
-    for index, key in enumerate(keys):
-        if header and isinstance(entry := state.get(key), Mapping):
-            for stream in STREAMS.keys() & entry.keys() if names else ():
-                held[stream].setdefault(names[index], entry[stream])
-            state[key] = {field: v for field, v in entry.items() if field not in STREAMS}
-    if penalty:
-        groups[0]["penalty"] = None
-    state = {key: entry for key, entry in state.items() if not _is_blank(entry)}
-    rest = {**packed, "state": state, "param_groups": groups}
-    return rest, ids, _staged(penalty, first, {**header, **held} if header else {})
+def decode(state_dict: StateDict, names: Names | None, sharded: bool) -> Decoded:
+    """Undoes `encode`, for any format. It leaves `state_dict` as it is.
+
+    Args:
+        names: Those of the loading optimizer's parameters, or None if it takes no penalty.
+        sharded: Whether any of those parameters is sharded.
+    """
+    state, groups = dict(state_dict["state"]), [{**group} for group in state_dict["param_groups"]]
+    group_keys, header = [*groups[0]], groups[0].pop(HEADER_KEY, None)
+    had_terms = str(groups[0].get(FORMAT_KEY)).endswith(_WITH_PENALTY)
+    for group in groups:
+        marker = group.pop(FORMAT_KEY, 1)
+        check_format(FORMAT if str(marker).endswith(_WITH_PENALTY) else marker, "optimizer")
+
+    penalty, seeds, is_current = None, list[int](), True
+    if header is not None:
+        header = upgrade_header(header, names)
+        in_order = group_keys.index(HEADER_KEY) > group_keys.index("params")
+        had_terms, is_current = bool(header["constants"]), header.get("is_current", in_order)
+        terms = _terms_in_header(header, sharded)
+        if names is not None:
+            names, seeds = _match_by_name(state, groups, names, header)
+        indices = [index for group in groups for index in group["params"]]
+        for position, index in enumerate(indices):
+            if isinstance(entry := state.get(index), Mapping):
+                state[index] = {key: value for key, value in entry.items() if key not in terms}
+                for key in terms.keys() & entry.keys() if names and had_terms else ():
+                    terms[key].setdefault(names[position], entry[key])  # type: ignore[index]
+        penalty = None if names is None else from_state_dict(header | terms)
+    state = {i: entry for i, entry in state.items() if not isinstance(entry, Mapping) or entry}
+    rest = {**state_dict, "state": state, "param_groups": groups}
+    return Decoded(rest, seeds, penalty, had_terms, is_current)
 
 
-def _is_marked(group: Packed) -> bool:
-    return str(group.get(FORMAT_KEY)).endswith(_WITH_PENALTY)
-
-
-def _is_blank(entry: Any) -> bool:
-    return isinstance(entry, Mapping) and not entry
-
-
-def _read_header(group: Packed, sharded: bool) -> Packed:
-    """The saved penalty's description in any format, or nothing if there is none."""
-    if (header := group.get("penalty")) is None:
-        return {}
-    if not isinstance(header, Mapping) or "constants" not in header:
-        raise ValueError("the saved penalty is incomplete: it has no 'constants'")
-    if isinstance(version := header.get("format"), int):
-        check_format(version, "penalty")
-    if not isinstance(header["constants"], str):
-        return {"format": 1, **header}
-    header = {**header, **json.loads(header["constants"])}
-    check_format(header["format"], "penalty")
+def _terms_in_header(header: StateDict, sharded: bool) -> dict[str, dict[Any, Any]]:
+    """Returns the diagonal terms in "others", and puts the Kronecker terms' tensors in place."""
     others = [header.get("others", [])]
     if sharded and not isinstance(others[0], tuple) and (header["whose"] or header["kronecker"]):
-        # It was a full state dict, and broadcast_from_rank0 leaves out what the loading side lacks.
+        # This was a full state dict, and broadcast_from_rank0 skips what the loading side lacks.
         others = [[tensor.as_subclass(_PickledOnHost) for tensor in others[0]]]
         dist.broadcast_object_list(others)
     tensors = (t.as_subclass(Tensor) if type(t) is _PickledOnHost else t for t in others[0])
-    values = (
-        dict(zip(quantization.KEYS, chain([t], tensors), strict=False)) if t.dtype == uint8 else t
+    values = (  # 8-bit codes are followed by their scales
+        dict(zip(quantization.KEYS, chain([t], tensors), strict=False))
+        if t.dtype == torch.uint8
+        else t
         for t in tensors
     )
-    header["others"] = [(name, *islice(values, len(STREAMS))) for name in header["whose"]]
-    for own in header["kronecker"].values():
-        floors = own["parts"] if header["format"] > 2 else [0.0] * own["parts"]
-        own["parts"] = [dict(zip(KEYS, tensors, strict=False), floor=floor) for floor in floors]
-    return header
+    terms: dict[str, dict[Any, Any]] = {key: {} for key in TERM_KEYS}
+    for name in header["whose"]:
+        for key, value in zip(TERM_KEYS, values, strict=False):
+            terms[key][name] = value
+    for layer in header["kronecker"].values():
+        floors = layer["parts"]
+        layer["parts"] = [dict(zip(PART_KEYS, tensors, strict=False), floor=f) for f in floors]
+    return terms
 
 
 def _match_by_name(
-    state: Packed, groups: list[Packed], own: list[str | None], header: Packed
-) -> tuple[list[str | None], list[int]]:
-    """Moves entries and settings to where their parameters are now. Returns the name and the row
-    id that each position's entry then has."""
-    keys = [key for group in groups for key in group["params"]]
-    saved = header.get("names", own)  # format 1 has only positions
-    ids = [*header.get("ids", ()), *range(len(header.get("ids", ())), len(saved))]
-    place = {name: index for index, name in enumerate(saved) if name is not None}
-    order = [place.get(name, index) for index, name in enumerate(own)]
-    by_name = sorted(order) == [*range(len(saved))]
-    ids = [ids[index] for index in order] if by_name else []
-    if keys and isinstance(keys[0], str):  # torch.distributed.checkpoint has matched them
-        return own, ids
-    if len(saved) != len(own):
-        raise ValueError("the checkpoint's parameters were edited, so its penalty cannot be placed")
-    if not by_name:
-        return saved, ids
-    source = dict(zip(keys, (keys[index] for index in order), strict=True))
-    state |= {key: state.pop(old) for key, old in source.items() if old in state}
-    settings = {key: group for group in groups for key in group["params"]}
-    for index, group in enumerate(groups):
-        old, *others = [settings[source[key]] for key in group["params"]] or [group]
-        if any(other is not old for other in others):
-            raise ValueError(f"the parameters of group {index} were saved in different groups")
-        groups[index] = {**old, "params": group["params"]}
-    return [saved[index] for index in order], ids
+    state: StateDict, groups: list[StateDict], names: Names, header: StateDict
+) -> tuple[Names, list[int]]:
+    """Moves entries and group settings to the positions that their parameters have now.
 
-
-def _is_stale(group: Packed) -> bool:
-    """Whether the penalty rode along in an optimizer that did not apply it.
-
-    torch keeps keys that it does not know, and saves each group with "params" last.
+    Returns the saved name and the rounding seed of the entry that is then at each position.
     """
-    keys = [*group]
-    return keys.index("penalty") < keys.index("params")
-
-
-def _staged(penalty: BasePenalty | None, group: Packed, saved: Packed) -> Callable[[], None]:
-    """Checks and copies the saved penalty. Nothing changes until the result is called."""
-    full = bool(saved["constants"]) if saved else _is_marked(group)
-    if full and not (penalty and saved):
-        raise ValueError(
-            "the checkpoint carries a penalty, which would be lost; "
-            "make the optimizer with penalty=lk.Penalty(model, 0.0) to receive it"
-        )
-    if not (penalty and saved):
-        return lambda: None
-    if saved["format"] > 1 and _is_stale(group) and (penalty.terms or not full):
-        return lambda: None
-    if penalty.terms and not full:
-        raise ValueError(
-            "the checkpoint's penalty is empty and would erase this one. To reset the optimizer, "
-            "make a new one; to roll the penalty back, first call penalty.release(*penalty.terms)"
-        )
-    return partial(penalty.restore, penalty.unpack(saved))
+    indices = [index for group in groups for index in group["params"]]
+    saved_names = header["names"]
+    saved_seeds = [*header["ids"], *range(len(header["ids"]), len(saved_names))]
+    saved_position = {name: at for at, name in enumerate(saved_names) if name is not None}
+    order = [saved_position.get(name, at) for at, name in enumerate(names)]
+    is_permutation = sorted(order) == [*range(len(saved_names))]
+    seeds = [saved_seeds[at] for at in order] if is_permutation else []
+    if indices and isinstance(indices[0], str):  # DCP has matched the entries by name already
+        return names, seeds
+    if len(saved_names) != len(names):
+        raise ValueError("the checkpoint's parameters were edited, so its penalty cannot be placed")
+    if not is_permutation:
+        return saved_names, seeds
+    source = dict(zip(indices, (indices[at] for at in order), strict=True))
+    state |= {index: state.pop(old) for index, old in source.items() if old in state}
+    group_of = {index: group for group in groups for index in group["params"]}
+    for number, group in enumerate(groups):
+        settings, *others = [group_of[source[index]] for index in group["params"]] or [group]
+        if any(other is not settings for other in others):
+            raise ValueError(
+                f"the parameters of group {number} were saved in different groups; "
+                "group them as they were when saving"
+            )
+        groups[number] = {**settings, "params": group["params"]}
+    return [saved_names[at] for at in order], seeds

@@ -1,4 +1,7 @@
-"""A penalty's state as one safetensors file. docs/checkpoints.md has the format."""
+"""A penalty's state dict as one safetensors file.
+
+The file's metadata holds the state dict as JSON, with each tensor replaced by a reference to it.
+"""
 
 import json
 import os
@@ -16,7 +19,7 @@ from torch import Tensor
 from ..distributed import sharding
 
 KEY = "lifelong_kernels"  # in the file's metadata
-_TENSOR = "/tensor"  # the key of a reference, which is no parameter's name
+_TENSOR = "/tensor"  # marks a reference to a tensor; no parameter can have this name
 
 
 def _checksum(tensor: Tensor) -> int:
@@ -24,32 +27,32 @@ def _checksum(tensor: Tensor) -> int:
 
 
 def write(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-    """The file appears whole or not at all. Sharded tensors are gathered on the first rank."""
+    """Writes the file atomically. All ranks of a sharded model call this, and the first writes."""
     tensors: dict[str, Tensor] = {}
     meshes = {t.device_mesh for t in state["anchor"].values() if sharding.is_sharded(t)}
     writes = not any(any(mesh.get_coordinate()) for mesh in meshes)
 
-    def described(item: Any, name: str) -> Any:
+    def to_json(item: Any, name: str) -> Any:
         if isinstance(item, Mapping):
-            return {key: described(own, f"{name}/{key}") for key, own in item.items()}
+            return {key: to_json(child, f"{name}/{key}") for key, child in item.items()}
         if isinstance(item, tuple):
-            return [described(own, f"{name}/{index}") for index, own in enumerate(item)]
+            return [to_json(child, f"{name}/{index}") for index, child in enumerate(item)]
         if not isinstance(item, Tensor):
             return item
         whole = sharding.full_tensor(item)
         if not writes:
             return None
         real = torch.view_as_real(whole) if whole.is_complex() else whole
-        tensors[name[1:]] = own = real.cpu().contiguous()
-        return {_TENSOR: name[1:], "crc32": _checksum(own), "complex": whole.is_complex()}
+        tensors[name[1:]] = stored = real.cpu().contiguous()
+        return {_TENSOR: name[1:], "crc32": _checksum(stored), "complex": whole.is_complex()}
 
-    manifest, failed = json.dumps(described(state, "")), torch.ones(())
+    manifest, failed = json.dumps(to_json(state, "")), torch.ones(())
     try:
         if writes:
             with TemporaryDirectory(dir=Path(path).parent) as folder:
                 draft = Path(folder, "draft")
                 draft.touch()
-                mode = draft.stat().st_mode  # the user's; safetensors makes a private file
+                mode = draft.stat().st_mode  # from the user's umask, which safetensors ignores
                 save_file(tensors, draft, {"format": "pt", KEY: manifest})
                 draft.chmod(mode)
                 draft.replace(path)
@@ -62,7 +65,7 @@ def write(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Its tensors are mapped, so a rank holds no more of them than it copies."""
+    """Returns the state dict. Its tensors are memory-mapped, and their checksums are verified."""
     if Path(path).is_dir():
         raise IsADirectoryError(f"{str(path)!r} is a folder; name the penalty's file")
     try:
@@ -70,7 +73,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
             if (manifest := (file.metadata() or {}).get(KEY)) is None:
                 raise ValueError(f"{str(path)!r} holds no penalty: penalty.save did not write it")
 
-            def resolved(item: dict[str, Any]) -> Any:
+            def resolve_reference(item: dict[str, Any]) -> Any:
                 if _TENSOR not in item:
                     return item
                 tensor = file.get_tensor(item[_TENSOR])
@@ -78,6 +81,6 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
                     raise ValueError(f"{str(path)!r} is damaged: {item[_TENSOR]!r} has changed")
                 return torch.view_as_complex(tensor) if item["complex"] else tensor
 
-            return json.loads(manifest, object_hook=resolved)
+            return json.loads(manifest, object_hook=resolve_reference)
     except (SafetensorError, json.JSONDecodeError) as error:
         raise ValueError(f"{str(path)!r} is truncated, or no saved penalty: {error}") from error

@@ -1,5 +1,6 @@
-"""One line that protects a Hugging Face Trainer. Only this package imports transformers."""
+"""`protect`, for Hugging Face's Trainer. Only this package imports transformers."""
 
-from .trainer import DEFAULT_BUDGET, protect
+from .callback import DEFAULT_BUDGET
+from .trainer import protect
 
 __all__ = ["DEFAULT_BUDGET", "protect"]

@@ -1,23 +1,23 @@
-"""The curvature that suits each part of a model."""
+"""Chooses the estimator for each part of a model."""
 
 from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
 
+from .._checks import is_trainable
 from .._compat import peft
 from ..distributed import sharding
 from ..importance import ewc, kronecker
-from ..optim import Penalty
-from ..penalty.diagonal import is_trained
+from ..penalty import Penalty
 
 FLOOR, DAMPING = 0.05, 0.3
 
 
 def consolidate(penalty: Penalty, batches: list[Any], **options: Any) -> None:
-    """Kronecker factors for plain LoRA layers, and a diagonal Fisher for all else that trains.
+    """Adds Kronecker factors for plain LoRA layers, and a diagonal Fisher for all else that trains.
 
-    Labels are drawn from the model, as that Fisher is the curvature of the KL. Terms that the
+    Labels are sampled from the model, as that Fisher is the curvature of the KL. Terms that the
     penalty has already keep their curvature, and are anchored at the current weights.
     """
     model = penalty.model
@@ -25,20 +25,20 @@ def consolidate(penalty: Penalty, batches: list[Any], **options: Any) -> None:
     layers = dict(peft.adapter_layers(model))
     skip = [name for name, layer in layers.items() if not _is_plain_lora(layer, name)]
     plain = (layers[name] for name in layers.keys() - skip)
-    factors = {
-        param for layer in plain for param in peft.lora_parameters(layer) if is_trained(param)
+    lora = {
+        param for layer in plain for param in peft.lora_parameters(layer) if is_trainable(param)
     }
     found: dict[str, Any] = {}
-    if factors:
+    if lora:
         found |= kronecker(model, batches, labels="sampled", damping=DAMPING, skip=skip, **options)
-    diagonal = not factors or any(is_trained(p) and p not in factors for p in model.parameters())
+    diagonal = not lora or any(is_trainable(p) and p not in lora for p in model.parameters())
     if diagonal:
         with ExitStack() as undo:
-            for param in factors:
+            for param in lora:
                 undo.callback(param.requires_grad_, True)
                 param.requires_grad_(False)
             found |= ewc(model, batches, labels="sampled", **options)
-    # Damping is a floor already, so where it suffices a step is spared the work of a second.
+    # Damping acts as a floor for Kronecker terms, and an explicit one doubles their cost in a step.
     penalty.consolidate(found, floor=FLOOR if diagonal else 0.0, online=bool(penalty.terms))
 
 

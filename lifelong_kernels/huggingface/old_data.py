@@ -1,49 +1,43 @@
-"""This rank's batches of old data: those for the curvature, and those kept apart for the budget."""
+"""Batches of old data, from the user's data set or written by the model.
+
+Some samples are *held out* for the budget, and the others serve to estimate the curvature.
+"""
 
 import random
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from copy import copy
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from .._compat import peft
+from .._checks import check_count
+from .._compat import peft, trainers
 from ..distributed import sharding
 from ..distributed.ranks import Ranks
-from ..execution import IGNORED, Forward, causal_lm, generated_batches
-from . import prompts
-from .prompts import Ids
+from ..execution import Forward, causal_lm
+from .writing import Writer, collate_texts, texts_in
 
-# Samples in all, and those of them that the budget gets. One label tells far less than a text.
-_TEXTS, _OTHERS = (256, 32), (1536, 512)
-_WRITTEN_AT_ONCE, _TURN = 32, 64  # texts; the most tokens in a user's turn
-Text = tuple[Ids, Ids]  # a prompt, and what the model wrote after it
-
-
-class OldData(NamedTuple):
-    estimated: list[Any]
-    held_out: list[Any]
-
+# The samples in all, and how many of them are held out. One label tells far less than one text.
+_FOR_TEXTS, _FOR_OTHERS = (256, 32), (1536, 512)
 
 # How to make the budget's batches again from the user's data, which no checkpoint may hold. For
-# `old_data` it has the "seed" that chose "count" samples, how many were "held" out, and the
-# "batch_size". For `prompts` it has "replies": in each batch, each prompt's index and the reply.
+# `old_data` it has the "seed" that chose "count" samples, the most that were "held" out (None for
+# all), and the "batch_size". For `prompts` it has "replies": each text's prompt number and reply.
 Recipe = dict[str, Any]
 
 
-class Source:
-    """Checks its arguments at once, and reads or writes nothing until `batches`."""
+class OldData:
+    """Takes `protect`'s arguments and checks them at once. It reads nothing until `batches`."""
 
     def __init__(
         self,
         trainer: Any,
         data: Any,
-        starts: Any,
+        prompts: Iterable[Any] | None,
         forward: Forward | None,
         samples: int | None,
         tokens: int,
@@ -51,147 +45,105 @@ class Source:
         base = peft.base_model(sharding.unwrap(trainer.model))
         generates = getattr(base, "can_generate", bool)()
         causal = forward is causal_lm or (generates and not base.config.is_encoder_decoder)
-        most, self._held = _TEXTS if generates or causal else _OTHERS
+        default_samples, self._held = _FOR_TEXTS if generates or causal else _FOR_OTHERS
+        self._samples = check_count("samples", default_samples if samples is None else samples, 2)
+        check_count("tokens", tokens)
         self.forward = forward or (causal_lm if causal else None)
         self._trainer, self._data = trainer, data
-        self._starts: list[Ids] | None = None
-        self._streamed: list[Any] = []  # a stream may be readable only once
-        positions = getattr(getattr(base, "config", None), "max_position_embeddings", None)
-        adapter = getattr(trainer.model, "active_peft_config", None)
-        self._room = (positions or 1 << 30) - (getattr(adapter, "num_virtual_tokens", None) or 0)
-        self._samples, self._tokens = most if samples is None else samples, tokens
-        for name, number, least in ("samples", self._samples, 2), ("tokens", tokens, 1):
-            if not isinstance(number, int) or number < least:
-                raise ValueError(
-                    f"{name} must be a whole number of at least {least}, not {number!r}"
-                )
+        self._streamed: list[Any] = []  # the start of a stream, which may be readable only once
+        if data is None and not causal:
+            raise ValueError(
+                f"a {type(base).__name__} cannot write its own old data, as a causal language "
+                "model can; pass old_data"
+            )
+        self._writer = Writer(trainer, prompts, tokens) if data is None else None
         if data is None:
-            if not causal:
-                raise ValueError(
-                    f"a {type(base).__name__} cannot write its own old data, as a causal language "
-                    "model can; pass old_data"
-                )
-            self._tokenizer = prompts.tokenizer_of(trainer)
-            self._starts = None if starts is None else prompts.tokenized(starts, self._tokenizer)
-            self._tokens_after(self._starts, tokens)
-        elif starts is not None:
+            return
+        if prompts is not None:
             raise ValueError("prompts are for writing old data; pass them or old_data, not both")
-        elif peft.class_names(trainer, "trl") and not _is_sft(trainer):
+        if peft.class_names(trainer, "trl") and not trainers.is_sft_trainer(trainer):
             raise ValueError(
                 f"a {type(trainer).__name__}'s data is no plain text; pass prompts, not old_data"
             )
-        elif isinstance(data, str | Tensor | Mapping | DataLoader):
+        if isinstance(data, str | Tensor | Mapping | DataLoader):
             raise TypeError(
                 f"old_data must be a data set like train_dataset, not a {type(data).__name__}"
             )
 
-    def batches(self, ranks: Ranks, group: Any, estimated: bool) -> OldData:
-        """It draws from the default generator, which all ranks must have seeded alike."""
-        count = self._samples if estimated else min(self._held, self._samples)
-        size, seed = self._trainer.args.per_device_train_batch_size, self._trainer.args.seed
-        if self._data is None:
-            rows, size = self._written(ranks, group, count), max(size, 4)  # they are short
+    def batches(self, ranks: Ranks, group: Any, estimates: bool) -> tuple[list[Any], list[Any]]:
+        """This rank's held-out batches, and its batches for the estimate if there is to be one.
+
+        Writing draws from torch's default generator, which all ranks must have seeded alike.
+        """
+        recipe = self._settings(estimates)
+        if self._writer:
+            rows = self._writer.write(recipe["count"], ranks, group)
+            recipe["batch_size"] = max(recipe["batch_size"], 4)  # written texts are short
         else:
-            rows = self._chosen(count, seed)
+            rows = self._sample(recipe)
         if len(rows) < 2:
             raise ValueError(f"old_data has {len(rows)} samples, and some must be kept apart")
-        held = min(self._held, len(rows) // 2) if estimated else len(rows)
-        mine = slice(ranks.rank, None, ranks.size)
+        held_out, rest = _split(rows, recipe)
+        local, seed = slice(ranks.rank, None, ranks.size), recipe["seed"]
         # Every rank collates every held-out batch, so random masks do not depend on the ranks.
-        held_out = self._collated(rows[:held], size, seed)[mine]
-        return OldData(self._collated(rows[held:], size, seed + 1, mine), held_out)
+        return self._collate(held_out, seed)[local], self._collate(rest[local], seed + 1)
 
-    def recipe(self, batches: list[Any], estimated: bool) -> Recipe | None:
-        """For the budget's `batches`. None if the model wrote them from nothing of the user's."""
-        if self._starts is not None:
-            index = {tuple(prompt): number for number, prompt in enumerate(self._starts)}
-            texts = (map(_text, batch["input_ids"], batch["labels"]) for batch in batches)
-            return {"replies": [[(index.get(tuple(p), 0), r) for p, r in row] for row in texts]}
-        if self._data is None:
+    def recipe(self, held_out: list[Any], estimated: bool) -> Recipe | None:
+        """The recipe for all ranks' `held_out` batches, or None if they hold no user data."""
+        if not self._writer:
+            return self._settings(estimated)
+        if not self._writer.prompts:
             return None
-        args = self._trainer.args
-        count = self._samples if estimated else min(self._held, self._samples)
-        return {
-            "seed": args.seed,
-            "count": count,
-            "held": self._held if estimated else None,
-            "batch_size": args.per_device_train_batch_size,
-        }
+        numbers = {tuple(prompt): number for number, prompt in enumerate(self._writer.prompts)}
+        texts = map(texts_in, held_out)
+        return {"replies": [[(numbers.get(tuple(p), 0), r) for p, r in batch] for batch in texts]}
 
     def rebuild(self, recipe: Recipe) -> list[Any]:
-        """The batches that a recipe describes, if the user has passed the same data again."""
-        if "replies" in recipe:
-            starts = self._starts or [[0]]
-            texts = ([(starts[i % len(starts)], r) for i, r in row] for row in recipe["replies"])
-            return [*map(_padded, texts)]
-        if self._data is None:
+        """The batches that `recipe` describes, provided that the user has passed the same data."""
+        if "replies" in recipe and self._writer and (prompts := self._writer.prompts):
+            texts = (
+                [(prompts[n % len(prompts)], r) for n, r in batch] for batch in recipe["replies"]
+            )
+            return [*map(collate_texts, texts)]
+        if "replies" in recipe or self._writer:
             return []
-        rows = self._chosen(recipe["count"], recipe["seed"])
-        held = min(recipe["held"], len(rows) // 2) if recipe["held"] else len(rows)
-        return self._collated(rows[:held], recipe["batch_size"], recipe["seed"])
+        return self._collate(_split(self._sample(recipe), recipe)[0], recipe["seed"])
 
-    def _collated(
-        self, rows: list[Any], size: int, seed: int, chosen: slice = slice(None)
-    ) -> list[Any]:
-        collate, trainer = _padded, self._trainer
-        if self._data is not None:  # a copy, as a collator may start a generator of its own
-            collate = trainer._get_collator_with_removed_columns(copy(trainer.data_collator))
+    def _settings(self, estimates: bool) -> Recipe:
+        args = self._trainer.args
+        count = self._samples if estimates else min(self._held, self._samples)
+        held, size = self._held if estimates else None, args.per_device_train_batch_size
+        return {"seed": args.seed, "count": count, "held": held, "batch_size": size}
+
+    def _sample(self, recipe: Recipe) -> list[Any]:
+        """Rows at random from a data set, or from the start of a stream, ready to collate."""
+        data, count = self._data, recipe["count"]
+        if not hasattr(data, "__len__") or isinstance(data, IterableDataset):
+            if len(self._streamed) < count:
+                with _seeded(recipe["seed"]):
+                    self._streamed = [*islice(data, count)] or self._streamed
+            data = self._streamed[:count]
+        with _seeded(recipe["seed"]):
+            rows = [data[index] for index in torch.randperm(len(data))[:count].tolist()]
+        return trainers.prepare_rows(self._trainer, rows)
+
+    def _collate(self, batches: list[list[Any]], seed: int) -> list[Any]:
         with _seeded(seed):
             return [
-                collate(rows[first : first + size]) for first in range(0, len(rows), size)[chosen]
+                *map(
+                    collate_texts if self._writer else trainers.new_collator(self._trainer), batches
+                )
             ]
 
-    def _chosen(self, count: int, seed: int) -> list[Any]:
-        """At random from a data set, or from the start of a stream; prepared as for training."""
-        data, trainer = self._data, self._trainer
-        with _seeded(seed):
-            if not hasattr(data, "__len__") or isinstance(data, IterableDataset):
-                if len(self._streamed) < count:
-                    with _seeded(seed):
-                        self._streamed = [*islice(data, count)] or self._streamed
-                data = self._streamed[:count]
-            rows = [data[index] for index in torch.randperm(len(data))[:count].tolist()]
-        if not rows or not _is_sft(trainer) or trainer._skip_prepare_dataset:
-            return rows
-        from datasets import Dataset  # which SFTTrainer, that tokenizes for its user, depends on
 
-        settings = trainer.processing_class, trainer.args, False, trainer._formatting_func, "old"
-        return [*trainer._prepare_dataset(Dataset.from_list(rows), *settings)]
-
-    def _tokens_after(self, starts: list[Ids] | None, wanted: int) -> int:
-        """As many as the model has room for. One long prompt must not cut every text short."""
-        longest = max(map(len, starts or [[0]]))
-        if (left := self._room - longest) < min(wanted, self._room // 2):
-            raise ValueError(
-                f"a prompt of {longest} tokens leaves only {max(left, 0)} of the model's "
-                f"{self._room} positions to write in; leave it out, or lower tokens="
-            )
-        return min(wanted, left)
-
-    def _written(self, ranks: Ranks, group: Any, count: int) -> list[Any]:
-        """The model's own texts. Those of a chat model are its replies."""
-        model, starts = self._trainer.model, self._starts
-
-        def write(starts: list[Ids] | None, tokens: int) -> list[Text]:
-            batches = generated_batches(
-                model,
-                samples=count,
-                tokens=self._tokens_after(starts, tokens),
-                batch_size=_WRITTEN_AT_ONCE,
-                prompts=starts,
-                generator=torch.default_generator,
-                group=group,
-            )
-            own = [text for b in batches for text in map(_text, b["input_ids"], b["labels"])]
-            texts = sorted(ranks.gather(own))  # as on any number of ranks
-            return [texts[index] for index in torch.randperm(len(texts))]
-
-        if starts is not None:  # there may be more than are used, and in some order
-            starts = [starts[index] for index in torch.randperm(len(starts))[:count]]
-        elif prompts.is_for_chats(self._tokenizer):
-            turn = min(_TURN, self._tokens, self._room // 4)
-            starts = prompts.invented(self._tokenizer, lambda s: [t for _, t in write([s], turn)])
-        return write(starts, self._tokens)
+def _split(rows: list[Any], recipe: Recipe) -> list[list[list[Any]]]:
+    """The held-out rows and the others, each cut into batches."""
+    held = min(recipe["held"], len(rows) // 2) if recipe["held"] else len(rows)
+    size = recipe["batch_size"]
+    return [
+        [part[at : at + size] for at in range(0, len(part), size)]
+        for part in (rows[:held], rows[held:])
+    ]
 
 
 @contextmanager
@@ -204,23 +156,3 @@ def _seeded(seed: int) -> Iterator[None]:
         random.seed(seed)
         np.random.seed(seed % 2**32)
         yield
-
-
-def _is_sft(trainer: Any) -> bool:
-    return "SFTTrainer" in peft.class_names(trainer, "trl")
-
-
-def _text(ids: Tensor, labels: Tensor) -> Text:
-    own = labels != IGNORED
-    return ids[: int(own.byte().argmax())].tolist(), ids[own].tolist()
-
-
-def _padded(texts: list[Text]) -> dict[str, Tensor]:
-    def rows(lists: Iterable[Ids], padding: int) -> Tensor:
-        return nn.utils.rnn.pad_sequence([*map(torch.tensor, lists)], True, padding)
-
-    return {
-        "input_ids": rows((prompt + own for prompt, own in texts), 0),
-        "attention_mask": rows(([1] * len(prompt + own) for prompt, own in texts), 0),
-        "labels": rows(([IGNORED] * len(prompt) + own for prompt, own in texts), IGNORED),
-    }

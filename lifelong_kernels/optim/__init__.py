@@ -1,7 +1,6 @@
-"""Optimizers whose step is one pass over memory, and what joins a penalty to any optimizer."""
+"""Optimizers whose step is one pass over memory, and the hooks that add a penalty to any other."""
 
 from .adam import Adam, AdamW
-from .penalty import Penalty
 from .sgd import SGD
 
-__all__ = ["SGD", "Adam", "AdamW", "Penalty"]
+__all__ = ["SGD", "Adam", "AdamW"]

@@ -1,78 +1,126 @@
-"""What every optimizer with a penalty shares: finding its terms, and those that it saves."""
+"""The base class of every optimizer that applies a penalty, ours or attached."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._native.table import StateEntry
+from .._checks import is_trainable
+from ..checkpoint.optimizer_state import HEADER_KEY, StateDict, decode, encode
+from ..checkpoint.schema import empty_checkpoint_error
 from ..distributed import sharding
-from ..penalty import BasePenalty
-from ..penalty.diagonal import is_trained
-from ..penalty.names import Names
-
-Packed = dict[str, Any]
+from .protocols import Group, PenaltyLike, Terms
 
 
-def numbered(optimizer: Optimizer, packed: Mapping[str, Any]) -> list[tuple[Any, Tensor]]:
-    """The optimizer's parameters, with the keys that they have in a state dict."""
-    if not isinstance(packed, Mapping) or not {"state", "param_groups"} <= packed.keys():
+def all_params(groups: list[Group]) -> list[Any]:
+    """The "params" of all groups: tensors in an optimizer, and indices in its state dict."""
+    return [param for group in groups for param in group["params"]]
+
+
+def params_by_index(groups: list[Group], state_dict: Any) -> dict[Any, Tensor]:
+    """The parameters of an optimizer's `groups`, by the keys that they have in `state_dict`."""
+    if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
         raise ValueError("this is no saved optimizer: it lacks 'state' or 'param_groups'")
-    own = [group["params"] for group in optimizer.param_groups]
-    saved = [group.get("params", ()) for group in packed["param_groups"]]
-    if list(map(len, own)) != list(map(len, saved)):
+    sizes = [len(group["params"]) for group in groups]
+    saved_sizes = [len(group.get("params", ())) for group in state_dict["param_groups"]]
+    if sizes != saved_sizes:
         raise ValueError(
-            f"the saved optimizer has parameter groups of sizes {list(map(len, saved))}, "
-            f"but this one has {list(map(len, own))}"
+            f"the saved optimizer has parameter groups of sizes {saved_sizes}, "
+            f"but this one has {sizes}"
         )
-    return [pair for lists in zip(saved, own, strict=True) for pair in zip(*lists, strict=True)]
+    return dict(zip(all_params(state_dict["param_groups"]), all_params(groups), strict=True))
 
 
-def innermost(optimizer: Any) -> Any:
-    """The one inside accelerate's and Lightning's wrappers."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-        optimizer = inner
-    return optimizer
+class PenalizedOptimizer(Optimizer):
+    """Gets the penalty's terms for each step, and saves the penalty in the optimizer's state."""
 
+    # Whether the update rule needs an upper bound on the penalty's curvature to stay stable.
+    needs_curvature_bound: ClassVar[bool] = False
+    penalty: PenaltyLike | None = None
+    _saves_penalty = True
+    _has_stepped = False
+    _checked_revision: int | None = None  # of the penalty, when it last covered some parameter
 
-class Protected(Optimizer):
-    """An optimizer that can apply a penalty."""
+    def set_penalty(self, penalty: PenaltyLike, save: bool) -> None:
+        """The optimizer's side of `penalty.attach`."""
+        self.penalty, self._saves_penalty = penalty, save
+        # Some loaders keep only the keys that they find in the live group.
+        self.param_groups[0][HEADER_KEY] = None
 
-    penalty: BasePenalty | None = None
-    saves_penalty = (
-        True  # unless whoever saves the optimizer keeps the penalty in a file of its own
-    )
-    _begun = False  # whether it has stepped
-    _revision: int | None = None  # the penalty's, when it was last found to concern this optimizer
-
-    def _terms(self, stiff: bool) -> Mapping[Tensor, StateEntry]:
-        self._begun = True
-        if self.penalty is None:
+    def step_terms(self) -> Terms:
+        """The terms for the step that begins now."""
+        self._has_stepped = True
+        if (penalty := self.penalty) is None:
             return {}
-        terms = self.penalty.pulls(stiff)
-        if self._revision != self.penalty.revision:
-            own = {param for group in self.param_groups for param in group["params"]}
-            if own.isdisjoint(terms if self.penalty.terms else Names(self.penalty.model).places):
+        terms = penalty.step_terms(self.needs_curvature_bound)
+        if self._checked_revision != penalty.revision:
+            covered = terms if penalty.terms else penalty.parameter_names()
+            if {*all_params(self.param_groups)}.isdisjoint(covered):
                 raise ValueError(
                     "the penalty protects none of the optimizer's parameters; build both from the "
                     "same model, and the optimizer after anything that replaces parameters"
                 )
-            self._revision = self.penalty.revision
+            self._checked_revision = penalty.revision
         return terms
 
-    @property
-    def saved_penalty(self) -> BasePenalty | None:
-        return self.penalty if self.saves_penalty else None
+    def params_with_terms(self, state_dict: StateDict) -> dict[Any, Tensor]:
+        """The parameters whose entries in `state_dict` get an importance and an anchor.
 
-    def riders(self, packed: Packed) -> dict[Any, Tensor]:
-        """The parameters whose saved entries hold an importance and an anchor, if only zeros.
-
-        A new optimizer's terms go in the header, so that accelerate's round trip allocates nothing.
+        A new optimizer has none: its terms go into the header. So nothing is allocated when
+        accelerate saves and reloads the optimizer at once.
         """
-        if (penalty := self.saved_penalty) is None:
+        if self.penalty is None or not self._saves_penalty:
             return {}
-        sharded = any(map(sharding.is_sharded, penalty.follow()))
-        if penalty.terms and not (self._begun or self.state or sharded):
+        sharded = any(map(sharding.is_sharded, self.penalty.diagonal_terms()))
+        if not (self._has_stepped or self.state or sharded) and self.penalty.terms:
             return {}
-        return {key: param for key, param in numbered(self, packed) if is_trained(param)}
+        params = params_by_index(self.param_groups, state_dict)
+        return {index: param for index, param in params.items() if is_trainable(param)}
+
+    def add_penalty_to(
+        self, state_dict: StateDict, params: dict[Any, Tensor], seeds: list[int]
+    ) -> None:
+        """Encodes the penalty into a new state dict, given `params_with_terms` and the seeds."""
+        if self.penalty is None or not self._saves_penalty:
+            return
+        saved, names = self.penalty.export(), self.penalty.parameter_names()
+        entry_names = {index: names[param] for index, param in params.items() if param in names}
+        bare = {name: params[i] for i, name in entry_names.items() if name not in saved.terms}
+        zeros = dict(zip(bare, self.penalty.zero_terms([*bare.values()]), strict=True))
+        by_position = [*map(names.get, all_params(self.param_groups))]
+        encode(state_dict, saved, by_position, seeds, entry_names, zeros)
+
+    def take_penalty_from(
+        self, state_dict: StateDict
+    ) -> tuple[StateDict, list[int], Callable[[], None]]:
+        """Checks and copies the penalty in a saved state dict. Nothing changes yet.
+
+        Returns the rest of the state dict, the rounding seeds, and the function that puts the
+        saved penalty in place of the live one.
+        """
+        params_by_index(self.param_groups, state_dict)  # raises if the groups do not match
+        params, penalty = all_params(self.param_groups), self.penalty
+        names = None
+        if penalty is not None and self._saves_penalty:
+            names = [*map(penalty.parameter_names().get, params)]
+        rest, seeds, saved, had_terms, is_current = decode(
+            state_dict, names, any(map(sharding.is_sharded, params))
+        )
+        if names is not None:
+            rest["param_groups"][0][HEADER_KEY] = None
+        if saved is None and had_terms:
+            raise ValueError(
+                "the checkpoint carries a penalty, which would be lost; "
+                "make the optimizer with penalty=lk.Penalty(model, 0.0) to receive it"
+            )
+        # A penalty that another optimizer has only carried along may fill an empty one, no more.
+        if (
+            penalty is None
+            or saved is None
+            or not (is_current or (had_terms and not penalty.terms))
+        ):
+            return rest, seeds, lambda: None
+        if penalty.terms and not had_terms:
+            raise empty_checkpoint_error()
+        return rest, seeds, penalty.prepare_load(saved)

@@ -1,5 +1,5 @@
-"""What is protected, and how much. It knows nothing of optimizers."""
+"""`Penalty`, and a module for each kind of term that it holds."""
 
-from .core import BasePenalty
+from .core import Penalty
 
-__all__ = ["BasePenalty"]
+__all__ = ["Penalty"]

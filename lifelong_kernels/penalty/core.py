@@ -1,29 +1,64 @@
-"""Any number of tasks, folded into one importance and one anchor for each weight."""
+"""`Penalty`: it owns the terms and the strength, and lends them to optimizers and budgets."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from .. import ops
-from .._compat import dcp
+from .._checks import check_number, is_trainable
 from .._compat.compiler import uncompiled
-from .._native import buffers, quantization, table
+from .._native import buffers, quantization
 from .._native.extension import _C
-from .._native.table import StateEntry, Table
+from .._native.table import StateEntry, Table, sum_all_rows
 from ..checkpoint import safetensors_file
+from ..checkpoint.schema import Extras, SavedPenalty, SavedTerm, from_state_dict, to_state_dict
 from ..distributed import sharding
-from . import folding, kronecker, kronecker_math, running_statistics, saving
-from .diagonal import STREAMS, Term, Terms, check_number, is_trained, placed, refitted, specs_for
+from ..optim.attach import attach
+from ..optim.protocols import TERM_STREAMS, Terms, Usage
+from . import diagonal, folding, kronecker, kronecker_math
 from .names import Names
+from .running_statistics import RunningStatistics
 from .summary import Summary, summarize
-from .term_set import Tracker
+from .term_set import TermSet
+
+_MAX_IMPORTANCE = 1e38  # within float32's range
 
 
-class BasePenalty(Tracker):
-    """`lk.Penalty`, but for what concerns optimizers."""
+class Penalty:
+    """Holds a model's weights near where earlier tasks left them, as EWC, MAS and SCP do.
+
+    The penalty is `strength * sum(importance * (weight - anchor)**2)`, summed over the tasks that
+    `consolidate` has added. Do not add it to the loss: pass it to an optimizer as `penalty=`, or
+    call `attach`. Each parameter's share is its *term*. A term stays with its parameter when the
+    model is moved, cast, wrapped, sharded or grown.
+
+    Args:
+        model: The model to protect.
+        strength: The lambda of the formula, which has no factor 1/2. It can be set at any time.
+        compact: True keeps the importance in bfloat16, and "8bit" in 8 bits. Both keep the anchor
+            in its weight's dtype. See docs/storage.md.
+        backend: "native" (C++ or CUDA), "triton", or "auto" for whichever can run.
+
+    Attributes:
+        tasks: How many tasks have been consolidated.
+        revision: A number that changes whenever the terms do.
+
+    Raises:
+        TypeError: If `model` is no `nn.Module`, or `strength` is no number.
+        ValueError: If `strength` is negative, NaN, or 1e38 or more.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 3)
+        >>> old_batches = [(torch.randn(8, 4), torch.randint(3, (8,)))]
+        >>> penalty = lk.Penalty(model, strength=100.0)
+        >>> penalty.consolidate(lk.ewc(model, old_batches))
+        >>> optimizer = lk.AdamW(model.parameters(), penalty=penalty)
+    """
 
     _is_captured = staticmethod(torch.cuda.is_current_stream_capturing)
 
@@ -37,27 +72,29 @@ class BasePenalty(Tracker):
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-        super().__init__(model)
-        self._on_device: Tensor | None = None  # the strength, for a CUDA graph to read
+        self._device_strength: Tensor | None = None  # a copy that a CUDA graph can read
+        self.model, self.usage, self.tasks, self.revision = model, Usage(), 0, 0
         self.strength = strength
         self.compact = quantization.check_compact(compact)
         self.backend = ops.check_backend(backend)
-        self.tasks = 0  # how many have been consolidated
-        self.budget_steps: int | None = None  # for how many a Budget has set the strength since
-        self.applied = False  # whether any step has taken its gradient
-        self.restored = False  # whether the terms, and that count, are as they were loaded
-        self._values = Table("PenaltyValue", STREAMS, STREAMS)
-        self._grads, self._folds = Table("PenaltyGrad", STREAMS), Table("Fold", STREAMS)
+        self._set_terms(TermSet({}, {}))
+        self._statistics = RunningStatistics(model)
+        self._optimizers: Any = ()  # a WeakSet once there is one
+        self._value_table = Table("PenaltyValue", TERM_STREAMS, TERM_STREAMS)
+        self._grad_table = Table("PenaltyGrad", TERM_STREAMS)
+        self._fold_table = Table("Fold", TERM_STREAMS)
 
     @property
     def strength(self) -> float:
+        """The lambda of the formula. A new value takes effect at the next step."""
         return self._strength
 
     @strength.setter
     def strength(self, value: float) -> None:
         self._strength = check_number("strength", value, _C.max_strength)
-        if self._on_device is not None:
-            self._on_device.fill_(self._strength)
+        self.usage = self.usage._replace(capped=False)
+        if self._device_strength is not None:
+            self._device_strength.fill_(self._strength)
 
     @torch.no_grad()
     def consolidate(
@@ -68,198 +105,329 @@ class BasePenalty(Tracker):
         online: bool = False,
         floor: float = 0.0,
     ) -> None:
-        """Adds a task that is anchored at the current weights. It takes effect whole or not at all.
+        """Adds a task, anchored at the current weights. Call it when training on that task ends.
+
+        Diagonal terms of all tasks are folded into one, so they cost the same for any number of
+        tasks. All ranks of a sharded model must call it.
 
         Args:
-            importance: A tensor for each parameter name, or one number for every trainable weight.
-                It may have `lk.kronecker`'s factors for each layer too, or instead.
-            decay: Scales the earlier tasks.
-            online: Moves the earlier tasks' anchor to the current weights too.
-            floor: Adds this share of the mean importance to every weight's, so that none is free.
+            importance: `{parameter name: tensor}`, as from `lk.ewc`, `lk.mas` or `lk.scp`; the
+                result of `lk.kronecker`, or both merged; or one number for every trainable weight.
+            decay: Multiplies the importance of the earlier tasks.
+            online: Moves the anchor of the earlier tasks to the current weights too.
+            floor: Adds this share of the mean importance to each weight, so that none is free.
+
+        Raises:
+            ValueError: For an unknown name, a wrong shape, or NaN, inf or a negative importance.
+                The penalty is then unchanged.
+
+        Example:
+            >>> model = torch.nn.Linear(4, 3)
+            >>> penalty = lk.Penalty(model, strength=1.0)
+            >>> penalty.consolidate({"weight": torch.ones(3, 4)})
+            >>> list(penalty.terms)
+            ['weight']
         """
-        floor = check_number("floor", floor, 1e38)
-        settings = {"decay": check_number("decay", decay, 1e38), "online": online, "uniform": 0.0}
-        old, names = self.follow(), Names(self.model, self._named)
+        floor = check_number("floor", floor, _MAX_IMPORTANCE)
+        decay = check_number("decay", decay, _MAX_IMPORTANCE)
+        terms = self.term_set()
+        names = Names(self.model, terms.params_by_name)
         additions: Mapping[Tensor, Tensor | None]
         if isinstance(importance, Mapping):
-            additions, factors = folding.read(importance, names)
+            (additions, factors), uniform = folding.read_importance(importance, names), 0.0
         else:
-            settings["uniform"] = check_number("importance", importance, 1e38) * (1 + floor)
-            additions, factors = dict.fromkeys(filter(is_trained, names.places)), {}
+            uniform = check_number("importance", importance, _MAX_IMPORTANCE) * (1 + floor)
+            additions, factors = dict.fromkeys(filter(is_trainable, names.locations)), {}
         if not (additions or factors):
             raise ValueError("importance covers no parameter")
 
-        terms, layers = old, self._layers
-        if factors or (layers and (decay != 1 or online)):
-            layers = kronecker.consolidated(
-                self.model, layers, factors, settings["decay"], online, floor
-            )
-            for layer, term in layers.items():
-                term.place = names.modules[layer]
-        if new := [param for param in additions if param not in old]:
-            made = buffers.reuse_or_allocate([specs_for(param, {}, self.compact) for param in new])
-            terms = placed(old | dict(zip(new, map(Term, made), strict=True)), names)
-        others = [p for p in old if p not in additions] if decay != 1 or online else []
-        stochastic = bool(self.compact and self.tasks)  # or a small task would be rounded away
-        if stochastic:
-            self._folds.rounding_seeds = [
-                (self.tasks << 20) + i & 0xFFFFFFFF for i in range(len(terms))
-            ]
-        fold = folding.Fold(self._folds, terms, additions, others, self.prepare)
-        fold.check(terms, self.backend)
+        changes_earlier, layers = decay != 1 or online, terms.kronecker
+        if factors or (layers and changes_earlier):
+            layers = kronecker.consolidated(names, layers, factors, decay, online, floor)
+        new = [param for param in additions if param not in terms.diagonal]
+        if new or layers is not terms.kronecker:
+            zeros = dict(zip(new, self.zero_terms(new), strict=True))
+            terms = TermSet(diagonal.in_model_order(terms.diagonal | zeros, names), layers)
+        unlisted = [p for p in terms.diagonal if p not in additions] if changes_earlier else []
+        # Rounding to nearest would drop a small task from a compact importance.
+        seed = self.tasks if self.compact else 0
+        fold = folding.Fold(self._fold_table, terms.diagonal, additions, unlisted, self, seed)
         if floor and isinstance(importance, Mapping):
-            settings["uniform"] = floor * folding.mean(additions)
-        check_number("the floor's importance", settings["uniform"], 1e38)
-        records = self._records if self.holds_statistics else {}
-        records = running_statistics.recorded(self.model, names) | records
+            uniform = floor * folding.mean(additions)
+        check_number("the floor's importance", uniform, _MAX_IMPORTANCE)
+        records, tasks = self._statistics.current(names), self.tasks + 1
 
-        tasks, kept = self.tasks + 1, 0.0 if online else settings["decay"]
-        constants = {id(param): term.constant for param, term in terms.items()}
-
-        def finish() -> None:
-            leftovers = fold.run(settings, self.backend, stochastic)
-            if new or layers is not self._layers:
-                self._hold(terms, layers)
-            self.tasks, self.revision = tasks, self.revision + 1
-            self.budget_steps, self.restored = None, False
-            self._keep(records, self.holds_statistics)
-            for params, sums in leftovers:
-                for position, leftover in table.sum_per_row(sums).items():
-                    param = params[position]
-                    terms[param].constant = kept * constants[id(param)] + leftover
-            self._constant = sum(term.constant for term in terms.values())
+        def commit() -> None:
+            fold.run(decay, online, uniform)
+            self._set_terms(terms)
+            self._statistics.replace(records, self._statistics.held)
+            self.tasks, self.usage = tasks, self.usage._replace(budget_steps=None, loaded=False)
 
         try:
-            finish()
+            commit()
         except BaseException:
-            finish()  # a fold in place cannot be undone, so an interrupted one is completed
+            commit()  # a fold in place cannot be undone, so an interrupted one is completed
             raise
 
-    @uncompiled
-    def value(self) -> Tensor:
-        """The penalty at the current weights: 0-dim, float64, no graph. All ranks must call it."""
-        value = self.distance(self._strength)
-        return value.add_(self._strength * self._constant) if self._constant else value
+    def attach(self, optimizer: Optimizer, *, save: bool = True) -> None:
+        """Makes any torch optimizer apply the penalty at each step.
 
-    def distance(self, strength: float = 1.0) -> Tensor:
-        """The value at this strength, less the constant that no move of the weights can change."""
-        terms = self.follow()
-        if self._layers:
-            layers = kronecker_math.value(self.model, self._layers).mul_(strength)
-            return (
-                sharding.sum_scalars([self._diagonal_value(terms, strength), layers])
-                if terms
-                else layers
-            )
-        return self._diagonal_value(terms, strength)
+        The penalty's gradient is added to `.grad` just before the step. `lk.SGD`, `lk.Adam` and
+        `lk.AdamW` fuse it into the step instead, and take the penalty as `penalty=` too.
 
-    def _diagonal_value(self, terms: Terms, strength: float) -> Tensor:
-        if not terms:
-            device = next((p.device for p in self.model.parameters()), None)
-            return torch.zeros((), dtype=torch.float64, device=device)
-        copies: dict[Tensor, StateEntry] = {}  # reading converts no term for good
+        Args:
+            optimizer: Its class is changed to a subclass, which cannot be copied or pickled.
+            save: Whether the optimizer's `state_dict()` includes the penalty.
 
-        def prepare(rows: list[tuple[Tensor, int]]) -> None:
-            copies.update(refitted(terms, dict(rows), self.compact))
+        Raises:
+            ValueError: If the optimizer applies a penalty already.
 
-        work = self._values.collect_work(self._groups, (terms, copies), prepare)
-        return table.sum_all_rows(work.run("PenaltyValue", self._groups, strength, self.backend))
+        Example:
+            >>> model = torch.nn.Linear(4, 3)
+            >>> lk.Penalty(model, strength=1.0).attach(torch.optim.RMSprop(model.parameters()))
+        """
+        self._optimizers = WeakSet([*self._optimizers, attach(self, optimizer, save)])
 
     @uncompiled
     def add_to_grads(self) -> None:
-        """Adds the penalty's gradient to `.grad`. Call it once a step, after any unscaling."""
-        terms = self.pulls()
-        groups = self._groups if terms is self._terms else [{"params": [*terms]}]
-        work = self._grads.collect_work(groups, (terms,), self.prepare)
-        work.run("PenaltyGrad", self._groups, self.step_strength(), self.backend)
+        """Adds the penalty's gradient to `.grad`, for an optimizer that does not apply the penalty.
+
+        Call it once a step, after any unscaling and clipping.
+
+        Raises:
+            RuntimeError: If an optimizer applies this penalty too.
+        """
+        if any(optimizer.penalty is self for optimizer in self._optimizers):
+            raise RuntimeError(
+                "an optimizer applies this penalty already, so it would count twice. If that "
+                "optimizer is no longer in use, delete it and call gc.collect()"
+            )
+        terms = self.step_terms()
+        groups = self._terms.groups if terms is self._terms.diagonal else [{"params": [*terms]}]
+        work = self._grad_table.collect_work(groups, (terms,), self.prepare_rows)
+        work.run("PenaltyGrad", self._terms.groups, self.step_strength(), self.backend)
+
+    @uncompiled
+    def value(self) -> Tensor:
+        """Returns the penalty at the current weights, for logging.
+
+        The result is a 0-dim float64 tensor with no autograd graph. All ranks must call it.
+        """
+        value = self.distance(self._strength)
+        return value.add_(self._strength * self._constant) if self._constant else value
 
     def summary(self) -> Summary:
-        """For each tensor: its share of the importance, the share unprotected, and its drift."""
-        terms, layers = self._read(), kronecker_math.sums(self.model, self._layers)
-        return summarize(
-            terms, layers, running_statistics.drifts(self._records), self.holds_statistics
-        )
+        """Returns a table of where the importance lies, and how far the weights have drifted.
+
+        It is a dict with a row for each term and running statistic. All ranks must call it.
+
+        Example:
+            >>> penalty = lk.Penalty(torch.nn.Linear(3, 1), strength=1.0)
+            >>> penalty.consolidate(1.0)
+            >>> print(penalty.summary())
+            parameter  importance  unprotected     drift
+            weight          75.0%         0.0%  0.00e+00
+            bias            25.0%         0.0%  0.00e+00
+        """
+        terms = self.term_set()
+        layers = kronecker_math.totals(self.model, terms.kronecker)
+        return summarize(diagonal.readable(terms.diagonal, self.compact), layers, self._statistics)
+
+    @property
+    def terms(self) -> dict[str, Any]:
+        """Each term, by the name of its parameter or LoRA layer. Lost terms are included."""
+        return self.term_set(allow_lost=True).by_name()
+
+    @property
+    def lost(self) -> list[str]:
+        """The names of the terms whose parameter has shrunk, left the model or been replaced.
+
+        Every step raises while there is one. To drop them, call `release(*penalty.lost)`.
+        """
+        self._follow_model()  # always, as a parameter can shrink in place
+        return [*self.terms][: len(self._terms.lost)]
+
+    def release(self, *names: str) -> None:
+        """Stops protecting these parameters or LoRA layers, and frees their terms.
+
+        Raises:
+            ValueError: If a name is neither a term's nor a parameter's.
+        """
+        terms = self.terms
+        if unknown := {*names} - terms.keys() - Names(self.model).params.keys():
+            raise ValueError(f"the penalty does not protect {unknown.pop()!r}")
+        self._set_terms(self._terms.without(terms[name] for name in names if name in terms))
+
+    def hold_statistics(self, hold: bool = True) -> None:
+        """Makes BatchNorm and the like normalize with the statistics that `consolidate` recorded.
+
+        Running statistics have no gradient, so no term can protect them. Held layers stay in
+        evaluation mode, whatever `model.train()` says. `hold=False` releases them.
+        """
+        has_terms = bool(self.terms)
+        self._statistics.hold(bool(hold), has_terms)
+
+    @property
+    def holds_statistics(self) -> bool:
+        """Whether `hold_statistics` is on."""
+        return self._statistics.held
 
     def state_dict(self) -> dict[str, Any]:
-        state, guard = self.pack(), dcp.guard()
-        return state | {
-            k: {n: quantization.map_tensors(guard, v) for n, v in state[k].items()} for k in STREAMS
-        }
-
-    def pack(self) -> dict[str, Any]:
-        terms = self._read()
-        notes = saving.Notes(self._records, self.holds_statistics, self.budget_steps)
-        return saving.pack(terms, self._layers, self.strength, self.tasks, notes)
+        """Returns the terms and the strength, uncopied. An optimizer's state includes them too."""
+        return to_state_dict(self.export())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replaces the penalty, strength included. If it raises, nothing has changed."""
-        unpacked = self.unpack(state)
-        if state["anchor"] and not state["constants"]:
-            raise ValueError(
-                "the checkpoint's penalty is empty and would erase this one; to mean that, call "
-                "penalty.release(*penalty.terms)"
-            )
-        self.restore(unpacked)
+        """Replaces the terms and the strength by a copy of what `state_dict` returned.
+
+        Raises:
+            ValueError: If the state is damaged or fits another model. Nothing has changed then.
+        """
+        self.prepare_load(from_state_dict(state))()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one safetensors file. All ranks of a sharded model must call it."""
+        """Writes the penalty to one safetensors file, to publish beside a model.
+
+        The file is written atomically. All ranks of a sharded model must call it.
+
+        Raises:
+            ValueError: If the penalty is empty.
+        """
         if not self.terms:
             raise ValueError("the penalty is empty; consolidate before you save it")
-        safetensors_file.write(self.pack(), path)
+        safetensors_file.write(self.state_dict(), path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Replaces the penalty by what `save` wrote. If it raises, nothing has changed."""
-        self.restore(self.unpack(safetensors_file.read(path), grown=False))
+        """Replaces the terms and the strength by those in a file that `save` wrote.
 
-    # What follows is for the code that applies the penalty.
+        Raises:
+            ValueError: If the file is damaged or fits another model. Nothing has changed then.
+        """
+        self.prepare_load(from_state_dict(safetensors_file.read(path)), may_have_grown=False)()
+
+    # The remaining methods are for this package's optimizers and budget, not for users.
+
+    def term_set(self, allow_lost: bool = False) -> TermSet:
+        """Internal. The terms, under the model's current parameters and layers."""
+        if self._terms.is_stale():
+            self._follow_model()
+            if self._terms.lost and not allow_lost:
+                raise diagonal.lost_error(self._terms.lost)
+        return self._terms
+
+    def diagonal_terms(self, follow_model: bool = True) -> Terms:
+        """Internal. Each parameter's diagonal term."""
+        return (self.term_set() if follow_model else self._terms).diagonal
+
+    def has_kronecker_terms(self) -> bool:
+        """Internal. It does not look at the model, so a hook of the backward pass may call it."""
+        return bool(self._terms.kronecker)
+
+    def parameter_names(self) -> dict[Tensor, str]:
+        """Internal. The name that each of the model's parameters has in saved state."""
+        return {param: location.name for param, location in Names(self.model).locations.items()}
+
+    def step_terms(self, bound_curvature: bool = False) -> Terms:
+        """Internal. Diagonal terms that have the whole penalty's gradient at the current weights.
+
+        With `bound_curvature`, their importance is also an upper bound on the curvature.
+        """
+        terms = self.term_set()
+        if not terms.kronecker:
+            return terms.diagonal
+        return terms.diagonal | kronecker_math.as_diagonal_terms(
+            self, self.model, terms, bound_curvature
+        )
 
     def step_strength(self) -> float | Tensor:
-        """For a step's kernel. A captured one reads it from the device, as its replays must."""
-        live, self.applied = self._on_device, True
-        return live if live is not None and self._is_captured() else self._strength
+        """Internal. The strength for a step's kernel: a device tensor during CUDA graph capture."""
+        if not self.usage.applied:
+            self.usage = self.usage._replace(applied=True)
+        on_device = self._device_strength
+        return on_device if on_device is not None and self._is_captured() else self._strength
 
-    def pulls(self, stiff: bool = False) -> Mapping[Tensor, StateEntry]:
-        """Diagonal terms with the whole penalty's gradient at the current weights, for one step."""
-        terms = self.follow()
-        if not self._layers:
-            return terms
+    def cap_strength(self, strength: float) -> None:
+        """Internal. Lowers the strength to what an attached optimizer is stable under."""
+        self.strength = strength
+        self.usage = self.usage._replace(capped=True)
 
-        def own(param: Tensor) -> StateEntry | None:
-            if param in terms:
-                self.prepare([(param, 0)])
-            return terms.get(param)
+    def record_budget(self, steps: int | None) -> None:
+        """Internal. Notes that a Budget has set the strength for `steps` steps, or none does."""
+        self.usage = self.usage._replace(budget_steps=steps, loaded=False)
 
-        return {**terms, **kronecker_math.tangents(self.model, self._layers, own, stiff)}
+    def distance(self, strength: float = 1.0) -> Tensor:
+        """Internal. The value at this strength, less the constant that folding tasks leaves."""
+        terms, values = self.term_set(), []
+        if terms.diagonal:
+            copies: dict[Tensor, StateEntry] = {}  # a model may be cast just for an evaluation
 
-    def prepare(self, rows: Iterable[tuple[Tensor, int]]) -> None:
-        """Converts the terms of a table's rows to suit parameters that have moved or grown."""
-        params = dict(rows)
-        for param, tensors in refitted(self._terms, params, self.compact).items():
-            self._terms[param].update(tensors)
-        if self._on_device is None and (cards := [p.device for p in params if p.is_cuda]):
+            def convert(rows: list[tuple[Tensor, int]]) -> None:
+                copies.update(diagonal.converted(terms.diagonal, dict(rows), self.compact))
+
+            work = self._value_table.collect_work(terms.groups, (terms.diagonal, copies), convert)
+            values += [sum_all_rows(work.run("PenaltyValue", terms.groups, strength, self.backend))]
+        if terms.kronecker:
+            values += [kronecker_math.value(self.model, terms.kronecker).mul_(strength)]
+        if values:
+            return sharding.sum_scalars(values)
+        device = next((param.device for param in self.model.parameters()), None)
+        return torch.zeros((), dtype=torch.float64, device=device)
+
+    def prepare_rows(self, rows: Iterable[tuple[Tensor, int]]) -> None:
+        """Internal. Converts the terms of a table's rows whose parameters have moved or grown."""
+        params, terms = dict(rows), self._terms.diagonal
+        for param, tensors in diagonal.converted(terms, params, self.compact).items():
+            terms[param].update(tensors)
+        if self._device_strength is None and (gpus := [p.device for p in params if p.is_cuda]):
             with torch.inference_mode(False):
-                scalar = buffers.allocate_bytes(8, cards[0]).view(torch.float64)[0]
-            self._on_device = scalar.fill_(self._strength)
+                scalar = buffers.allocate_bytes(8, gpus[0]).view(torch.float64)[0]
+            self._device_strength = scalar.fill_(self._strength)
 
-    def unpack(self, state: Mapping[str, Any], grown: bool = True) -> saving.Unpacked:
-        """Checks and copies saved state, for `restore`. Parameters may have `grown` since."""
-        return saving.unpack(state, Names(self.model), *self.held, self.compact, grown)
+    def zero_terms(self, params: list[Tensor]) -> list[Any]:
+        """Internal. A new term of zeros for each parameter, in this penalty's storage."""
+        specs = [diagonal.specs_for(param, {}, self.compact) for param in params]
+        return [*map(diagonal.DiagonalTerm, buffers.reuse_or_allocate(specs))]
 
-    def restore(self, state: saving.Unpacked) -> None:
-        held = state.notes.held or self.holds_statistics
-        self._hold(state.terms, state.layers)
-        self.strength, self.tasks = state.strength, state.tasks
-        self.budget_steps, self.restored = state.notes.budget_steps, True
-        self._keep(state.notes.records, False)
-        if held:
-            self.hold_statistics()
+    def export(self) -> SavedPenalty:
+        """Internal. Everything that is saved, by name. The tensors are not copied."""
+        terms = self.term_set()
+        saved = {
+            term.location.name: SavedTerm(tensors, term.constant)
+            for _, term, tensors in diagonal.readable(terms.diagonal, self.compact)
+        }
+        layers = {term.location.name: term.export() for term in terms.kronecker.values()}
+        extras = Extras(self._statistics.export(), self._statistics.held, self.usage.budget_steps)
+        return SavedPenalty(self.strength, self.tasks, saved, layers, extras)
 
-    def _read(self) -> list[tuple[Tensor, Term, Mapping[str, Tensor]]]:
-        """Each parameter with its term, and that term's tensors in a form that suits it."""
-        terms = self.follow()
-        copies = refitted(terms, terms, self.compact)
-        return [(param, term, copies.get(param, term)) for param, term in terms.items()]
+    def prepare_load(self, saved: SavedPenalty, may_have_grown: bool = True) -> Callable[[], None]:
+        """Internal. Checks and copies saved state, and returns the function that loads it."""
+        names, fits = Names(self.model), buffers.fits_in if may_have_grown else torch.Size.__eq__
+        records = self._statistics.read(saved.extras.statistics, names, fits)
+        layers = kronecker.read_saved(saved.layers, names, self._terms.kronecker)
+        loaded = diagonal.read_saved(saved.terms, names, self._terms.diagonal, self.compact, fits)
+
+        def commit() -> None:
+            held = saved.extras.held or self._statistics.held
+            self._set_terms(TermSet(loaded, layers))
+            self.strength, self.tasks = saved.strength, saved.tasks
+            self.usage = self.usage._replace(budget_steps=saved.extras.budget_steps, loaded=True)
+            self._statistics.replace(records, False)
+            if held:
+                self.hold_statistics()
+
+        return commit
+
+    def _follow_model(self) -> None:
+        names = Names(self.model)
+        self._set_terms(self._terms.relocated(names))
+        self._statistics.relocate(names)
+
+    def _set_terms(self, terms: TermSet) -> None:
+        self._terms, self.revision = terms, self.revision + 1
+        self._constant = sum(term.constant for term in terms.diagonal.values())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_optimizers": ()}
 
     def __repr__(self) -> str:
-        count = len(self._terms) + len(self._layers)
+        count = len(self._terms.diagonal) + len(self._terms.kronecker)
         return f"Penalty(strength={self.strength}, protecting {count} tensors)"

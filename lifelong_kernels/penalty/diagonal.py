@@ -1,85 +1,86 @@
-"""What a penalty holds for each parameter."""
+"""Diagonal terms: an importance and an anchor for each weight, as in EWC, MAS and SCP."""
 
-from collections.abc import Iterable, Mapping
-from numbers import Real
+from collections.abc import Callable, Iterable, Mapping
+from math import isnan
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._native import buffers, quantization
-from .._native.table import StateEntry
-from .names import Names, Place
+from .._native.extension import _C
+from .._native.table import StateEntry, Table, sum_all_rows, sum_per_row
+from ..checkpoint.schema import SavedTerm
+from ..distributed import sharding
+from .names import Location, Names
 
-STREAMS = {"importance": "importance", "anchor": "anchor"}  # a table's keys for a store of terms
+_WIDE_RANGE = (torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
-def importance_of(entry: Mapping[str, Any]) -> Tensor:
-    return quantization.dequantize(entry["importance"], "importance")
+class DiagonalTerm(StateEntry):
+    """`sum(importance * (param - anchor)**2) + constant`. Folding tasks leaves the constant."""
 
-
-class Term(StateEntry):
-    """`sum(importance * (param - anchor)**2) + constant`"""
-
-    place: Place  # where its parameter was last seen
+    location: Location  # where the parameter was last seen
     constant: float = 0.0
 
     @property
     def importance(self) -> Tensor:
-        """If it is kept in 8 bits, this is a float32 copy."""
-        return importance_of(self)
+        """The importance. If it is stored in 8 bits, this is a float32 copy."""
+        return quantization.dequantize(self["importance"], "importance")
 
     @property
     def anchor(self) -> Tensor:
         return self["anchor"]
 
 
-Terms = dict[Tensor, Term]
+DiagonalTerms = dict[Tensor, DiagonalTerm]
 
 
-def placed(terms: Terms, names: Names) -> Terms:
-    """The terms in the model's order, each told where its parameter lies."""
+def in_model_order(terms: DiagonalTerms, names: Names) -> DiagonalTerms:
+    """Sorts the terms as the model's parameters are, and updates each one's location."""
     for param, term in terms.items():
-        term.place = names.places[param]
-    return {param: terms[param] for param in names.places if param in terms}
-
-
-def is_trained(param: Tensor) -> bool:
-    """A lazy parameter has nothing to protect until its first use."""
-    return param.requires_grad and not torch.nn.parameter.is_lazy(param)
+        term.location = names.locations[param]
+    return {param: terms[param] for param in names.locations if param in terms}
 
 
 def specs_for(
-    param: Tensor, held: Mapping[str, Any], compact: quantization.Compact
+    param: Tensor, values: Mapping[str, Any], compact: quantization.Compact
 ) -> dict[str, buffers.TensorSpec]:
-    """An anchor is never coarser than its weight, so it equals the weight when it is set."""
+    """Describes a term's tensors. An anchor is never coarser than its weight, so can equal it."""
     dtype = buffers.state_dtype(param, compact)
     return {
-        "importance": buffers.TensorSpec(param, dtype, held.get("importance"), "importance"),
-        "anchor": buffers.TensorSpec(param, param.dtype if compact else dtype, held.get("anchor")),
+        "importance": buffers.TensorSpec(param, dtype, values.get("importance"), "importance"),
+        "anchor": buffers.TensorSpec(
+            param, param.dtype if compact else dtype, values.get("anchor")
+        ),
     }
 
 
-def refitted(
-    terms: Terms, params: Iterable[Tensor], compact: quantization.Compact
-) -> dict[Tensor, StateEntry]:
+def converted(
+    terms: DiagonalTerms, params: Iterable[Tensor], compact: quantization.Compact
+) -> dict[Tensor, DiagonalTerm]:
     """New tensors for the terms of those `params` that have moved, grown or changed their dtype."""
-    wanted = {}
-    for param in params:
-        if (term := terms.get(param)) is None:
-            continue
-        if not buffers.fits_in(term.anchor.shape, param.shape):
-            raise lost([term])
-        specs = specs_for(param, term, compact)
+    outdated = {}
+    for param in filter(terms.__contains__, params):
+        if not buffers.fits_in(terms[param].anchor.shape, param.shape):
+            raise lost_error([terms[param]])
+        specs = specs_for(param, terms[param], compact)
         if not all(spec.is_reusable() for spec in specs.values()):
-            wanted[param] = specs
-    return dict(
-        zip(wanted, map(StateEntry, buffers.reuse_or_allocate([*wanted.values()])), strict=True)
-    )
+            outdated[param] = specs
+    tensors = buffers.reuse_or_allocate([*outdated.values()])
+    return dict(zip(outdated, map(DiagonalTerm, tensors), strict=True))
 
 
-def lost(terms: list[Any]) -> ValueError:
-    name = terms[0].place.name
+def readable(
+    terms: DiagonalTerms, compact: quantization.Compact
+) -> list[tuple[Tensor, DiagonalTerm, DiagonalTerm]]:
+    """Each parameter, its term, and the term's tensors in the parameter's shape and place."""
+    copies = converted(terms, terms, compact)
+    return [(param, term, copies.get(param, term)) for param, term in terms.items()]
+
+
+def lost_error(terms: list[Any]) -> ValueError:
+    name = terms[0].location.name
     others = f", or penalty.release(*penalty.lost) for all {len(terms)}" if len(terms) > 1 else ""
     return ValueError(
         f"the penalty protects {name!r}, which has shrunk, left the model, or "
@@ -87,12 +88,71 @@ def lost(terms: list[Any]) -> ValueError:
     )
 
 
-def check_number(argument: str, value: Any, limit: float = torch.inf) -> float:
-    if isinstance(value, Tensor) and value.numel() == 1:
-        value = value.item()
-    if not isinstance(value, float | Real):
-        raise TypeError(f"{argument} must be a number, not {type(value).__name__}")
-    if not 0 <= float(value) < limit:
-        bound = "finite" if limit == torch.inf else f"below {limit:g}"
-        raise ValueError(f"{argument} must be {bound} and >= 0, not {value}")
-    return float(value)
+def first_invalid_row(work: _C.Work, backend: str) -> tuple[int, bool] | None:
+    """Finds a row whose weight is not finite, or whose importance is not finite and >= 0.
+
+    Returns the first such row on any rank, and whether its weight is the invalid one.
+    """
+    if sum_all_rows(work.run("CountInvalid", [], 0.0, backend)).item() == 0:
+        return None
+    counts = sum_per_row(work.run("CountInvalid", [], 0.0, backend, per_row=True))
+    return next((row, isnan(count)) for row, count in counts.items() if count != 0)
+
+
+def read_saved(
+    saved: Mapping[str, SavedTerm],
+    names: Names,
+    live: DiagonalTerms,
+    compact: quantization.Compact,
+    fits: Callable[..., bool],
+) -> DiagonalTerms:
+    """Checks saved terms, and copies those of their tensors that are not the `live` ones."""
+    params = {names.find(name, "the saved penalty"): name for name in saved}
+    if len(params) < len(saved):
+        raise ValueError("the saved penalty has several terms for one tied parameter")
+    for param, name in params.items():
+        for key, value in saved[name].tensors.items():
+            if problem := _problem_with(key, value, param, fits):
+                raise ValueError(f"the saved {key} of {name!r} {problem}")
+    specs = [specs_for(param, saved[name].tensors, compact) for param, name in params.items()]
+    tensors = buffers.reuse_or_allocate(specs, [live.get(param, {}) for param in params])
+    terms = dict(zip(params, map(DiagonalTerm, tensors), strict=True))
+    for term, source in zip(terms.values(), saved.values(), strict=True):
+        term.constant = source.constant
+    _check_values([*terms.values()], saved)
+    return in_model_order(terms, names)
+
+
+def _problem_with(key: str, value: Any, param: Tensor, fits: Callable[..., bool]) -> str | None:
+    quantized = key == "importance" and quantization.is_quantized(value)
+    if not all(isinstance(t, Tensor) for t in (value.values() if quantized else [value])):
+        return (
+            "is missing. With torch.distributed.checkpoint, load the penalty in its optimizer's "
+            "state, with the same frozen parameters and compact= as when it was saved, and without "
+            "flatten_optimizer_state_dict, or broadcast_from_rank0 on an unsharded model"
+        )
+    if (shape := quantization.shape_of(value)) is None:
+        return "has scales that do not belong to its codes"
+    if not fits(shape, param.shape):
+        return f"has shape {tuple(shape)} but the parameter has {tuple(param.shape)}"
+    if key == "importance" and not quantized and value.dtype not in _WIDE_RANGE:
+        return f"was cast to {value.dtype}, which erases small values; load the original"
+    return None
+
+
+def _check_values(terms: list[DiagonalTerm], saved: Mapping[str, SavedTerm]) -> None:
+    def check(names: list[str], weights: list[Tensor], importances: list[Any], key: str) -> None:
+        work = Table("CountInvalid").collect_work([{"params": weights}], (), grads=importances)
+        if invalid := first_invalid_row(work, "auto"):
+            key = key if invalid[1] else "importance"
+            found = "NaN or inf" if key == "anchor" else "NaN, inf or a negative number"
+            raise ValueError(f"the saved {key} of {names[invalid[0]]!r} contains {found}")
+
+    importances: list[Tensor | None] = []
+    for term, (name, source) in zip(terms, saved.items(), strict=True):
+        quantized = quantization.is_quantized(term["importance"])
+        importances.append(None if quantized else sharding.local(term.importance))
+        if quantized:  # quantizing hides an invalid value, so the source is checked
+            values = DiagonalTerm(source.tensors).importance.real.float()
+            check([name], [values], [sharding.local(values)], "importance")
+    check([*saved], [term.anchor for term in terms], importances, "anchor")

@@ -1,138 +1,147 @@
-"""A new task's importance: read, checked, and folded into the terms."""
+"""Folds a new task into the diagonal terms. A sum of quadratics is one quadratic and a constant."""
 
-from collections.abc import Callable, Mapping
-from math import isnan
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._native import buffers, table
+from .._native import buffers
 from .._native.extension import _C
-from .._native.table import Table
+from .._native.table import Table, sum_per_row
 from ..distributed import sharding
-from .diagonal import STREAMS, Terms
+from ..optim.protocols import TERM_STREAMS, PenaltyLike
+from .diagonal import DiagonalTerms, first_invalid_row
 from .names import Names
 
-_MIXABLE = {torch.float32, torch.bfloat16, torch.float16}
+_MIXABLE = {torch.float32, torch.bfloat16, torch.float16}  # the kernel reads any pair of these
 
 
-def read(
+def read_importance(
     importance: Mapping[str, Any], names: Names
 ) -> tuple[dict[Tensor, Tensor], dict[Any, Any]]:
-    """This rank's part of each tensor, by its parameter, and the named factors of each layer."""
-    found, factors = dict[Tensor, Tensor](), {}
-    for count, (name, tensor) in enumerate(importance.items(), 1):
-        if isinstance(tensor, dict):
-            factors[names.find_layer(name, "importance")] = name, tensor
+    """Checks the argument of `consolidate`.
+
+    Returns this rank's shard of each importance, and each LoRA layer's name and factors.
+    """
+    shards, factors = dict[Tensor, Tensor](), {}
+    for count, (name, value) in enumerate(importance.items(), 1):
+        if isinstance(value, dict):
+            factors[names.find_layer(name, "importance")] = name, value
             continue
         param = names.find(name, "importance")
-        if not isinstance(tensor, Tensor) or tensor.is_complex():
+        if not isinstance(value, Tensor) or value.is_complex():
             raise TypeError(f"importance[{name!r}] must be a real tensor")
-        if tensor.shape != param.shape:
+        if value.shape != param.shape:
             raise ValueError(
-                f"importance[{name!r}] has shape {tuple(tensor.shape)} but the parameter has "
+                f"importance[{name!r}] has shape {tuple(value.shape)} but the parameter has "
                 f"{tuple(param.shape)}"
             )
-        found[param] = sharding.matching_shard(
-            tensor.to_dense() if tensor.is_sparse else tensor, param
+        shards[param] = sharding.matching_shard(
+            value.to_dense() if value.is_sparse else value, param
         )
-        if len(found) + len(factors) < count:
+        if len(shards) + len(factors) < count:
             raise ValueError(f"importance names one parameter twice, once as {name!r}")
-    return found, factors
+    return shards, factors
 
 
 def mean(additions: Mapping[Tensor, Any]) -> float:
-    """Over all their elements, on all ranks."""
+    """The mean of all elements of these importances, over all ranks."""
     params, total = [*additions], 0.0
-    for home, positions in sharding.by_shard_group(params).items():
-        parts = (additions[params[position]] for position in positions)
-        sums = [b.sum(dtype=torch.promote_types(b.dtype, torch.float32)) for b in parts]
-        total += home.reduce(torch.stack([s.to(home.device) for s in sums]).double().sum()).item()
+    for group, positions in sharding.by_shard_group(params).items():
+        shards = (additions[params[position]] for position in positions)
+        sums = [b.sum(dtype=torch.promote_types(b.dtype, torch.float32)) for b in shards]
+        total += group.reduce(torch.stack([s.to(group.device) for s in sums]).double().sum()).item()
     return total / (sum(param.numel() for param in params) or 1)
 
 
-def first_fault(work: _C.Work, backend: str) -> tuple[int, bool] | None:
-    """The first row that CountInvalid objects to on any rank, and whether for its weight."""
-    if table.sum_all_rows(work.run("CountInvalid", [], 0.0, backend)).item() == 0:
-        return None
-    sums = table.sum_per_row(work.run("CountInvalid", [], 0.0, backend, per_row=True))
-    return next((position, isnan(count)) for position, count in sums.items() if count != 0)
+def _is_readable(addition: Tensor, param: Tensor) -> bool:
+    weight = sharding.local(param)
+    mixable = addition.dtype is weight.dtype or {addition.dtype, weight.dtype} <= _MIXABLE
+    return mixable and addition.stride() == weight.stride() and addition.device == weight.device
 
 
-def _needs_converting(addition: Tensor, param: Tensor) -> bool:
-    own = sharding.local(param)
-    readable = addition.dtype is own.dtype or {addition.dtype, own.dtype} <= _MIXABLE
-    return not (readable and addition.stride() == own.stride() and addition.device == own.device)
+def _copy_importance(target: Tensor, source: Tensor) -> Tensor:
+    """The real and the imaginary part of a complex weight get the same importance."""
+    return target.copy_(source).mul_(1 + 1j) if target.is_complex() else target.copy_(source)
 
 
 class Fold:
-    """Every check and allocation comes first, so that `run` has nothing left to fail on.
+    """One task's fold. Making it does every check and allocation, so that `run` cannot fail.
 
     Importances that the kernel cannot read as they are pass through one scratch tensor in turn.
+
+    Args:
+        additions: Each parameter's new importance, or None for just the uniform one.
+        unlisted: Parameters with no new importance, whose terms decay or move all the same.
+        seed: Rounds stochastically with this seed, or to nearest if it is 0.
     """
 
     def __init__(
         self,
-        rows: Table,
-        terms: Terms,
+        table: Table,
+        terms: DiagonalTerms,
         additions: Mapping[Tensor, Tensor | None],
-        others: list[Tensor],
-        prepare: Callable[..., None],
+        unlisted: list[Tensor],
+        penalty: PenaltyLike,
+        seed: int,
     ) -> None:
-        odd = {p: b for p, b in additions.items() if b is not None and _needs_converting(b, p)}
-        direct = {p: b for p, b in additions.items() if p not in odd} if odd else dict(additions)
-        # Beside a weight with gaps, the table would copy the scratch tensor before it is filled.
-        for param in [
-            p for p in odd if (own := sharding.local(p)).stride() != buffers.dense_strides(own)
-        ]:
-            addition = odd.pop(param).to(
-                sharding.local(param).device, buffers.state_dtype(param, compact=False)
-            )
-            direct[param] = addition * (1 + 1j) if param.is_complex() else addition
-        groups = [{"params": [*direct]}, {"params": others}]
-        work = rows.collect_work(
-            groups, (terms,), prepare, None, [*direct.values(), *[None] * len(others)]
+        self._terms, self._backend, self._stochastic = terms, penalty.backend, bool(seed)
+        self._constants = {id(param): term.constant for param, term in terms.items()}
+        if seed:
+            table.rounding_seeds = [(seed << 20) + row & 0xFFFFFFFF for row in range(len(terms))]
+        staged = {p: b for p, b in additions.items() if b is not None and not _is_readable(b, p)}
+        direct = (
+            {p: b for p, b in additions.items() if p not in staged} if staged else {**additions}
         )
-        self._steps: list[tuple[list[Tensor], _C.Work, Any]] = [([*direct, *others], work, None)]
+        for param in [*staged]:
+            # For a weight with gaps, the table would copy the scratch tensor before it is filled.
+            if (weight := sharding.local(param)).stride() != buffers.dense_strides(weight):
+                copy = weight.new_empty(weight.shape, dtype=buffers.state_dtype(param, False))
+                direct[param] = _copy_importance(copy, staged.pop(param))
+        groups = [{"params": [*direct]}, {"params": unlisted}]
+        values = [*direct.values(), *[None] * len(unlisted)]
+        work = table.collect_work(groups, (terms,), penalty.prepare_rows, None, values)
+        self._calls: list[tuple[list[Tensor], _C.Work, Any]] = [([*direct, *unlisted], work, None)]
 
         scratch: dict[torch.device, Tensor] = {}
-        for param in sorted(odd, key=Tensor.numel, reverse=True):
-            own, dtype = sharding.local(param), buffers.state_dtype(param, compact=False)
-            if (size := own.numel() * dtype.itemsize) >= len(scratch.get(own.device, ())):
-                scratch[own.device] = buffers.allocate_bytes(size + 16 - size % 16, own.device)
-            view = scratch[own.device].view(dtype).as_strided(own.shape, buffers.dense_strides(own))
-            single = Table("Fold", STREAMS)
-            single.rounding_seeds = (
-                [rows.rounding_seeds[0] - len(self._steps)] if rows.rounding_seeds else []
-            )
-            work = single.collect_work([{"params": [param]}], (terms,), prepare, None, [view])
-            self._steps.append(([param], work, (view, odd[param])))
+        for param in sorted(staged, key=Tensor.numel, reverse=True):
+            weight, dtype = sharding.local(param), buffers.state_dtype(param, compact=False)
+            if (size := weight.numel() * dtype.itemsize) >= len(scratch.get(weight.device, ())):
+                scratch[weight.device] = buffers.allocate_bytes(
+                    size + 16 - size % 16, weight.device
+                )
+            view = scratch[weight.device].view(dtype).as_strided(weight.shape, weight.stride())
+            single = Table("Fold", TERM_STREAMS)
+            single.rounding_seeds = [first - len(self._calls) for first in table.rounding_seeds[:1]]
+            groups = [{"params": [param]}]
+            work = single.collect_work(groups, (terms,), penalty.prepare_rows, None, [view])
+            self._calls.append(([param], work, (view, staged[param])))
 
-    def _each_step(self) -> Any:
-        for params, work, conversion in self._steps:
-            if conversion:
-                view, source = conversion
-                # Both parts of a complex weight get the importance.
-                view.copy_(source).mul_(1 + 1j) if view.is_complex() else view.copy_(source)
-            yield params, work
-
-    def check(self, terms: Terms, backend: str) -> None:
-        for params, work in self._each_step():
-            if fault := first_fault(work, backend):
-                name = terms[params[fault[0]]].place.name
+        for params, work in self._each_call():
+            if invalid := first_invalid_row(work, self._backend):
+                name = terms[params[invalid[0]]].location.name
                 raise ValueError(
                     f"the parameter {name!r} contains NaN or inf"
-                    if fault[1]
+                    if invalid[1]
                     else f"importance[{name!r}] contains NaN, inf or a negative number"
                 )
 
-    def run(
-        self, settings: dict[str, Any], backend: str, stochastic: bool
-    ) -> list[tuple[list[Tensor], table.PartialSums]]:
-        """Returns what is left over in each row. A second call only finishes the first."""
-        groups = [settings, {**settings, "uniform": 0.0}]
-        return [
-            (params, work.run("Fold", groups, 0.0, backend, stochastic=stochastic, per_row=True))
-            for params, work in self._each_step()
+    def _each_call(self) -> Iterator[tuple[list[Tensor], _C.Work]]:
+        for params, work, staging in self._calls:
+            if staging:
+                _copy_importance(*staging)
+            yield params, work
+
+    def run(self, decay: float, online: bool, uniform: float) -> None:
+        """Folds in place. A second call only completes an interrupted first one."""
+        groups = [{"decay": decay, "online": online, "uniform": u} for u in (uniform, 0.0)]
+        kept, options = 0.0 if online else decay, {"stochastic": self._stochastic, "per_row": True}
+        sums = [
+            (params, work.run("Fold", groups, 0.0, self._backend, **options))
+            for params, work in self._each_call()
         ]
+        for params, by_row in sums:  # after all the launches, as this waits for the device
+            for row, constant in sum_per_row(by_row).items():
+                param = params[row]
+                self._terms[param].constant = kept * self._constants[id(param)] + constant

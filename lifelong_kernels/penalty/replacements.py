@@ -1,7 +1,8 @@
-"""Which parameters a term belongs to, after the model has changed.
+"""Decides which parameters a diagonal term belongs to, after the model has changed.
 
-A term follows its Parameter, and failing that its slot in its module. Any other parameter inherits
-it only by standing in the old one's place and carrying the old values on.
+A term follows its Parameter object, and failing that its attribute in the same module. Any other
+parameter gets the term only if it is in the old one's place and starts with the old one's values.
+docs/interface.md lists the cases.
 """
 
 from collections.abc import Container, Iterator
@@ -13,83 +14,86 @@ from torch import Tensor, nn
 from .._compat.modules import module_members
 from .._native import buffers
 from ..distributed import sharding
-from .names import Names, Path, Place
+from .names import Location, Names, Path
 
-_ORIGINAL, _COPIES = "original_module", "modules_to_save"  # PEFT freezes one, and trains the others
+# For `modules_to_save`, PEFT freezes the original module and trains a copy for each adapter.
+_ORIGINAL, _COPIES = "original_module", "modules_to_save"
 
 
-def heirs(param: Tensor, place: Place, names: Names, protected: Container[Tensor]) -> list[Tensor]:
-    """Those that take on the term of `param`, which lay at `place`. None, if it is lost."""
-    found = {param} & names.places.keys()
-    for path in place.paths:
-        for other, elsewhere in _successors(path, names):
-            # Beside the old Parameter, or tied to other weights, it could be anything.
-            shared = param in names.places or len(names.places[other].paths) > len(place.paths)
-            certain = not (elsewhere or shared)
-            if other not in protected and (certain or _carries(other, param)):
+def replacement_params(
+    param: Tensor, location: Location, names: Names, protected: Container[Tensor]
+) -> list[Tensor]:
+    """The parameters that get the term of `param`, which was at `location`. Empty if it is lost."""
+    found = {param} & names.locations.keys()
+    for path in location.paths:
+        for other, in_new_module in _params_now_at(path, names):
+            # The place proves nothing if the old Parameter is still used, or the new one is tied.
+            tied = len(names.locations[other].paths) > len(location.paths)
+            certain = not (in_new_module or param in names.locations or tied)
+            if other not in protected and (certain or _starts_with(other, param)):
                 found.add(other)
 
-    for heir in [*found]:
-        paths = names.places[heir].paths
+    for candidate in [*found]:
+        paths = names.locations[candidate].paths
         copies = {copy for path in paths for copy in _peft_copies(path) if copy not in protected}
-        faithful = {copy for copy in copies if _carries(copy, heir)}
-        wrapped = _count(paths, _ORIGINAL) > _count(place.paths, _ORIGINAL)
-        rewritten = _count(paths, "parametrizations") > _count(place.paths, "parametrizations")
-        if (wrapped and faithful != copies) or (rewritten and any(map(_is_rewritten, paths))):
+        equal_copies = {copy for copy in copies if _starts_with(copy, candidate)}
+        newly_copied = _count(paths, _ORIGINAL) > _count(location.paths, _ORIGINAL)
+        parametrized = _count(paths, "parametrizations") > _count(
+            location.paths, "parametrizations"
+        )
+        if newly_copied and equal_copies != copies:
             return []
-        found |= faithful
-        if wrapped and faithful and _count(paths, _ORIGINAL) == len(paths):
-            found.remove(heir)  # nothing uses it any more
-    return sorted(found, key=lambda heir: (heir is not param, names.places[heir].name))
+        if parametrized and any(map(_changes_coordinates, paths)):
+            return []
+        found |= equal_copies
+        if newly_copied and equal_copies and _count(paths, _ORIGINAL) == len(paths):
+            found.remove(candidate)  # only the copies are used now
+    return sorted(found, key=lambda each: (each is not param, names.locations[each].name))
 
 
-def _count(paths: list[Path], key: str) -> int:
-    return sum(key == own for path in paths for _, own in path)
+def _count(paths: list[Path], wanted: str) -> int:
+    return sum(key == wanted for path in paths for _, key in path)
 
 
-def _successors(path: Path, names: Names) -> Iterator[tuple[Tensor, bool]]:
-    """What lies where `path` led, and whether it is in another module."""
-    owner, slot = path[-1]
+def _params_now_at(path: Path, names: Names) -> Iterator[tuple[Tensor, bool]]:
+    """The parameters where `path` used to lead, and whether each is in another module object."""
+    owner, attribute = path[-1]
     if owner in names.modules:
         children, params = module_members(owner)
-        occupants = [params.get(slot), params.get(f"{slot}_orig")]  # as pruning renames it
-        if "parametrizations" in children and slot in children["parametrizations"]:
-            occupants.append(getattr(children["parametrizations"][slot], "original", None))
-        yield from ((occupant, False) for occupant in occupants if occupant is not None)
+        found = [params.get(attribute), params.get(f"{attribute}_orig")]  # pruning renames it
+        if "parametrizations" in children and attribute in children["parametrizations"]:
+            found.append(getattr(children["parametrizations"][attribute], "original", None))
+        yield from ((param, False) for param in found if param is not None)
     for depth, ((parent, key), (child, _)) in enumerate(pairwise(path), 1):
         siblings = module_members(parent)[0]
         module = siblings.get(key) if parent in names.modules else None
         if module is None or module is child or (key.isdigit() and child in siblings.values()):
-            continue  # nothing has replaced it, or a list has only shifted
+            continue  # nothing has replaced the child, or a list has only shifted
         prefix = sharding.strip_wrappers("".join(f"{key}." for _, key in path[depth:-1]))
-        new, old = _parameters(module), dict(owner.named_parameters(recurse=False))
-        if (occupant := new.get(prefix + slot)) is None:
+        new, old = _params_without_peft(module), owner.named_parameters(recurse=False)
+        if (param := new.get(prefix + attribute)) is None:
             continue
-        # Any two fresh biases are equal, so a constant counts only if its whole module is copied.
-        if not _is_constant(occupant) or all(
-            _carries(new.get(prefix + k), p) for k, p in old.items()
-        ):
-            yield occupant, True
+        # Any two new biases are equal, so a constant counts only if its whole module was copied.
+        if not _is_constant(param) or all(_starts_with(new.get(prefix + k), p) for k, p in old):
+            yield param, True
 
 
-def _parameters(module: nn.Module) -> dict[str, Tensor]:
-    """By the names that they would have without PEFT."""
+def _params_without_peft(module: nn.Module) -> dict[str, Tensor]:
+    """A module's parameters, by the names that they would have without PEFT's wrappers."""
     named = module.named_parameters(remove_duplicate=False)
     return {sharding.strip_wrappers(name, "base_layer", _ORIGINAL): param for name, param in named}
 
 
 def _peft_copies(path: Path) -> Iterator[Tensor]:
-    """Each adapter's own copy of the parameter that `path` leads to."""
+    """Each adapter's copy of the parameter that `path` leads to."""
     for depth, (module, key) in enumerate(path, 1):
-        if key in (_ORIGINAL, _COPIES) and {_ORIGINAL, _COPIES} <= {
-            *module_members(module)[0].keys()
-        }:
+        if key in (_ORIGINAL, _COPIES) and {_ORIGINAL, _COPIES} <= module_members(module)[0].keys():
             name = ".".join(key for _, key in path[depth + (key == _COPIES) :])
             yield from (copy.get_parameter(name) for copy in getattr(module, _COPIES).values())
 
 
-def _is_rewritten(path: Path) -> bool:
-    """A parametrization's `right_inverse` puts the Parameter into other coordinates."""
+def _changes_coordinates(path: Path) -> bool:
+    """Whether a parametrization's `right_inverse` has rewritten the Parameter's values."""
     chain = path[-1][0]
     return isinstance(chain, nn.utils.parametrize.ParametrizationList) and any(
         hasattr(each, "right_inverse") and "SpectralNorm" not in type(each).__name__
@@ -108,11 +112,11 @@ def _is_constant(param: Tensor) -> bool:
 
 
 @torch.no_grad()
-def _carries(new: Tensor | None, old: Tensor) -> bool:
-    """Whether `new` starts with the values of `old`."""
-    if new is None or not (
-        _has_values(new) and _has_values(old) and buffers.fits_in(old.shape, new.shape)
-    ):
+def _starts_with(new: Tensor | None, old: Tensor) -> bool:
+    """Whether `new` holds the values of `old`, followed by any rows or columns that were added."""
+    if new is None or not (_has_values(new) and _has_values(old)):
+        return False
+    if not buffers.fits_in(old.shape, new.shape):
         return False
     start = sharding.full_tensor(new)[tuple(map(slice, old.shape))]
     return torch.equal(start, sharding.full_tensor(old).to(start))

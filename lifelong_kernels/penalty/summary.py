@@ -1,23 +1,26 @@
-"""A look at where a penalty's importance lies and how far the weights have drifted."""
+"""The table that `penalty.summary()` returns."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..distributed import sharding
-from .diagonal import Term, importance_of
+from .diagonal import DiagonalTerm
+from .running_statistics import RunningStatistics
 
 
 class Row(NamedTuple):
+    """One parameter, LoRA layer or running statistic."""
+
     importance_share: float  # of the whole model's importance
     unprotected_share: float  # of this tensor's weights, with importance zero
     drift: float  # root mean square distance of the protected weights from the anchor
 
 
 class Summary(dict[str, Row]):
-    """A row for each parameter and running statistic, by name. It prints as a table."""
+    """A row for each term and running statistic, by name. It prints as a table."""
 
     def __str__(self) -> str:
         width = max(map(len, ["parameter", *self]))
@@ -28,26 +31,26 @@ class Summary(dict[str, Row]):
 
 @torch.no_grad()
 def summarize(
-    terms: Sequence[tuple[Tensor, Term, Mapping[str, Tensor]]],
-    layers: Iterable[Any],
-    statistics: Iterable[tuple[str, float]],
-    held: bool,
+    terms: Iterable[tuple[Tensor, DiagonalTerm, DiagonalTerm]],
+    layer_totals: Iterable[Any],
+    statistics: RunningStatistics,
 ) -> Summary:
-    sums: list[Any] = [*layers]
+    """Takes the results of `diagonal.readable` and `kronecker_math.totals`."""
+    totals: list[Any] = [*layer_totals]
     for param, term, tensors in terms:
         weight, importance, anchor = map(
-            sharding.local, (param, importance_of(tensors), tensors["anchor"])
+            sharding.local, (param, tensors.importance, tensors.anchor)
         )
         protected = importance != 0
         gap = (weight.to(torch.promote_types(anchor.dtype, torch.float32)) - anchor).abs()
-        parts = (importance.real, protected, gap.mul_(protected).square_())
-        local = torch.stack([part.sum(dtype=torch.float64) for part in parts])
-        sums.append(
-            (term.place.name, param.numel(), *sharding.ShardGroup.of(param).reduce(local).tolist())
-        )
-    whole = sum(row[2] for row in sums) or 1.0
+        summands = (importance.real, protected, gap.mul_(protected).square_())
+        sums = torch.stack([summand.sum(dtype=torch.float64) for summand in summands])
+        sums = sharding.ShardGroup.of(param).reduce(sums)
+        totals.append((term.location.name, param.numel(), *sums.tolist()))
+    all_importance = sum(row[2] for row in totals) or 1.0
     rows = {
-        name: Row(b / whole, 1 - n / (size or 1), (gap / (n or 1)) ** 0.5)
-        for name, size, b, n, gap in sums
+        name: Row(importance / all_importance, 1 - count / (size or 1), (gap / (count or 1)) ** 0.5)
+        for name, size, importance, count, gap in totals
     }
-    return Summary(rows | {name: Row(0.0, float(not held), drift) for name, drift in statistics})
+    free = float(not statistics.held)
+    return Summary(rows | {name: Row(0.0, free, drift) for name, drift in statistics.drifts()})

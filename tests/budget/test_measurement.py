@@ -54,11 +54,11 @@ def test_a_vocabulary_of_150000_is_sampled_without_bias(sharpness, change):
     perturb(model, change)
     assert budget.measure() == pytest.approx(true_kl(before, model.weight).mean().item(), 0.05)
     entries = budget.state_dict()["reference"]["entries"]
-    assert sum(entry["expected"].nbytes for (entry,) in entries) <= 4 * reference.NUMBERS
+    assert sum(entry["expected"].nbytes for (entry,) in entries) <= 4 * reference.CAPACITY
 
 
 def test_too_many_positions_are_refused(monkeypatch):
-    monkeypatch.setattr(reference, "LIMIT", 1000)
+    monkeypatch.setattr(reference, "MAX_BYTES", 1000)
     with pytest.raises(ValueError, match="pass fewer"):
         measuring_budget(nn.Linear(2, 3), [torch.zeros(100, 2)])
 

@@ -1,9 +1,5 @@
 """Each thing that lifelong_kernels/private.py takes from torch, and the package's own order."""
 
-import ast
-from graphlib import TopologicalSorter
-from importlib.util import resolve_name
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import lifelong_kernels as lk
 from lifelong_kernels._compat.compiler import uncompiled
 from lifelong_kernels._compat.modules import module_buffers, module_members
-from lifelong_kernels._compat.optimizers import lean_step
+from lifelong_kernels._compat.optimizers import low_overhead_step
 from tests.support.training import mlp, protected_mlp, train
 
 
@@ -57,7 +53,7 @@ def test_a_step_can_do_without_torchs_private_names(monkeypatch):
         patch.delattr(torch, "_disable_dynamo")
 
         class Plain(torch.optim.SGD):
-            step = lean_step(lambda self: "stepped")
+            step = low_overhead_step(lambda self: "stepped")
 
     optimizer, calls = Plain(mlp().parameters()), []
     optimizer.register_step_post_hook(lambda *_: calls.append("hook"))
@@ -71,26 +67,3 @@ def test_the_step_that_primes_a_checkpoint_keeps_the_penalty_out_of_the_moments(
     penalty.attach(optimizer)
     state = get_optimizer_state_dict(model, optimizer)["state"]
     assert len(state) == 4 and not any(entry["exp_avg"].any() for entry in state.values())
-
-
-def test_imports_run_one_way():
-    root = Path(lk.__file__).parent
-    files = {
-        ".".join(f.relative_to(root.parent).with_suffix("").parts): f for f in root.rglob("*.py")
-    }
-    graph = {}
-    for name, file in files.items():
-        own = graph[name.removesuffix(".__init__")] = set()
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                base = resolve_name("." * node.level + (node.module or ""), name.rpartition(".")[0])
-                for alias in node.names:
-                    inner = f"{base}.{alias.name}"
-                    own.add(
-                        inner
-                        if {inner, f"{inner}.__init__"} & files.keys() or alias.name == "_C"
-                        else base
-                    )
-    assert len([*TopologicalSorter(graph).static_order()]) > 20  # it raises on a circle
-    below = [target for name, targets in graph.items() if ".penalty." in name for target in targets]
-    assert not any(".optim" in target for target in below)

@@ -34,7 +34,7 @@ def test_a_resume_is_bit_for_bit_and_estimates_nothing(case, tmp_path, monkeypat
     uninterrupted, penalty = protected_trainer(tmp_path / "a", model(), protection, **settings)
     uninterrupted.train()
     assert isinstance(optimizer_of(uninterrupted), lk.AdamW) == ("optim" not in settings)
-    monkeypatch.setattr("lifelong_kernels.huggingface.old_data.Source.batches", None)
+    monkeypatch.setattr("lifelong_kernels.huggingface.old_data.OldData.batches", None)
     resumed, resumed_penalty = protected_trainer(tmp_path / "b", model(), protection, **settings)
     resumed.train(str(tmp_path / "a/checkpoint-3"))
     assert_same(weights(resumed.model), weights(uninterrupted.model))

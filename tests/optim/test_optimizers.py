@@ -426,7 +426,7 @@ def test_a_captured_step_reads_the_strength_from_memory(target, kind, monkeypatc
     optimizers = [kind(net.parameters(), 0.1, **options) for net, _ in runs]
     for optimizer, (net, net_penalty) in zip(optimizers, runs, strict=True):
         net_penalty.attach(optimizer), train(net, optimizer, 1)
-    captured_penalty._on_device = torch.zeros((), dtype=torch.float64, device=target.device)
+    captured_penalty._device_strength = torch.zeros((), dtype=torch.float64, device=target.device)
     penalty.strength = captured_penalty.strength = 3.0
     train(model, optimizers[0], 1)
     captured_penalty._strength = 0.0

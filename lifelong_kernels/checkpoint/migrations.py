@@ -1,0 +1,58 @@
+"""Upgrades saved state to the current format. No other module knows an older format.
+
+A new format needs a branch in each function that it affects, a fixture in tests/fixtures, and a
+paragraph in docs/checkpoints.md.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+FORMAT = 3  # of a penalty, an optimizer, and a budget that includes its batches
+BUDGET_WITH_DIGESTS = 4  # the format of a budget that leaves its batches out
+
+
+def check_format(version: Any, what: str, newest: int = FORMAT) -> int:
+    """Returns `version`, if this release can read a saved `what` of that format."""
+    if not isinstance(version, int) or version < 1:
+        raise ValueError(f"this is no saved {what}: it has no format version")
+    if version > newest:
+        raise ValueError(
+            f"the {what} was saved in format {version}, and this release reads up to {newest}; "
+            "upgrade lifelong_kernels"
+        )
+    return version
+
+
+def upgrade_penalty(state: Any) -> Mapping[str, Any]:
+    """Upgrades the result of `penalty.state_dict()`."""
+    if check_format(state.get("format") if isinstance(state, Mapping) else None, "penalty") < 3:
+        layers = {
+            name: {**layer, "parts": [{**part, "floor": 0.0} for part in layer["parts"]]}
+            for name, layer in state.get("kronecker", {}).items()
+        }
+        return {**state, "kronecker": layers}
+    return state
+
+
+def upgrade_header(header: Any, names: list[str | None] | None) -> dict[str, Any]:
+    """Upgrades the penalty's entry in an optimizer's first group, and expands its JSON string.
+
+    Format 1 has no names for the optimizer's parameters, so the current `names` stand in.
+    """
+    if not isinstance(header, Mapping) or "constants" not in header:
+        raise ValueError("the saved penalty is incomplete: it has no 'constants'")
+    if isinstance(header.get("format"), int):
+        check_format(header["format"], "penalty")
+    if not isinstance(header["constants"], str):  # format 1
+        terms = header.get("others", ())
+        whose = [name for name, *_ in terms]
+        others = tuple(tensor for _, *tensors in terms for tensor in tensors)
+        added = {"names": names, "whose": whose, "others": others}
+        # In format 1 the order of a group's keys does not show whether the penalty is current.
+        return {**header, **added, "ids": [], "kronecker": {}, "format": FORMAT, "is_current": True}
+    header = {**header, **json.loads(header["constants"])}
+    if check_format(header["format"], "penalty") == 2:
+        for layer in header["kronecker"].values():
+            layer["parts"] = [0.0] * layer["parts"]  # from a count of parts to each one's floor
+    return {**header, "format": FORMAT}

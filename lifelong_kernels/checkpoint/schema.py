@@ -1,0 +1,110 @@
+"""What a saved penalty holds, and its layout in `penalty.state_dict()`.
+
+To save one more value, add a field with a default to `Extras`. Then set the field in
+`Penalty.export` and read it in `Penalty.prepare_load`. Every kind of checkpoint carries the field,
+and older ones open with the default. Any other change needs a new format; see `migrations`.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .._checks import check_number
+from .._compat import dcp
+from .._native import quantization
+from .._native.extension import _C
+from .migrations import FORMAT, upgrade_penalty
+
+TERM_KEYS = ("importance", "anchor")
+# The tensors of one task in a Kronecker term. `lk.kronecker` returns the first four.
+PART_KEYS = ("inputs", "input_diagonal", "outputs", "output_diagonal", "anchor_up", "anchor_down")
+# A new key would make torch.distributed.checkpoint reject older checkpoints, as it demands every
+# key that the loading side has. It loads a tuple whole, though. So the extras are one more item of
+# the tuple "constants", under a name that no parameter can have.
+_EXTRAS_NAME = "."
+
+
+class SavedTerm(NamedTuple):
+    """The diagonal term of one parameter."""
+
+    tensors: Mapping[str, quantization.MaybeQuantized]  # by TERM_KEYS; None if one is missing
+    constant: float
+
+
+class SavedLayer(NamedTuple):
+    """The Kronecker term of one LoRA layer."""
+
+    rewriting: tuple[str, ...]  # the adapters that had rewritten the base weight, as PiSSA does
+    parts: tuple[Mapping[str, Any], ...]  # for each task, the tensors of PART_KEYS and a "floor"
+
+
+class Extras(NamedTuple):
+    """What a penalty saves besides its terms. Each value must survive a round trip through JSON,
+    in which tensors and tuples become lists. An empty penalty saves no extras."""
+
+    statistics: Mapping[str, Mapping[str, Any]] = {}  # each layer's running mean and variance
+    held: bool = False  # whether `hold_statistics` is on
+    budget_steps: int | None = None  # for how many steps a Budget had set the strength
+
+
+class SavedPenalty(NamedTuple):
+    """A penalty's state in the current format, by the names of parameters and layers."""
+
+    strength: float
+    tasks: int
+    terms: dict[str, SavedTerm]
+    layers: dict[str, SavedLayer]
+    extras: Extras
+
+
+def to_state_dict(saved: SavedPenalty) -> dict[str, Any]:
+    """The result of `penalty.state_dict()`. It shares memory with `saved`."""
+    constants: list[Any] = [(name, term.constant) for name, term in saved.terms.items()]
+    constants += [(name, 0.0) for name in saved.layers]
+    if constants and saved.extras != Extras():
+        constants.append((_EXTRAS_NAME, saved.extras._asdict()))
+    state: dict[str, Any] = {"format": FORMAT, "strength": saved.strength, "tasks": saved.tasks}
+    state["constants"], guard = tuple(constants), dcp.guard()
+    for key in TERM_KEYS:
+        state[key] = {name: guard(term.tensors[key]) for name, term in saved.terms.items()}
+    if saved.layers:
+        state["kronecker"] = {name: layer._asdict() for name, layer in saved.layers.items()}
+    return state
+
+
+def from_state_dict(state: Any) -> SavedPenalty:
+    """Reads any format. Whether the tensors fit a model is for `Penalty.prepare_load` to check."""
+    state = upgrade_penalty(state)
+    if missing := [k for k in ("strength", "tasks", "constants", *TERM_KEYS) if k not in state]:
+        raise ValueError(f"the saved penalty is incomplete: it has no {missing[0]!r}")
+    if state["anchor"] and not state["constants"]:  # as a partial distributed load leaves it
+        raise empty_checkpoint_error()
+    # "constants" lists what was saved. A partial distributed load leaves other keys around it.
+    constants = dict(state["constants"])
+    extras = constants.pop(_EXTRAS_NAME, {})
+    layers = {
+        name: SavedLayer(layer["rewriting"], layer["parts"])
+        for name, layer in state.get("kronecker", {}).items()
+        if constants.pop(name, None) is not None
+    }
+    unguard = dcp.unguard(value for key in TERM_KEYS for value in state[key].values())
+    terms = {
+        name: SavedTerm(
+            {key: unguard(state[key].get(name)) for key in TERM_KEYS},
+            check_number("a saved constant", constant),
+        )
+        for name, constant in constants.items()
+    }
+    return SavedPenalty(
+        check_number("the saved strength", state["strength"], _C.max_strength),
+        int(check_number("the saved count of tasks", state["tasks"])),
+        terms,
+        layers,
+        Extras(**{field: extras[field] for field in Extras._fields if field in extras}),
+    )
+
+
+def empty_checkpoint_error() -> ValueError:
+    return ValueError(
+        "the checkpoint's penalty is empty and would erase this one. To reset the optimizer, "
+        "make a new one; to roll the penalty back, first call penalty.release(*penalty.terms)"
+    )

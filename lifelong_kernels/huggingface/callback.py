@@ -1,0 +1,178 @@
+"""The protection of one Trainer: starting or resuming it, stepping its budget, and saving it."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import TrainerCallback
+
+from .._compat.optimizers import unwrap_optimizer
+from ..budget import Budget
+from ..budget.causes import unprotected_names
+from ..budget.digests import find_batches
+from ..distributed import sharding
+from ..distributed.ranks import Ranks
+from ..execution import seeded
+from ..penalty import Penalty
+from . import curvature
+from .old_data import OldData, Recipe
+
+DEFAULT_BUDGET = 0.1
+PENALTY_FILE, BUDGET_FILE = "penalty.safetensors", "budget.pt"  # in each checkpoint
+
+
+class Protection(TrainerCallback):
+    """`trainer.protection`.
+
+    Attributes:
+        penalty: The `lk.Penalty` that `protect` returned.
+        budget: The `lk.Budget`, or None until `train()`.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        penalty: Penalty,
+        old_data: OldData,
+        kl: float | None,
+        has_strength: bool,
+        hold_statistics: bool,
+    ) -> None:
+        self.penalty, self._trainer, self._old_data = penalty, trainer, old_data
+        self.budget: Any = None
+        self._hold_statistics = hold_statistics
+        self._overrides_checkpoint = kl is not None or has_strength
+        self._kl = kl if self._overrides_checkpoint else DEFAULT_BUDGET
+        self._given_strength = self._last_strength = penalty.strength
+        self._recipe: Recipe | None = None
+        # From `before_train` until a resume has succeeded: the folder, its budget and the batches.
+        self._resuming: tuple[Path, dict[str, Any], list[Any]] | None = None
+
+    def before_train(self, folder: Path | None) -> None:
+        """Checks the checkpoint to resume from, if any, before Trainer loads its weights."""
+        if folder is None:
+            if self._resuming:
+                raise ValueError(
+                    f"the model may have the weights of {str(self._resuming[0])!r}, whose penalty "
+                    "did not load; resume from a whole checkpoint, or reload the original model"
+                )
+            return
+        if missing := [
+            name for name in (PENALTY_FILE, BUDGET_FILE) if not (folder / name).is_file()
+        ]:
+            raise ValueError(
+                f"the checkpoint {str(folder)!r} has no {missing[0]}, and a penalty that was "
+                "anchored at its weights would not protect the original ones. Resume from one "
+                "that was saved under protect, or start again from the original model"
+            )
+        saved = torch.load(folder / BUDGET_FILE, map_location="cpu", weights_only=True)
+        if not (recipe := saved.get("old_data")):
+            batches = saved["reference"]["batches"]
+        elif not (batches := self._rebuild(recipe, saved)):
+            argument = "prompts" if "replies" in recipe else "old_data"
+            raise ValueError(
+                f"the checkpoint {str(folder)!r} was saved with other {argument}, and holds only "
+                f"a digest of them; give protect the same {argument}, in the same order, and the "
+                "Trainer the same tokenizer and collator"
+            )
+        self._resuming = folder, saved, batches
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """By now the model is wrapped, and has the checkpoint's weights if there is one."""
+        optimizer = unwrap_optimizer(self._trainer.optimizer)
+        if getattr(optimizer, "penalty", None) is not self.penalty:
+            self.penalty.attach(optimizer, save=False)  # its own file survives save_only_model
+        group = dist.group.WORLD if args.world_size > 1 else None
+        with seeded(self.penalty.model, args.seed):
+            if self._resuming:
+                self._resume(*self._resuming, Ranks(self.penalty.model, group))
+                self._resuming = None
+            elif self.budget is None:
+                try:
+                    self._start(Ranks(self.penalty.model, group), group)
+                except TypeError as error:
+                    error.add_note("If the model needs its labels, give protect a forward=")
+                    raise
+        self.penalty.hold_statistics(self._hold_statistics)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._last_strength = self.penalty.strength
+        self.budget.step()
+
+    def logs(self, final: bool) -> dict[str, float]:
+        """The entries to add to Trainer's log. All ranks must call it."""
+        history = self.budget.history
+        return {
+            "protect/kl": self.budget.measure() if final or not history else history[-1].kl,
+            "protect/strength": self._last_strength,
+            "protect/penalty": self.penalty.value().item(),
+        }
+
+    def save(self, folder: Path) -> None:
+        """Writes the penalty and the budget into a checkpoint. All ranks must call it."""
+        writes = self._trainer.args.should_save
+        if writes or sharding.fsdp_modules(self.penalty.model):
+            folder.mkdir(parents=True, exist_ok=True)
+            self.penalty.save(folder / PENALTY_FILE)
+        if writes:
+            state = self.budget.state_dict(batches=self._recipe is None)
+            torch.save(state | {"old_data": self._recipe}, folder / BUDGET_FILE)
+
+    def _start(self, ranks: Ranks, group: Any) -> None:
+        penalty, forward, is_empty = self.penalty, self._old_data.forward, not self.penalty.terms
+        published = Path(getattr(penalty.model, "name_or_path", "") or "/", PENALTY_FILE)
+        if is_empty and published.is_file():
+            warnings.warn(
+                f"the model came with {published}, which is not used. To keep its curvature, load "
+                "it into the penalty that protect returns; to keep its anchor too, pass "
+                "resume_from_checkpoint",
+                stacklevel=1,
+            )
+        # A loaded penalty must not pull the weights back to before what they have learnt since.
+        estimates = is_empty or any(ranks.each(int(penalty.distance() > 0)))
+        if not estimates and (free := unprotected_names(penalty)):
+            message = f"the loaded penalty leaves {free[0]!r} unprotected ({len(free)} in all)"
+            warnings.warn(message, stacklevel=1)
+        held_out, batches = self._old_data.batches(ranks, group, estimates)
+        if estimates:
+            generator = torch.Generator().manual_seed(self._trainer.args.seed + ranks.rank)
+            curvature.consolidate(
+                penalty, batches, forward=forward, generator=generator, group=group
+            )
+        if self._kl is None:
+            penalty.strength = self._given_strength
+        penalty.hold_statistics(self._hold_statistics)
+        self.budget = Budget(penalty, held_out, kl=self._kl, forward=forward, restart=True)
+        self._make_recipe(estimates)
+
+    def _resume(
+        self, folder: Path, saved: dict[str, Any], batches: list[Any], ranks: Ranks
+    ) -> None:
+        self.penalty.load(folder / PENALTY_FILE)
+        local = batches[ranks.rank :: ranks.size]
+        budget = Budget(self.penalty, local, kl=None, forward=self._old_data.forward)
+        budget.load_state_dict(saved)
+        if self._overrides_checkpoint:
+            budget.kl = self._kl
+            if self._kl is None:
+                self.penalty.strength = self._given_strength
+                self.penalty.record_budget(None)
+        self.budget, self._recipe = budget, saved.get("old_data")
+        if "old_data" not in saved:  # an older checkpoint, whose batches may be the user's
+            self._make_recipe(estimated=True)
+
+    def _make_recipe(self, estimated: bool) -> None:
+        batches = self.budget.state_dict()["reference"]["batches"]
+        self._recipe = self._old_data.recipe(batches, estimated)
+        if self._recipe and not self._rebuild(self._recipe, self.budget.state_dict(batches=False)):
+            warnings.warn(
+                "the budget's batches cannot be made again from old_data or prompts, and no "
+                "checkpoint holds your data, so this run's checkpoints cannot be resumed. Pass "
+                "old_data that gives the same samples each time it is read",
+                stacklevel=1,
+            )
+
+    def _rebuild(self, recipe: Recipe, budget_state: dict[str, Any]) -> list[Any] | None:
+        return find_batches(budget_state["reference"]["digests"], self._old_data.rebuild(recipe))

@@ -1,0 +1,90 @@
+"""Has a causal language model write its own old data."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._compat import peft
+from ..distributed import sharding
+from ..distributed.ranks import Ranks
+from ..execution import IGNORED, generated_batches
+from .prompts import Ids, find_tokenizer, has_chat_template, invent_prompts, tokenize_prompts
+
+_BATCH_SIZE = 32  # texts that are written at once
+_USER_TURN = 64  # the most tokens in a user's turn that a chat model invents
+Text = tuple[Ids, Ids]  # a prompt, and the model's reply
+
+
+class Writer:
+    """Writes from the BOS token or after the user's `prompts`. A chat model writes replies."""
+
+    def __init__(self, trainer: Any, prompts: Iterable[Any] | None, tokens: int) -> None:
+        self._trainer, self._tokens, self._tokenizer = trainer, tokens, find_tokenizer(trainer)
+        config = getattr(peft.base_model(sharding.unwrap(trainer.model)), "config", None)
+        adapter = getattr(trainer.model, "active_peft_config", None)
+        self._context = getattr(config, "max_position_embeddings", None) or 1 << 30
+        self._context -= getattr(adapter, "num_virtual_tokens", None) or 0  # as in prompt tuning
+        self.prompts = None if prompts is None else tokenize_prompts(prompts, self._tokenizer)
+        self._tokens_after(self.prompts, tokens)  # refuses a prompt that is too long
+
+    def write(self, count: int, ranks: Ranks, group: Any) -> list[Text]:
+        """Returns all ranks' texts, in a random order that is the same on any number of ranks."""
+
+        def generate(prompts: list[Ids] | None, tokens: int) -> list[Text]:
+            batches = generated_batches(
+                self._trainer.model,
+                samples=count,
+                tokens=self._tokens_after(prompts, tokens),
+                batch_size=_BATCH_SIZE,
+                prompts=prompts,
+                generator=torch.default_generator,
+                group=group,
+            )
+            return _shuffled(sorted(ranks.gather([t for b in batches for t in texts_in(b)])))
+
+        prompts = None
+        if self.prompts is not None:
+            prompts = _shuffled(self.prompts)[:count]
+        elif has_chat_template(self._tokenizer):
+            length = min(_USER_TURN, self._tokens, self._context // 4)
+            prompts = invent_prompts(
+                self._tokenizer, lambda p: [r for _, r in generate([p], length)]
+            )
+        return generate(prompts, self._tokens)
+
+    def _tokens_after(self, prompts: list[Ids] | None, wanted: int) -> int:
+        """How many tokens fit after the longest prompt. It raises if that cuts every text short."""
+        longest = max(map(len, prompts or [[0]]))
+        if (left := self._context - longest) < min(wanted, self._context // 2):
+            raise ValueError(
+                f"a prompt of {longest} tokens leaves only {max(left, 0)} of the model's "
+                f"{self._context} positions to write in; leave it out, or lower tokens="
+            )
+        return min(wanted, left)
+
+
+def _shuffled(items: list[Any]) -> list[Any]:
+    return [items[index] for index in torch.randperm(len(items))]
+
+
+def texts_in(batch: dict[str, Tensor]) -> list[Text]:
+    """Undoes `collate_texts`. The tokens that have a label are the reply."""
+    rows = zip(batch["input_ids"], batch["labels"] != IGNORED, strict=True)
+    return [
+        (ids[: int(reply.byte().argmax())].tolist(), ids[reply].tolist()) for ids, reply in rows
+    ]
+
+
+def collate_texts(texts: list[Text]) -> dict[str, Tensor]:
+    """A batch for `lk.causal_lm`, padded on the right, with labels on the replies only."""
+
+    def padded(rows: Iterable[Ids], padding: int) -> Tensor:
+        return nn.utils.rnn.pad_sequence([*map(torch.tensor, rows)], True, padding)
+
+    return {
+        "input_ids": padded((prompt + reply for prompt, reply in texts), 0),
+        "attention_mask": padded(([1] * len(prompt + reply) for prompt, reply in texts), 0),
+        "labels": padded(([IGNORED] * len(prompt) + reply for prompt, reply in texts), IGNORED),
+    }
