@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 from datetime import timedelta
 from pathlib import Path
 
@@ -82,11 +83,22 @@ def run_checks(checks):
     faulthandler.register(signal.SIGTERM, chain=True)
     folder, names = Path(sys.argv[1]), sys.argv[2:]
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    store = f"file://{folder}/store"
-    dist.init_process_group("gloo", store, COLLECTIVE_TIMEOUT, world_size=world_size, rank=rank)
+    store = dist.FileStore(str(folder / "store"), world_size)
+    dist.init_process_group(
+        "gloo", timeout=COLLECTIVE_TIMEOUT, world_size=world_size, rank=rank, store=store
+    )
     by_name = {check.__name__: check for check in checks}
     for name in names:
-        by_name[name](rank, folder)
+        try:
+            by_name[name](rank, folder)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
         print(f"passed {name}")
-    dist.barrier()
-    dist.destroy_process_group()
+    # Wait through the store, so that no rank closes its sockets while another is in a collective.
+    store.set(f"finished {rank}", "")
+    store.wait([f"finished {each}" for each in range(world_size)], COLLECTIVE_TIMEOUT)
+    # Skip the interpreter's shutdown. After FSDP2, gloo's threads outlive destroy_process_group.
+    # A thread that frees its last collective's tensors needs the GIL, and asking for the GIL during
+    # shutdown aborts the process with "terminate called without an active exception".
+    os._exit(0)
