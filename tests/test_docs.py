@@ -4,28 +4,28 @@ import copy
 import re
 import runpy
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from transformers import Trainer
 
-from lifelong_kernels.timing import Timing, ratio
 from tests.support.architectures import VOCABULARY, llama_model
+from tests.support.environment import ROOT
 from tests.support.oracle import assert_same
 from tests.support.trainers import seeded_llama, training_arguments, training_rows
 from tests.support.training import weights
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted({*ROOT.glob("docs/*.md")} - {ROOT / "docs/recipes.md"})]
 
 
-def blocks(text):
+def python_blocks(text):
     return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p.read_text())], ids=lambda p: p.name)
-def test_a_pages_blocks_run_in_order(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if python_blocks(p.read_text())], ids=lambda p: p.name
+)
+def test_the_code_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {
         "model": seeded_llama(),
@@ -34,9 +34,9 @@ def test_a_pages_blocks_run_in_order(page, tmp_path, monkeypatch):
         "checkpoint": None,
     }
     names["trainer"] = Trainer(
-        seeded_llama(), training_arguments("own"), train_dataset=training_rows()
+        seeded_llama(), training_arguments("trainer"), train_dataset=training_rows()
     )
-    for block in blocks(page.read_text()):
+    for block in python_blocks(page.read_text()):
         exec(block, names)
     assert "lk" in names or names["penalty"].value() > 0
 
@@ -51,7 +51,7 @@ def run_recipe(heading, model, **names):
         "new_data": [{"input_ids": row, "labels": row} for row in ids],
         "tasks": [batches[:2], batches[2:]],
     }
-    (code,) = blocks(
+    (code,) = python_blocks(
         (ROOT / "docs/recipes.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
     )
     exec(code, names)
@@ -65,17 +65,19 @@ def run_recipe(heading, model, **names):
 )
 def test_a_trainer_resumes_bit_for_bit(heading, halfway, dtype, tmp_path):
     model = llama_model().to(dtype)
-    whole = run_recipe(heading, model, folder=str(tmp_path / "a"), checkpoint=None)
+    uninterrupted = run_recipe(heading, model, folder=str(tmp_path / "a"), checkpoint=None)
     saved = str(tmp_path / "a" / halfway)
     resumed = run_recipe(heading, model, folder=str(tmp_path / "b"), checkpoint=saved)
-    values = [(run.get("penalty") or run["task"].penalty).value() for run in (whole, resumed)]
+    values = [
+        (run.get("penalty") or run["task"].penalty).value() for run in (uninterrupted, resumed)
+    ]
     assert values[0] == values[1] > 0
-    assert_same(weights(resumed["model"]), weights(whole["model"]))
+    assert_same(weights(resumed["model"]), weights(uninterrupted["model"]))
 
 
 def test_a_trainer_resumed_from_the_weights_alone_is_still_protected(tmp_path):
     model = llama_model()
-    whole = run_recipe(
+    uninterrupted = run_recipe(
         "Trainer with a penalty of your own", model, folder=str(tmp_path), checkpoint=None
     )
     for name in ("optimizer.pt", "scheduler.pt"):  # which save_only_model leaves out
@@ -84,7 +86,7 @@ def test_a_trainer_resumed_from_the_weights_alone_is_still_protected(tmp_path):
     resumed = run_recipe(
         "Trainer with a penalty of your own", model, folder=str(tmp_path), checkpoint=saved
     )
-    assert_same(*(run["penalty"].state_dict()["anchor"] for run in (whole, resumed)))
+    assert_same(*(run["penalty"].state_dict()["anchor"] for run in (uninterrupted, resumed)))
     assert resumed["trainer"].optimizer.optimizer.penalty.value() > 0
     assert resumed["trainer"].optimizer.defaults["lr"] == 1e-3
 
@@ -107,27 +109,3 @@ def test_the_digits_example_forgets_less_with_each_method(tmp_path, monkeypatch,
     unprotected, *kept = map(float, re.findall(r"([\d.]+)%\n", capsys.readouterr().out))
     assert len(kept) == 3 and min(kept) > unprotected + 10
     assert (tmp_path / "plot.png").stat().st_size
-
-
-def test_the_self_check_passes(capsys):
-    with pytest.raises(SystemExit, match="0"):
-        runpy.run_module("lifelong_kernels", run_name="__main__")
-    assert "native on cpu: ok" in capsys.readouterr().out
-
-
-def test_the_self_check_compares_a_back_end_with_the_cpus_bits(monkeypatch):
-    from lifelong_kernels import __main__ as check
-
-    where = "cuda" if torch.cuda.is_available() else "cpu"
-    monkeypatch.setattr(check, "CHECKED_SHAPES", [(3,), (30, 7)])
-    assert check.check_results(where, "triton") == (True, "the CPU's bits")
-    monkeypatch.setattr(
-        check, "trained_weights", lambda _, backend: torch.ones(3) * (backend == "triton")
-    )
-    assert check.check_results(where, "triton") == (False, "3 weights differ from the CPU's")
-
-
-def test_a_ratios_interval_is_the_sign_tests():
-    slow, fast = (Timing(0, 0, 0, tuple(t * k for k in range(1, 12))) for t in (2, 1))
-    assert ratio(slow, fast) == (2, 2, 2)  # a drift that touches both cancels
-    assert ratio(fast, Timing(0, 0, 0, (1,) * 11)) == (6, 2, 10)

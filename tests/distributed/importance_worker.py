@@ -23,7 +23,7 @@ METHODS = (lk.ewc, lk.mas, lk.scp, partial(lk.scp, slices=2), partial(lk.ewc, la
 
 
 class Block(nn.Module):
-    """7 rows make uneven shards, and 1 row empty ones."""
+    """A weight of 7 rows has uneven shards, and one of 1 row has empty shards."""
 
     def __init__(self):
         super().__init__()
@@ -51,9 +51,9 @@ class Model(nn.Module):
 
 
 def routed(m, block, h):
-    """Ranks call different layers, and some batches call none."""
-    (own,) = torch.where(h[:, 0] > 0.3)
-    return h.index_add(0, own, block(h[own])) if len(own) else h
+    """Routes rows by their values, so ranks call different layers and some batches call none."""
+    (rows,) = torch.where(h[:, 0] > 0.3)
+    return h.index_add(0, rows, block(h[rows])) if len(rows) else h
 
 
 CALLS = {
@@ -73,14 +73,14 @@ def shard(model, layers=None, shape=None, **options):
     return model
 
 
-def data(sizes=(3, 1, 4, 2)):
+def random_batches(sizes=(3, 1, 4, 2)):
     generator = torch.Generator().manual_seed(1)
     draw = partial(torch.randint, 3, generator=generator)
     return [(torch.randn(n, 5, generator=generator).double(), draw((n,))) for n in sizes]
 
 
-def own(batches):
-    """Unequal shares. Of four ranks, the last has none."""
+def rank_share(batches):
+    """This rank's batches. The shares are unequal, and a fourth rank gets none."""
     ranks = min(dist.get_world_size(), 3)
     return batches[dist.get_rank() :: ranks] if dist.get_rank() < ranks else []
 
@@ -89,11 +89,13 @@ def gathered(importance):
     return {name.removeprefix("module."): full_tensor(total) for name, total in importance.items()}
 
 
-def compare(method, plain, model, batches, mine, tolerance=1e-9, **options):
+def assert_equals_one_process(
+    method, plain_model, model, batches, local_batches, tolerance=1e-9, **options
+):
     torch.manual_seed(0)
-    expected = method(plain, batches, **options)
+    expected = method(plain_model, batches, **options)
     torch.manual_seed(dist.get_rank())
-    actual = method(model, mine, **options)
+    actual = method(model, local_batches, **options)
     assert_importance_close(gathered(actual), expected, tolerance)
     assert all(
         is_sharded(actual[n]) == is_sharded(p) for n, p in model.named_parameters() if n in actual
@@ -104,15 +106,25 @@ def check_equal_to_one_process(rank, folder):
     for wrap in (DistributedDataParallel, shard):
         model = wrap(Model())
         for method in METHODS:
-            compare(method, Model(), model, data(), own(data()))
-        compare(lk.ewc, Model(), model, data(), data() if dist.get_rank() == 1 else [])
+            assert_equals_one_process(
+                method, Model(), model, random_batches(), rank_share(random_batches())
+            )
+        assert_equals_one_process(
+            lk.ewc,
+            Model(),
+            model,
+            random_batches(),
+            random_batches() if dist.get_rank() == 1 else [],
+        )
 
 
 def check_every_path_under_fsdp(rank, folder):
     for call in CALLS.values():
         model = shard(Model(call))
         for method in (lk.ewc, partial(lk.scp, slices=1)):
-            compare(method, Model(call), model, data()[:3], own(data()[:3]))
+            assert_equals_one_process(
+                method, Model(call), model, random_batches()[:3], rank_share(random_batches()[:3])
+            )
 
 
 def check_fsdp_options(rank, folder):
@@ -123,25 +135,30 @@ def check_fsdp_options(rank, folder):
         {"layers": [[*model.blocks[1:]]], "ignored_params": {model.head.weight}},
     ]
     for each, sharding in zip((Model(), Model(), model), options, strict=True):
-        compare(lk.mas, Model(), shard(each, **sharding), data(), own(data()))
+        assert_equals_one_process(
+            lk.mas, Model(), shard(each, **sharding), random_batches(), rank_share(random_batches())
+        )
     model = shard(Model().float(), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     model.head.register_forward_pre_hook(lambda m, args: assert_close(m.weight.dtype.itemsize, 2))
-    compare(lk.ewc, Model(), model, data(), own(data()), 0.1)
+    assert_equals_one_process(
+        lk.ewc, Model(), model, random_batches(), rank_share(random_batches()), 0.1
+    )
 
 
-def check_only_the_layer_at_hand_is_whole(rank, folder):
+def check_only_the_running_layer_is_gathered(rank, folder):
     for name, call in CALLS.items():
         model, weights, sums = shard(Model(call)), set(), set()
 
-        def gather(self, layer, original=fsdp.ShardedWeights._gather, held=weights, own=sums):
+        def gather(self, layer, original=fsdp.ShardedWeights._gather, held=weights, pending=sums):
             original(self, layer)
             held.add(sum(bool(each.untyped_storage().nbytes()) for each in self._whole.values()))
-            own.add(len(self._sums.pending))
+            pending.add(len(self._sums.pending))
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(fsdp.ShardedWeights, "_gather", gather)
-            lk.ewc(model, own(data()[:2]))
-        # The root has 7 parameters and a block 6. The first block is used twice, so its sums wait.
+            lk.ewc(model, rank_share(random_batches()[:2]))
+        # The root has 7 parameters and a block 6. The first block runs twice, so its sums stay
+        # gathered until the backward pass reaches its first call.
         assert max(weights) <= 7 + 6 and max(sums) <= 7 + 6, name
 
 
@@ -154,34 +171,36 @@ def check_a_checkpointed_mixture_of_experts(rank, folder):
     model = copy.deepcopy(plain)
     model.activation_checkpointing_enable()
     batches = [{key: value[rows] for key, value in batch.items()} for rows in ([0, 1], [2], [3, 0])]
-    compare(
+    assert_equals_one_process(
         lk.ewc,
         plain,
         shard(model, model.model.layers),
         batches,
-        own(batches),
+        rank_share(batches),
         1e-3,
         forward=forward,
     )
 
 
 def check_max_samples_is_over_all_ranks(rank, folder):
-    rank, (batch,) = dist.get_rank(), data([12])
+    rank, (batch,) = dist.get_rank(), random_batches([12])
     x, y = batch
-    mine = (
+    local_batches = (
         [(x[:2], y[:2])] if rank == 0 else [(x[2:7], y[2:7]), (x[7:], y[7:])] if rank == 1 else []
     )
     for wrap in (DistributedDataParallel, shard):
         for method in METHODS[:3]:
-            compare(method, Model(), wrap(Model()), [batch], mine, max_samples=8)
+            assert_equals_one_process(
+                method, Model(), wrap(Model()), [batch], local_batches, max_samples=8
+            )
 
 
 def check_all_raise_if_one_does(rank, folder):
     def loader(fails):
-        yield from data()[:1]
+        yield from random_batches()[:1]
         if fails:
             raise OSError("the loader broke")
-        yield from data()
+        yield from random_batches()
 
     def in_backward(fails):
         def hook(grad):
@@ -203,19 +222,21 @@ def check_all_raise_if_one_does(rank, folder):
             with expected:
                 method(model, loader(fails))
             with expected:
-                method(model, data(), forward=in_backward(fails))
-        compare(lk.ewc, Model(), model, data(), own(data()))
+                method(model, random_batches(), forward=in_backward(fails))
+        assert_equals_one_process(
+            lk.ewc, Model(), model, random_batches(), rank_share(random_batches())
+        )
 
 
-def check_training_goes_on_as_if_never_estimated(rank, folder):
+def check_estimating_does_not_change_training(rank, folder):
     def trained(wrap, call, estimate):
         model = wrap(Model(call))
         optimizer = torch.optim.SGD(model.parameters(), 0.05)
         for step in range(4):
             if estimate and step % 2 == 0:
                 for method in METHODS[:3]:
-                    method(model, own(data()[:2]))
-            x, y = data([4] * 16)[4 * step + dist.get_rank()]
+                    method(model, rank_share(random_batches()[:2]))
+            x, y = random_batches([4] * 16)[4 * step + dist.get_rank()]
             nn.functional.cross_entropy(model(x), y).backward()
             optimizer.step(), optimizer.zero_grad()
         return gathered(dict(model.named_parameters()))

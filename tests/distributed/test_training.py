@@ -1,4 +1,4 @@
-"""DDP, FSDP2 and distributed checkpoints, with two real processes."""
+"""Training, checkpoints, Budget and Trainer under DDP and FSDP2, with two real processes."""
 
 import pytest
 

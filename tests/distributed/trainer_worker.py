@@ -12,24 +12,28 @@ from torch.testing import assert_close
 import lifelong_kernels as lk
 from lifelong_kernels.distributed.sharding import is_sharded
 from lifelong_kernels.huggingface import protect
-from tests.support.distributed import gathered, random_batch, shard, train, uneven_mlp
+from tests.support.distributed import (
+    from_every_rank,
+    gathered,
+    random_batch,
+    shard,
+    train,
+    uneven_mlp,
+)
 from tests.support.lora import with_lora
 from tests.support.oracle import assert_same
 from tests.support.ranks import run_checks
 from tests.support.trainers import FEW_TEXTS, seeded_llama, training_arguments, training_rows
 
 
-def everyones(own):
-    both = [None, None]
-    dist.all_gather_object(both, own)
-    return both
-
-
 def check_budget(rank, folder):
-    """The ranks hold three batches and none. A Penalty on the bare model is told of no ranks."""
-    alone, batches = dist.new_subgroups(1)[0], [random_batch(seed) for seed in (20, 21, 22)]
+    """Rank 0 has three batches and rank 1 none. The Penalty is made on the unwrapped model."""
+    single_rank_group, batches = (
+        dist.new_subgroups(1)[0],
+        [random_batch(seed) for seed in (20, 21, 22)],
+    )
 
-    def run(wrap, own, **options):
+    def run(wrap, local_batches, **options):
         model = uneven_mlp()
         penalty = lk.Penalty(model, 1.0)
         wrapped = wrap(model)
@@ -37,24 +41,24 @@ def check_budget(rank, folder):
             {name: p.detach().abs() for name, p in model.named_parameters()}, floor=0.1
         )
         optimizer = lk.AdamW(wrapped.parameters(), 0.02, penalty=penalty)
-        budget = lk.Budget(penalty, own, kl=0.003, every=2, **options)
+        budget = lk.Budget(penalty, local_batches, kl=0.003, every=2, **options)
         for seed in range(16):
             train(wrapped, optimizer, [seed], None if options else rank)
             budget.step()
         return budget
 
-    plain = run(lambda model: model, batches, group=alone)
+    plain = run(lambda model: model, batches, group=single_rank_group)
     for wrap in (DistributedDataParallel, shard):
         budget = run(wrap, [] if rank else batches)
-        assert everyones(budget.history) == [budget.history] * 2
+        assert from_every_rank(budget.history) == [budget.history] * 2
         assert_close(budget.history, plain.history, rtol=1e-5, atol=1e-9)
-        plain_twin = run(lambda model: model, [random_batch(0)], group=alone)
-        plain_twin.load_state_dict(budget.state_dict())
-        plain_twin.penalty.model.load_state_dict(plain.penalty.model.state_dict())
-        assert plain_twin.measure() == pytest.approx(budget.measure(), 1e-5)
+        loaded = run(lambda model: model, [random_batch(0)], group=single_rank_group)
+        loaded.load_state_dict(budget.state_dict())
+        loaded.penalty.model.load_state_dict(plain.penalty.model.state_dict())
+        assert loaded.measure() == pytest.approx(budget.measure(), 1e-5)
 
 
-def check_hand_off(rank, folder):
+def check_penalty_file(rank, folder):
     def wide():
         torch.manual_seed(0)
         return torch.nn.Sequential(torch.nn.Linear(40, 7), torch.nn.Linear(7, 1))
@@ -88,7 +92,7 @@ def check_trainer(rank, folder):
         )
         penalty = protect(trainer, old, budget=0.01, **FEW_TEXTS)
         trainer.train(checkpoint and str(folder / checkpoint))
-        assert everyones(penalty.strength) == [penalty.strength] * 2 and penalty.value() > 0
+        assert from_every_rank(penalty.strength) == [penalty.strength] * 2 and penalty.value() > 0
         assert any(map(is_sharded, trainer.model.parameters())) == bool(fsdp)
         return gathered(trainer.model.parameters())
 
@@ -97,7 +101,7 @@ def check_trainer(rank, folder):
 
     for model in (seeded_llama, lora):
         replicated = run(model.__name__, model)
-        assert_same(*everyones(replicated))
+        assert_same(*from_every_rank(replicated))
         assert_same(run("again", model, f"{model.__name__}/checkpoint-3"), replicated)
         with pytest.MonkeyPatch.context() as patch:
             shard_on_the_cpu(patch)
@@ -114,7 +118,7 @@ def check_trainer(rank, folder):
 
 
 def shard_on_the_cpu(patch):
-    """accelerate does so only on accelerators, though nothing in it needs one."""
+    """Makes accelerate apply FSDP2 on the CPU, which it otherwise does on accelerators only."""
     initialize = AcceleratorState.__init__
 
     def sharding(self, *args, fsdp_plugin=None, **kwargs):
@@ -126,7 +130,7 @@ def shard_on_the_cpu(patch):
     patch.setattr(AcceleratorState, "__init__", sharding)
 
 
-CHECKS = [check_budget, check_hand_off, check_trainer]
+CHECKS = [check_budget, check_penalty_file, check_trainer]
 
 if __name__ == "__main__":
     run_checks(CHECKS)

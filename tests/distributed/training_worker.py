@@ -31,6 +31,7 @@ import lifelong_kernels as lk
 from lifelong_kernels.distributed.sharding import ShardGroup, full_tensor, is_sharded
 from tests.support.distributed import (
     OPTIMIZER_FACTORIES,
+    from_every_rank,
     gathered,
     make_attached,
     random_batch,
@@ -43,7 +44,7 @@ from tests.support.oracle import assert_same
 from tests.support.ranks import run_checks
 
 
-def two_tasks(wrap, make, rank=None):
+def trained_on_two_tasks(wrap, make, rank=None):
     model = uneven_mlp()
     penalty = lk.Penalty(model, 2.0)
     penalty.consolidate(0.1)  # before the parameters are replaced
@@ -52,19 +53,19 @@ def two_tasks(wrap, make, rank=None):
     for task in range(2):
         train(wrapped, optimizer, range(3 * task, 3 * task + 3), rank)
         x, y = random_batch(9)
-        own = slice(None) if rank is None else (slice(0, 3), slice(3, 8))[rank]
-        penalty.consolidate(lk.ewc(wrapped, zip(x[own].split(2), y[own].split(2), strict=True)))
+        rows = slice(None) if rank is None else (slice(0, 3), slice(3, 8))[rank]
+        penalty.consolidate(lk.ewc(wrapped, zip(x[rows].split(2), y[rows].split(2), strict=True)))
     train(wrapped, optimizer, [7], rank)
     return model, penalty, optimizer
 
 
 def check_training(rank, folder):
     for make in OPTIMIZER_FACTORIES.values():
-        plain, plain_penalty, plain_optimizer = two_tasks(lambda model: model, make)
+        plain, plain_penalty, plain_optimizer = trained_on_two_tasks(lambda model: model, make)
         for wrap in (DistributedDataParallel, shard):
-            model, penalty, optimizer = two_tasks(wrap, make, rank)
+            model, penalty, optimizer = trained_on_two_tasks(wrap, make, rank)
             with torch.no_grad():
-                model(random_batch(0)[0])  # which leaves FSDP2's root gathered
+                model(random_batch(0)[0])  # a forward pass leaves FSDP2's root gathered
             assert_close(penalty.value(), plain_penalty.value())
             assert_close(gathered(model.parameters()), gathered(plain.parameters()))
             assert_close(dict(penalty.summary()), dict(plain_penalty.summary()))
@@ -77,12 +78,10 @@ def check_compact_replicas(rank, folder):
     model = DistributedDataParallel(uneven_mlp().bfloat16())
     torch.manual_seed(rank), torch.set_num_threads(1 + rank)
     train(model, lk.AdamW(model.parameters(), compact=True), range(10), rank)
-    both = [None, None]
-    dist.all_gather_object(both, gathered(model.parameters()))
-    assert_same(*both)
+    assert_same(*from_every_rank(gathered(model.parameters())))
 
 
-def resume(model, make, folder, **options):
+def resume_from_dcp(model, make, folder, **options):
     penalty = lk.Penalty(model, 0.0)
     optimizer = make(model, penalty)
     state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
@@ -100,36 +99,36 @@ def check_distributed_checkpoint(rank, folder):
         return copy.deepcopy([gathered(model.parameters()), state, penalty.strength])
 
     for name, make in OPTIMIZER_FACTORIES.items():
-        run = model, penalty, optimizer = two_tasks(shard, make, rank)
+        run = model, penalty, optimizer = trained_on_two_tasks(shard, make, rank)
         state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
         dcp.save(state, checkpoint_id=folder / name)
-        on_two = resume(shard(uneven_mlp()), make, folder / name)
-        on_one = resume(uneven_mlp(), make, folder / name, no_dist=True)
+        on_two = resume_from_dcp(shard(uneven_mlp()), make, folder / name)
+        on_one = resume_from_dcp(uneven_mlp(), make, folder / name, no_dist=True)
         for broadcast in (False, True):
             options = StateDictOptions(
                 full_state_dict=True, cpu_offload=broadcast, broadcast_from_rank0=broadcast
             )
             full = get_state_dict(model, optimizer, options=options)
-            other = shard(uneven_mlp())
-            empty = lk.Penalty(other, 0.0)
-            receiver = make(other, empty)
-            set_model_state_dict(other, full[0], options=options)
-            set_optimizer_state_dict(other, receiver, full[1], options=options)
-            assert_same(snapshot(other, empty, receiver), snapshot(*run))
+            loaded_model = shard(uneven_mlp())
+            empty = lk.Penalty(loaded_model, 0.0)
+            receiver = make(loaded_model, empty)
+            set_model_state_dict(loaded_model, full[0], options=options)
+            set_optimizer_state_dict(loaded_model, receiver, full[1], options=options)
+            assert_same(snapshot(loaded_model, empty, receiver), snapshot(*run))
         assert_same(snapshot(*on_one), snapshot(*run))
         blank = shard(uneven_mlp())
         nothing = make(blank, lk.Penalty(blank, 0.0))
         dcp.save({"optimizer": get_state_dict(blank, nothing)[1]}, checkpoint_id=folder / "empty")
         options = StateDictOptions(full_state_dict=True)
         full = get_state_dict(blank, nothing, options=options)[1]
-        victim, intact, receiver = resume(shard(uneven_mlp()), make, folder / name)
+        resumed_model, intact, receiver = resume_from_dcp(shard(uneven_mlp()), make, folder / name)
         with pytest.raises(ValueError, match="would erase"):
-            set_optimizer_state_dict(victim, receiver, full, options=options)
-        state = {"optimizer": get_state_dict(victim, receiver)[1]}
+            set_optimizer_state_dict(resumed_model, receiver, full, options=options)
+        state = {"optimizer": get_state_dict(resumed_model, receiver)[1]}
         planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
         dcp.load(state, checkpoint_id=folder / "empty", planner=planner)
         with pytest.raises(ValueError, match="would erase"):
-            set_optimizer_state_dict(victim, receiver, state["optimizer"])
+            set_optimizer_state_dict(resumed_model, receiver, state["optimizer"])
         assert intact.value() == penalty.value() > 0
         assert_close(on_one[1].value(), penalty.value())
         train(model, optimizer, [8], rank), train(on_two[0], on_two[2], [8], rank)
@@ -144,36 +143,38 @@ def check_zero_redundancy(rank, folder):
         penalty.attach(optimizer)
         return optimizer
 
-    model, _, optimizer = two_tasks(DistributedDataParallel, make, rank)
+    model, _, optimizer = trained_on_two_tasks(DistributedDataParallel, make, rank)
     for receiver in range(2):
         optimizer.consolidate_state_dict(receiver)
         if receiver == rank:
             saved = copy.deepcopy(optimizer.state_dict())
-    twin = copy.deepcopy(model)
-    other = make(twin, lk.Penalty(twin, 0.0))
-    other.load_state_dict(saved)
-    train(twin, other, [8])
-    plain, _, plain_optimizer = two_tasks(lambda model: model, make_attached)
+    resumed_model = copy.deepcopy(model)
+    resumed_optimizer = make(resumed_model, lk.Penalty(resumed_model, 0.0))
+    resumed_optimizer.load_state_dict(saved)
+    train(resumed_model, resumed_optimizer, [8])
+    plain, _, plain_optimizer = trained_on_two_tasks(lambda model: model, make_attached)
     train(plain, plain_optimizer, [8])
-    assert_close(gathered(twin.parameters()), gathered(plain.parameters()))
+    assert_close(gathered(resumed_model.parameters()), gathered(plain.parameters()))
 
 
-def check_only_what_nccl_takes_is_reduced(rank, folder):
-    """With the meta device standing in for the card, as under FSDP2's CPUOffloadPolicy."""
+def check_all_reduce_gets_contiguous_tensors_on_the_groups_device(rank, folder):
+    """NCCL needs that under FSDP2's CPUOffloadPolicy. The meta device stands in for the GPU."""
     sent = []
 
     def all_reduce(tensor, *_):
         sent.append((tensor.device.type, tensor.is_contiguous()))
         raise InterruptedError
 
-    for wire in ("meta", "cpu"):
+    for comm_device in ("meta", "cpu"):
         with mock.patch.object(dist, "all_reduce", all_reduce), suppress(InterruptedError):
-            ShardGroup(torch.device("cpu"), (dist.group.WORLD,), wire).reduce(torch.ones(4)[::2])
+            ShardGroup(torch.device("cpu"), (dist.group.WORLD,), comm_device).reduce(
+                torch.ones(4)[::2]
+            )
     assert sent == [("meta", True), ("cpu", True)]
 
 
 def check_lora(rank, folder):
-    """With 3 ranks in an adapter and 7 outputs, the shards of both factors are uneven."""
+    """With a LoRA rank of 3 and 7 outputs, the shards of both factors are uneven."""
 
     def run(wrap, make, rank=None):
         model = with_lora(uneven_mlp(), r=3, target_modules=["0", "2"])
@@ -182,8 +183,8 @@ def check_lora(rank, folder):
         optimizer = make(wrapped, penalty)
         for task in range(2):
             x, y = random_batch(9 + task)
-            own = slice(None) if rank is None else (slice(0, 1), slice(1, 8))[rank]
-            batches = zip(x[own].split(2), y[own].split(2), strict=True)
+            rows = slice(None) if rank is None else (slice(0, 1), slice(1, 8))[rank]
+            batches = zip(x[rows].split(2), y[rows].split(2), strict=True)
             penalty.consolidate(lk.kronecker(wrapped, batches, rank=2))
             train(wrapped, optimizer, range(3 * task, 3 * task + 3), rank)
         return model, penalty, optimizer
@@ -209,23 +210,23 @@ def check_lora(rank, folder):
 
 
 def check_generated_batches(rank, folder):
-    def written(model, **options):
+    def generated(model, **options):
         torch.manual_seed(0)
         return texts_of(lk.generated_batches(model, samples=5, tokens=4, batch_size=2, **options))
 
     torch.manual_seed(0)
-    model, both = llama().double(), [None, None]
-    expected = written(model, generator=torch.Generator().manual_seed(1))
-    dist.all_gather_object(both, written(model))
-    assert both[0] != both[1]
+    model = llama().double()
+    expected = generated(model, generator=torch.Generator().manual_seed(1))
+    texts = from_every_rank(generated(model))
+    assert texts[0] != texts[1]
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
-    dist.all_gather_object(both, written(model, generator=torch.Generator().manual_seed(1)))
-    assert sorted(both[0] + both[1]) == expected
+    texts = from_every_rank(generated(model, generator=torch.Generator().manual_seed(1)))
+    assert sorted(texts[0] + texts[1]) == expected
 
 
 def check_eight_bits(rank, folder):
-    """Uneven and empty shards, and rows of whole and of short groups."""
+    """The shards are uneven or empty, and some rows end in a partial quantization group."""
 
     def wide():
         torch.manual_seed(0)
@@ -240,9 +241,9 @@ def check_eight_bits(rank, folder):
         state = tree_map(full_tensor, optimizer.state_dict()["state"])
         return copy.deepcopy([gathered(model.parameters()), state])
 
-    def run(model, inside):
+    def run(model, in_backward):
         optimizer = make(model)
-        with optimizer.step_in_backward() if inside else nullcontext():
+        with optimizer.step_in_backward() if in_backward else nullcontext():
             for task in range(2):
                 optimizer.penalty.consolidate(
                     lk.ewc(model, [(random_batch(9)[0].bfloat16(), random_batch(9)[1])])
@@ -250,22 +251,22 @@ def check_eight_bits(rank, folder):
                 train(model, optimizer, range(2 * task, 2 * task + 2), rank)
         return model, optimizer
 
-    model, optimizer = run(shard(wide()), inside=False)
+    model, optimizer = run(shard(wide()), in_backward=False)
     expected = snapshot(model, optimizer)
     assert expected[1][4]["importance"]["scales"].shape == (1, 2)
-    assert_same(snapshot(*run(shard(wide()), inside=True)), expected)
+    assert_same(snapshot(*run(shard(wide()), in_backward=True)), expected)
 
     state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
     dcp.save(state, checkpoint_id=folder / "8bit")
-    on_two = resume(shard(wide()), make, folder / "8bit")
-    on_one = resume(wide(), make, folder / "8bit", no_dist=True)
+    on_two = resume_from_dcp(shard(wide()), make, folder / "8bit")
+    on_one = resume_from_dcp(wide(), make, folder / "8bit", no_dist=True)
     assert_same(snapshot(on_one[0], on_one[2]), expected)
     assert_close(on_one[1].value(), optimizer.penalty.value())
     options = StateDictOptions(full_state_dict=True, cpu_offload=True, broadcast_from_rank0=True)
-    full, other = get_state_dict(model, optimizer, options=options), shard(wide())
-    set_model_state_dict(other, full[0], options=options)
-    set_optimizer_state_dict(other, receiver := make(other), full[1], options=options)
-    assert_same(snapshot(other, receiver), expected)
+    full, loaded_model = get_state_dict(model, optimizer, options=options), shard(wide())
+    set_model_state_dict(loaded_model, full[0], options=options)
+    set_optimizer_state_dict(loaded_model, receiver := make(loaded_model), full[1], options=options)
+    assert_same(snapshot(loaded_model, receiver), expected)
     widened = lk.AdamW(model.parameters(), penalty=lk.Penalty(model, 0.0))
     widened.load_state_dict(optimizer.state_dict())
     receiver.load_state_dict(widened.state_dict())
@@ -274,10 +275,9 @@ def check_eight_bits(rank, folder):
     train(model, optimizer, [8], rank), train(on_two[0], on_two[2], [8], rank)
     assert_same(snapshot(on_two[0], on_two[2]), snapshot(model, optimizer))
 
-    replicated, both = DistributedDataParallel(wide()), [None, None]
-    _, optimizer = run(replicated, inside=False)
-    dist.all_gather_object(both, gathered(replicated.parameters()))
-    assert_same(*both)
+    replicated = DistributedDataParallel(wide())
+    _, optimizer = run(replicated, in_backward=False)
+    assert_same(*from_every_rank(gathered(replicated.parameters())))
     with pytest.raises(RuntimeError, match="DDP"):
         optimizer.step_in_backward()
 
@@ -287,7 +287,7 @@ CHECKS = [
     check_lora,
     check_generated_batches,
     check_zero_redundancy,
-    check_only_what_nccl_takes_is_reduced,
+    check_all_reduce_gets_contiguous_tensors_on_the_groups_device,
     check_training,
     check_compact_replicas,
     check_distributed_checkpoint,

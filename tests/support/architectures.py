@@ -31,7 +31,7 @@ def labels():
 
 
 def text():
-    """Padded on the right, on the left, and not at all."""
+    """One text is padded on the right, one on the left, and the others not at all."""
     ids = torch.randint(1, VOCABULARY, (SAMPLES, TOKENS))
     mask = torch.ones_like(ids)
     mask[0, 5:] = mask[1, :3] = 0
@@ -92,7 +92,7 @@ def bert():
 
 
 def roberta():
-    """Its positions start after the padding token's number."""
+    """RoBERTa numbers positions from the padding token's id onwards."""
     config = hf.RobertaConfig(**SMALL, vocab_size=VOCABULARY, is_decoder=True, pad_token_id=0)
     return Case(hf.RobertaForCausalLM(config), text(), lk.causal_lm)
 
@@ -104,7 +104,7 @@ def mixtral(implementation="eager"):
 
 
 def qwen_moe(implementation="eager"):
-    """With so many experts that some get one row, and some none."""
+    """The model has so many experts that some get one row, and some none."""
     experts = {
         "num_experts": 24,
         "num_experts_per_tok": 2,
@@ -142,7 +142,7 @@ def lstm():
 
 
 def time_first():
-    """As many steps as samples, so that no shape gives the order away."""
+    """With as many time steps as samples, no shape shows which dimension is the batch."""
     parts = {"layer": nn.TransformerEncoderLayer(6, 2, 8), "head": nn.Linear(6, CLASSES)}
     return Case(
         Net(lambda m, x: m.head(m.layer(x.transpose(0, 1)).mean(0)), **parts), features(SAMPLES, 6)

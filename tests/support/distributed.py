@@ -1,6 +1,7 @@
 """A small model, its data and its optimizers, for the workers that run as several ranks."""
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -10,7 +11,7 @@ from lifelong_kernels.distributed.sharding import full_tensor
 
 
 def uneven_mlp():
-    """Over two ranks, 7 rows make uneven shards and 1 row an empty one."""
+    """Over two ranks, a weight of 7 rows has uneven shards, and one of 1 row has an empty shard."""
     torch.manual_seed(0)
     layers = nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 1), nn.Linear(1, 3)
     return nn.Sequential(*layers).double()
@@ -24,12 +25,12 @@ def shard(model):
 
 def random_batch(seed):
     generator = torch.Generator().manual_seed(seed)
-    return torch.randn(8, 5, generator=generator).double(), torch.randint(
-        3, (8,), generator=generator
-    )
+    x = torch.randn(8, 5, generator=generator).double()
+    return x, torch.randint(3, (8,), generator=generator)
 
 
 def train(model, optimizer, seeds, rank=None):
+    """Takes one step for each seed, on the half of the batch for `rank` or else on all of it."""
     for seed in seeds:
         x, y = (
             random_batch(seed) if rank is None else (t.chunk(2)[rank] for t in random_batch(seed))
@@ -53,3 +54,10 @@ OPTIMIZER_FACTORIES = {
     "AdamW": lambda m, p: lk.AdamW(m.parameters(), 0.05, penalty=p, max_grad_norm=0.1),
     "attached": make_attached,
 }
+
+
+def from_every_rank(value):
+    """The list of every rank's `value`."""
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values

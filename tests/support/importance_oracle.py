@@ -1,4 +1,4 @@
-"""The oracle of the estimators: their definitions, with each sample run alone on a fresh model."""
+"""EWC, MAS and SCP by their definitions, with each sample run alone on a copy of the model."""
 
 import copy
 
@@ -18,6 +18,7 @@ def classify(model, sample):
 
 
 def single_samples(*batches):
+    """Splits batches, which are tuples of tensors, into batches of one sample."""
     return [one for batch in batches for one in zip(*(t.split(1) for t in batch), strict=True)]
 
 
@@ -28,12 +29,15 @@ def log_softmax(rows, targets):
 def reference_importance(
     method, model, samples, predict=classify, log_prob=log_softmax, training=False
 ):
-    """`predict(model, sample)` gives the rows of the output that count, and their targets."""
+    """The importance that `method` should return. SCP is taken along the basis vectors.
+
+    `predict(model, sample)` returns the rows of the output that count, and their targets.
+    """
 
     def gradients(sample, value):
-        twin = copy.deepcopy(model).train(training)
-        value(*predict(twin, sample)).backward()
-        trainable = ((name, p) for name, p in twin.named_parameters() if p.requires_grad)
+        copied = copy.deepcopy(model).train(training)
+        value(*predict(copied, sample)).backward()
+        trainable = ((name, p) for name, p in copied.named_parameters() if p.requires_grad)
         return {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in trainable}
 
     def mean(values):
@@ -56,7 +60,10 @@ def reference_importance(
 
 
 def assert_importance_close(actual, expected, tolerance=1e-9):
-    """Relative to each tensor's largest, unless that is only the rounding of an exact zero."""
+    """The tolerance is relative to each tensor's largest value.
+
+    A small absolute tolerance is added for tensors that are zero but for rounding error.
+    """
     assert actual.keys() == expected.keys()
     floor = max(total.max() for total in expected.values()) * 1e-9
     for name, total in expected.items():

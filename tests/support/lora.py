@@ -34,7 +34,7 @@ def with_lora(base, dtype=torch.float64, **options):
 
 
 def text_batch(count=5, length=6, seed=0):
-    """Padded on the left, and with a prompt that has no labels."""
+    """Random texts that are padded on the left, each with a prompt that has no labels."""
     generator = torch.Generator().manual_seed(seed)
     ids = torch.randint(3, WORDS, (count, length), generator=generator)
     padding = torch.arange(count)[:, None] % 3
@@ -49,7 +49,10 @@ def lora_layers(model):
 
 
 def dense_factors(model, log_likelihoods):
-    """`log_likelihoods` runs one sample at a time, with no padding."""
+    """Each LoRA layer's covariances of inputs and of output gradients, as full matrices.
+
+    `log_likelihoods` must be lazy, and run one sample with no padding for each value.
+    """
     layers, seen, sums, samples = lora_layers(model), {}, {}, 0
     hooks = [
         layer.register_forward_hook(lambda _, x, y, n=name: seen.update({n: (x[0], y)}))
@@ -78,6 +81,8 @@ def text_log_likelihoods(model, batch):
 
 
 def dense_matrices(curvature):
+    """Each layer's pair of full matrices, from the low-rank factors that `lk.kronecker` returns."""
+
     def matrix(top, rest):
         return top.double().T @ top.double() + rest.double().diag()
 
@@ -88,11 +93,14 @@ def dense_matrices(curvature):
 
 
 def weight_delta(layer):
+    """What a LoRA layer's active adapters add to its weight."""
     active = [key for key in layer.active_adapters if key in layer.lora_A]
     return sum(layer.scaling[k] * layer.lora_B[k].weight @ layer.lora_A[k].weight for k in active)
 
 
 class DensePenaltyInLoss:
+    """The Kronecker penalty from full matrices. It keeps every task, and runs under autograd."""
+
     def __init__(self, model, strength):
         self.layers, self.strength, self.tasks = lora_layers(model), strength, []
 
@@ -116,6 +124,7 @@ def curvature_of(model, seed=0, **options):
 
 @torch.no_grad()
 def perturb(*models, size=0.1):
+    """Adds the same noise to the trainable parameters of each of `models`."""
     for params in zip(*(model.parameters() for model in models), strict=True):
         if params[0].requires_grad:
             step = size * torch.randn(params[0].shape)
@@ -134,6 +143,7 @@ def train_on_texts(model, optimizer, seeds, extra=lambda: 0):
 
 
 def texts_of(batches):
+    """The tokens and labels of every text, without padding, in sorted order."""
     rows = [row for batch in batches for row in zip(*batch.values(), strict=True)]
     return sorted(
         (ids[mask == 1].tolist(), labels[mask == 1].tolist()) for ids, mask, labels in rows

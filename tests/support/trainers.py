@@ -32,7 +32,7 @@ def seeded_llama():
 
 
 def training_rows(count=32, seed=0):
-    """Of few words, so that there is something to learn and to forget."""
+    """The rows use only four words, so that a tiny model can learn them and forget the others."""
     ids = torch.randint(5, 9, (count, 6), generator=torch.Generator().manual_seed(seed))
     return [{"input_ids": row, "labels": row} for row in ids]
 
@@ -47,16 +47,22 @@ def training_arguments(folder, kind=TrainingArguments, **changes):
 
 
 def protected_trainer(folder, model=None, protection=(), trainer=(), **changes):
-    own = Trainer(
+    """A Trainer, and the Penalty that `protect` returned for it.
+
+    `protection` holds arguments for `protect`, `trainer` for Trainer, and `changes` for
+    TrainingArguments.
+    """
+    built = Trainer(
         model or seeded_llama(),
         training_arguments(folder, **changes),
         train_dataset=training_rows(),
         **dict(trainer),
     )
-    return own, protect(own, **FEW_TEXTS | dict(protection))
+    return built, protect(built, **FEW_TEXTS | dict(protection))
 
 
 def logged(trainer, key):
+    """The values of `protect/KEY` that the Trainer logged at its training steps."""
     return [row[f"protect/{key}"] for row in trainer.state.log_history if "loss" in row]
 
 
@@ -65,4 +71,5 @@ def lora_llama(**options):
 
 
 def optimizer_of(trainer):
+    """The optimizer inside accelerate's wrapper."""
     return trainer.optimizer.optimizer

@@ -9,7 +9,7 @@ import lifelong_kernels as lk
 
 SGD = {"lr": 0.05, "momentum": 0.9, "nesterov": True}
 ADAM = {"lr": 0.01}
-# Ours, torch's, and settings for both.
+# Each entry is our optimizer, torch's equivalent, and settings that both take.
 OPTIMIZERS = {
     "SGD": (lk.SGD, torch.optim.SGD, SGD),
     "Adam": (lk.Adam, torch.optim.Adam, {**ADAM, "weight_decay": 0.1}),
@@ -32,6 +32,7 @@ def loss_of(model, seed):
 
 
 def train(model, optimizer, steps, extra=lambda: 0):
+    """`steps` is a count or the seeds of the batches. `extra()` is added to each loss."""
     for seed in range(steps) if isinstance(steps, int) else steps:
         optimizer.zero_grad()
         (loss_of(model, seed) + extra()).backward()
@@ -43,15 +44,16 @@ def random_importance(model):
 
 
 def weights(model):
+    """Copies of the parameters."""
     return [p.detach().clone() for p in model.parameters()]
 
 
-def assert_weights_close(model, other, **tolerances):
-    torch.testing.assert_close(weights(model), weights(other), **tolerances)
+def assert_weights_close(model, expected_model, **tolerances):
+    torch.testing.assert_close(weights(model), weights(expected_model), **tolerances)
 
 
 class PenaltyInLoss:
-    """The penalty as people write it: every task kept, and summed under autograd."""
+    """The usual EWC implementation: it keeps every task, and returns a term to add to the loss."""
 
     def __init__(self, model, strength):
         self.model, self.strength, self.tasks = model, strength, []
@@ -65,15 +67,18 @@ class PenaltyInLoss:
 
 
 def protected_mlp(dtype=torch.float64, device="cpu", **options):
-    """A model with a Penalty, and its twin with the same in the loss, off their anchor."""
-    model, twin = identical_mlps(dtype, device)
-    penalty, in_loss = lk.Penalty(model, 0.7, **options), PenaltyInLoss(twin, 0.7)
+    """A model with a Penalty, and an identical model with the equivalent PenaltyInLoss.
+
+    Both have consolidated one task, and their weights have since moved away from the anchor.
+    """
+    model, reference_model = identical_mlps(dtype, device)
+    penalty, in_loss = lk.Penalty(model, 0.7, **options), PenaltyInLoss(reference_model, 0.7)
     importance = random_importance(model)
     penalty.consolidate(importance), in_loss.consolidate(importance)
     with torch.no_grad():
-        for param in (*model.parameters(), *twin.parameters()):
+        for param in (*model.parameters(), *reference_model.parameters()):
             param.mul_(1.25)
-    return model, penalty, twin, in_loss
+    return model, penalty, reference_model, in_loss
 
 
 def attached_optimizer(kind, model, penalty, **settings):

@@ -13,7 +13,7 @@ TEACHERS = torch.randn(2, 12, 5, generator=torch.Generator().manual_seed(0))
 
 
 def task_batch(task, count, seed):
-    """The second task lies elsewhere in the input space, and has other labels."""
+    """Task 1 has other labels than task 0, and its inputs have another mean."""
     x = torch.randn(count, 12, generator=torch.Generator().manual_seed(seed))
     return x + task, (x @ TEACHERS[task]).argmax(1)
 
