@@ -53,7 +53,8 @@ def main(argv: list[str]) -> None:
     try:
         import_module(f"bench.{benchmarks[name].parent.name}.{name}").main(options)
     except ModuleNotFoundError as error:
-        error.add_note('`pip install -e ".[bench]"` installs the packages that benchmarks need.')
+        if not str(error.name).startswith("lifelong_kernels."):
+            error.add_note('`pip install -e ".[bench]"` installs what the benchmarks need.')
         raise
 
 
