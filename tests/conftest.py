@@ -1,3 +1,5 @@
+"""Fixtures for every test."""
+
 import os
 import random
 
@@ -6,7 +8,7 @@ import pytest
 import torch
 
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when a kernel is defined
 
 from lifelong_kernels import _C
 from lifelong_kernels.importance import general_path
@@ -16,13 +18,14 @@ from tests.support.targets import TARGETS
 
 @pytest.fixture(autouse=True)
 def _isolate():
-    """Seeds the random generators, and restores process-wide state after the test."""
+    """Seeds the random generators, restores process-wide state, and fails a test that leaks it."""
     random.seed(0), np.random.seed(0), torch.manual_seed(0)
     with (
         global_state.restoring(global_state.THIRD_PARTY_SETTINGS),
-        global_state.restoring(global_state.SETTINGS),
+        global_state.restoring(global_state.SETTINGS) as leaks,
     ):
         yield
+    assert not leaks, f"the test left global state changed, as (before, after): {leaks}"
 
 
 @pytest.fixture(params=TARGETS, ids=str)
