@@ -144,14 +144,16 @@ def test_rounding_noise_does_not_depend_on_the_other_rows(target):
 
 def test_a_missing_gradient_rebuilds_no_row(monkeypatch):
     params, optimizer = sgd_after_one_step(3)
-    monkeypatch.setattr(optimizer, "_prepare", lambda _, rows: pytest.fail(f"{len(rows)} rebuilt"))
+    monkeypatch.setattr(
+        optimizer, "_prepare_rows", lambda _, rows: pytest.fail(f"{len(rows)} rebuilt")
+    )
     for missing in params:
         grad, missing.grad = missing.grad, None
         optimizer.step()
         missing.grad = grad
     assert all((param == params[0]).all() for param in params)
     seen = []
-    monkeypatch.setattr(optimizer, "_prepare", lambda _, rows: seen.extend(rows))
+    monkeypatch.setattr(optimizer, "_prepare_rows", lambda _, rows: seen.extend(rows))
     params[1].data = params[1].data.clone()
     optimizer.step()
     assert len(seen) == 1 and seen[0][0] is params[1]
