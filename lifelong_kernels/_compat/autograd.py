@@ -1,106 +1,92 @@
-"""What the estimators need of torch's insides. Nothing private is looked up on import.
+"""The private parts of autograd and of torch's dispatcher. None is looked up on import.
 
-The nodes' `_saved_*` values, which torch documents, and the modules' own dictionaries are the only
-such names elsewhere in this package.
+A *node* is an operation in the autograd graph. Other packages may read a node's `_saved_*`
+attributes directly, because torch documents those.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from torch import Tensor
 
 Node = Any  # torch.autograd.graph.Node, whose saved values have no static types
 Shape = tuple[int, ...]
 
 
-def shape_of(node: Node, result: int = 0) -> Shape:
-    return tuple(node._input_metadata[result].shape)
+def result_shape(node: Node, result_nr: int = 0) -> Shape:
+    """The shape of a tensor that the node's operation returned in the forward pass."""
+    return tuple(node._input_metadata[result_nr].shape)
 
 
-def results_of(node: Node) -> int:
+def result_count(node: Node) -> int:
     return len(node._input_metadata)
 
 
-def dtype_of(node: Node) -> torch.dtype:
+def result_dtype(node: Node) -> torch.dtype:
     return node._input_metadata[0].dtype
 
 
-def is_builtin(kind: type) -> bool:
-    """Whether nodes of this kind are torch's own, as opposed to a custom function's."""
-    return getattr(torch._C._functions, kind.__name__, None) is kind
+def is_builtin(node_type: type) -> bool:
+    """Whether such nodes are torch's, as opposed to those of a custom `autograd.Function`."""
+    return getattr(torch._C._functions, node_type.__name__, None) is node_type
 
 
-def function_of(kind: type) -> type:
-    """The `autograd.Function` that makes nodes of this kind."""
-    return getattr(kind, "_forward_cls", kind)
+def function_of(node_type: type) -> type:
+    """The `autograd.Function` that makes such nodes."""
+    return getattr(node_type, "_forward_cls", node_type)
 
 
 def in_place_operation(copy_slices: Node) -> Node:
-    """The node of the operation that was applied to a view, or None if torch does not tell."""
+    """The node of the operation that wrote to a view, or None if torch does not tell."""
     return getattr(copy_slices, "_wrapped_node", None)
 
 
-def clock() -> int:
-    """The number of the next node to be made. A backward pass runs the latest first."""
-    return torch.autograd._get_sequence_nr()
+def sequence_nr(node: Node = None) -> int:
+    """A node's place in the order of creation, or by default the next node's.
 
-
-def made_at(node: Node) -> int:
-    return node._sequence_nr()
+    A backward pass runs the node with the highest number first.
+    """
+    return torch.autograd._get_sequence_nr() if node is None else node._sequence_nr()
 
 
 def version(tensor: Tensor) -> int:
-    """It grows with each write in place."""
+    """A counter that grows with each in-place write to the tensor."""
     return 0 if tensor.is_inference() else tensor._version
 
 
-def hooks_so_far() -> int:
-    """The id of the next hook. One on a tensor shows nowhere in the graph, but it takes an id."""
-    return RemovableHandle.next_id
-
-
-def gradient_hooks(leaf: Tensor) -> Iterator[dict[int, Any]]:
-    return filter(None, (leaf._backward_hooks, leaf._post_accumulate_grad_hooks))
-
-
-def _slots(node: Node, name: str) -> tuple[Any, ...]:
+def _hooked_slots(node: Node, name: str) -> list[Any]:
+    """The slots of a saved tensor, or of a saved list of tensors, that have an unpack hook."""
     slots = getattr(node, f"_raw_saved_{name}")
-    return slots if isinstance(slots, tuple) else (slots,)
+    return [s for s in (slots if isinstance(slots, tuple) else [slots]) if s.unpack_hook]
 
 
 @cache
-def _saved_tensors(kind: type) -> list[str]:
-    return [
-        name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_")
-    ]
+def _saved_names(node_type: type) -> list[str]:
+    return [n.removeprefix("_raw_saved_") for n in dir(node_type) if n.startswith("_raw_saved_")]
 
 
-def is_packed(node: Node) -> bool:
-    """Whether it gets its saved tensors through hooks, as under activation checkpointing."""
-    names = _saved_tensors(node.__class__)
-    return any(slot.unpack_hook is not None for name in names for slot in _slots(node, name))
+def has_saved_tensor_hooks(node: Node) -> bool:
+    """Whether the node gets its saved tensors through hooks, as under activation checkpointing."""
+    return any(_hooked_slots(node, name) for name in _saved_names(node.__class__))
 
 
-class _Unspent(dict[Any, Any]):
+class _IgnoringNone(dict[Any, Any]):
     def __setitem__(self, key: Any, value: Any) -> None:
         if value is not None:
             super().__setitem__(key, value)
 
 
 def saved(node: Node, name: str) -> Any:
-    """A node's saved tensor, read just before the node runs.
+    """`node._saved_<name>`, for use in the backward pass just before the node runs.
 
-    Checkpointing hands out each recomputed tensor once, and then sets its handle to None. That is
-    held off here, so that the node finds it too, with no second recomputation.
+    Activation checkpointing hands out each recomputed tensor once, and then sets its handle to
+    None. We keep the handle, so that the node still finds the tensor with no second recomputation.
     """
-    packed = (slot.data for slot in _slots(node, name) if slot.unpack_hook is not None)
-    holders = [holder for holder in packed if hasattr(holder, "handles")]
+    holders = [slot.data for slot in _hooked_slots(node, name) if hasattr(slot.data, "handles")]
     for holder in holders:
-        holder.handles = _Unspent(holder.handles)
+        holder.handles = _IgnoringNone(holder.handles)
     try:
         return getattr(node, f"_saved_{name}")
     finally:
@@ -109,7 +95,7 @@ def saved(node: Node, name: str) -> Any:
 
 
 def owns_its_memory(tensor: Tensor) -> bool:
-    """Whether no other tensor, in the graph or in anyone's hands, shares it."""
+    """Whether no other tensor shares the storage, not even one that the graph has saved."""
 
     def users(of: Tensor) -> int:
         return torch._C._storage_Use_Count(of.untyped_storage()._cdata)
@@ -124,7 +110,11 @@ def _written_arguments(op: Any) -> list[tuple[int, str]]:
 
 
 @cache
-def _write_watcher() -> type:
+def write_watcher() -> type:
+    """A context manager class that takes `before_write`, a function.
+
+    It calls that function on each tensor that an op is about to write to, even through `.data`.
+    """
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class WriteWatcher(TorchDispatchMode):
@@ -136,11 +126,9 @@ def _write_watcher() -> type:
 
         @classmethod
         def _should_skip_dynamo(cls) -> bool:
-            return False  # or the first op imports it, which takes seconds
+            return False  # or the first op imports Dynamo, which takes seconds
 
-        def __torch_dispatch__(
-            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             kwargs = kwargs or {}
             for index, name in _written_arguments(op):
                 written = args[index] if index < len(args) else kwargs.get(name)
@@ -150,20 +138,3 @@ def _write_watcher() -> type:
             return op(*args, **kwargs)
 
     return WriteWatcher
-
-
-def watching_writes(before_write: Callable[[Tensor], None]) -> AbstractContextManager[Any]:
-    """Shows each tensor that an op is about to write to, even through `.data`."""
-    return _write_watcher()(before_write)
-
-
-def fsdp_precision(module: Any) -> Any:
-    """Its `MixedPrecisionPolicy`."""
-    return module._get_fsdp_state()._mp_policy
-
-
-def remove_fsdp_hooks(module: nn.Module) -> None:
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
-        for key, hook in list(hooks.items()):
-            if str(getattr(hook, "func", hook).__module__).startswith("torch.distributed.fsdp"):
-                del hooks[key]

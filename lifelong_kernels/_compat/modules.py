@@ -18,3 +18,8 @@ def module_members(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
 def module_buffers(module: nn.Module) -> Any:
     """Its own, by name. `named_buffers` is public, but far slower."""
     return module._buffers
+
+
+def module_parameters(module: nn.Module) -> Any:
+    """The module's direct parameters, by name. Assigning an item replaces that parameter."""
+    return module._parameters

@@ -1,8 +1,9 @@
-"""The ranks that hold different data, and how they stay in step whatever each is doing.
+"""The ranks that hold different data, and collectives that cannot deadlock between them.
 
-Ranks differ in how much data they have and in the path that it takes, and any may raise. So no
-collective is entered unannounced. A rank that needs one asks for it, in a poll that all take part
-in, and all serve the winner. A rank with nothing to do keeps polling, and one that raises says so.
+Ranks differ in how much data they have and in the path that it takes, and any rank may raise. So
+every collective is announced first. The announcement is a *poll*: an all-reduce to which each rank
+gives the id of the collective that it needs. All ranks then run the one with the lowest id, and
+poll again. A rank with nothing to do polls `_IDLE`, and one that has raised polls `_FAILED`.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,16 +20,17 @@ _FAILED, _IDLE = -1, 1 << 62
 
 
 class OtherRankError(RuntimeError):
-    pass
+    """Raised on the other ranks when one rank raises."""
 
 
 class Ranks:
-    """Those of `group`, or of a DDP or FSDP2 model, or else this process alone."""
+    """The ranks of `group`, or of a DDP or FSDP2 model, or else this process alone."""
 
     def __init__(self, model: nn.Module, group: Any = None) -> None:
+        sharding.reshard(model)  # or FSDP2 may show gathered copies, which name no mesh
         self._groups = _groups(model, group)
         self._device = next(model.parameters()).device
-        self._services: list[Callable[[], None]] = []
+        self._collectives: list[Callable[[], None]] = []
         self._stopped = False
         self.rank, self.size = 0, 1
         for each in self._groups:
@@ -36,69 +38,72 @@ class Ranks:
             self.size *= dist.get_world_size(each)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """If one rank raises in here, all do."""
+    def failing_together(self) -> Iterator[None]:
+        """A block in which, if one rank raises, all do."""
         try:
             yield
-            self.meet()
+            self.barrier()
         except Exception:
             if not self._stopped:
                 self._reduce(torch.tensor(_FAILED), "MIN")
             raise
         finally:
-            self._services.clear()
+            self._collectives.clear()
 
-    def offer(self, service: Callable[[], None]) -> int:
-        """A ticket for `ask`. All ranks offer the same, and the earliest offer wins a poll."""
-        self._services.append(service)
-        return len(self._services) - 1
+    def register(self, collective: Callable[[], None]) -> int:
+        """Returns an id for `request`. All ranks must register the same, in the same order."""
+        self._collectives.append(collective)
+        return len(self._collectives) - 1
 
-    def ask(self, ticket: int) -> None:
-        """Serves the other ranks until this service has run."""
+    def request(self, wanted: int) -> None:
+        """Takes part in other ranks' collectives until the `wanted` one has run."""
         while self._groups and not self._stopped:
-            self._stopped = True  # for good, if a collective raises
-            winner = int(self._reduce(torch.tensor(ticket), "MIN"))
+            self._stopped = True  # and it stays so if a collective raises
+            winner = int(self._reduce(torch.tensor(wanted), "MIN"))
             if winner not in (_FAILED, _IDLE):
-                self._services[winner]()
+                self._collectives[winner]()
             self._stopped = winner == _FAILED
-            if winner == ticket:
+            if winner == wanted:
                 return
         if self._stopped:
-            raise OtherRankError("another rank raised an error, which names the cause")
+            raise OtherRankError(
+                "another rank raised an error, and that rank's log names the cause"
+            )
 
-    def meet(self) -> None:
-        self.ask(_IDLE)
+    def barrier(self) -> None:
+        """Takes part in other ranks' collectives until all ranks are here."""
+        self.request(_IDLE)
 
     def reduce(self, *tensors: Tensor, how: str = "SUM") -> None:
-        """Combines each over the ranks, in place."""
-        self.meet()
+        """All-reduces each tensor in place. `how` names a `ReduceOp`."""
+        self.barrier()
         for tensor in tensors:
             self._reduce(tensor, how)
 
-    def each(self, own: int) -> list[int]:
-        """Every rank's number."""
+    def gather_numbers(self, number: int) -> list[int]:
+        """Every rank's number, in the order of the ranks."""
         if not self._groups:
-            return [own]
-        numbers = torch.tensor([own * (rank == self.rank) for rank in range(self.size)])
+            return [number]
+        numbers = torch.tensor([number * (rank == self.rank) for rank in range(self.size)])
         self.reduce(numbers)
         return numbers.tolist()
 
-    def gather(self, own: list[Any]) -> list[Any]:
+    def gather(self, items: list[Any]) -> list[Any]:
         """Every rank's items, in the order of the ranks. They travel pickled."""
-        self.meet()
+        self.barrier()
         for group in reversed(self._groups):
             lists: list[Any] = [None] * dist.get_world_size(group)
-            dist.all_gather_object(lists, own, group)
-            own = [item for items in lists for item in items]
-        return own
+            dist.all_gather_object(lists, items, group)
+            items = [item for each in lists for item in each]
+        return items
 
     def _reduce(self, tensor: Tensor, how: str) -> Tensor:
         for group in self._groups:
-            sharding.all_reduce(tensor, how, [group], self._carrier(group, tensor.device))
+            sharding.all_reduce(tensor, how, [group], self._comm_device(group, tensor.device))
         return tensor
 
-    def _carrier(self, group: Any, device: torch.device) -> torch.device:
-        """A device that the group's back end works on: `device` if it can be."""
+    def _comm_device(self, group: Any, device: torch.device) -> torch.device:
+        """A device that the group's back end works on: `device`, if that is one."""
         kinds = [entry.split(":")[0] for entry in dist.get_backend_config(group).split(",")]
         return next((d for d in (device, self._device) if d.type in kinds), torch.device(kinds[0]))
 
@@ -124,8 +129,8 @@ def _groups(model: nn.Module, group: Any) -> list[Any]:
     return mesh.get_all_groups()
 
 
-def deal(wanted: list[int], room: int) -> list[int]:
-    """As much of what each rank wants as `room` allows, and as evenly as it can be."""
+def share_evenly(wanted: list[int], room: int) -> list[int]:
+    """How many of its `wanted` samples each rank may take, if all together may take `room`."""
     shares = list(wanted)
     for served, rank in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
         shares[rank] = min(wanted[rank], room // (len(wanted) - served))

@@ -1,4 +1,4 @@
-"""Batches of tokens, as Hugging Face's collators make them, brought to one text a row."""
+"""Turns padded and packed batches of tokens into batches with one text a row."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,21 +7,21 @@ import torch
 from torch import Tensor
 
 Inputs = dict[str, Any]
-IGNORED = -100
-# What describes the packing, or the training loss, and is false of the texts once they are apart.
-_OF_THE_PACK = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
-_OF_THE_PACK |= {"num_items_in_batch"}
+IGNORED = -100  # the label of a position that does not count
+# Inputs that describe the packing or the training loss, and are wrong once the texts are unpacked.
+_PACKING_KEYS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
+_PACKING_KEYS |= {"num_items_in_batch"}
 _LABELS = ("labels", "shift_labels")
 
 
-def _per_token(inputs: Inputs) -> dict[str, Tensor]:
+def _per_token_inputs(inputs: Inputs) -> dict[str, Tensor]:
     shape = inputs["input_ids"].shape
     return {k: v for k, v in inputs.items() if isinstance(v, Tensor) and v.shape[:2] == shape}
 
 
-def _starts(inputs: Inputs) -> Tensor:
+def _text_starts(inputs: Inputs) -> Tensor:
     """True where a text begins that is not the first of its row."""
-    ids, per_token = inputs["input_ids"], _per_token(inputs)
+    ids, per_token = inputs["input_ids"], _per_token_inputs(inputs)
     starts = torch.zeros(ids.shape, dtype=torch.bool, device=ids.device)
     real = torch.ones_like(starts)
     if (mask := per_token.get("attention_mask")) is not None and mask.dim() == 2:
@@ -41,14 +41,14 @@ def _starts(inputs: Inputs) -> Tensor:
 
 def is_packed(inputs: Inputs) -> bool:
     ids = inputs.get("input_ids")
-    return isinstance(ids, Tensor) and ids.dim() == 2 and bool(_starts(inputs).any())
+    return isinstance(ids, Tensor) and ids.dim() == 2 and bool(_text_starts(inputs).any())
 
 
-def apart(inputs: Inputs, *, in_one: bool = False) -> list[Inputs]:
+def unpack(inputs: Inputs, *, single_batch: bool = False) -> list[Inputs]:
     """Batches with one text a row, padded on the right, and no label on the padding.
 
-    Padded so, a text has the positions that it has alone, in every model. Unless `in_one`, packed
-    texts come in as many batches as it takes for none to have more tokens than `inputs`.
+    With right padding a text has the same position ids as it has alone, in every model. Unless
+    `single_batch`, packed texts are spread over batches that have no more tokens than `inputs`.
     """
     ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
     if ids is None or ids.dim() != 2 or (mask is not None and mask.shape != ids.shape):
@@ -58,20 +58,20 @@ def apart(inputs: Inputs, *, in_one: bool = False) -> list[Inputs]:
         )
     if (positions := inputs.get("position_ids")) is not None and positions.dim() <= 2:
         inputs = {**inputs, "position_ids": positions.expand(ids.shape)}
-    starts = _starts(inputs)
-    inputs = {key: value for key, value in inputs.items() if key not in _OF_THE_PACK}
+    starts = _text_starts(inputs)
+    inputs = {key: value for key, value in inputs.items() if key not in _PACKING_KEYS}
     real = torch.ones_like(starts) if mask is None else mask != 0
     if starts.any():
-        return list(_unpacked(inputs, real, starts, None if in_one else ids.numel()))
+        return list(_separate(inputs, real, starts, None if single_batch else ids.numel()))
     if mask is None:
         return [inputs]
     order = (~real).byte().argsort(dim=1, stable=True)
     rows = torch.arange(len(ids), device=ids.device)[:, None]
-    return [_taken(inputs, (rows, order), real.gather(1, order))]
+    return [_select_tokens(inputs, (rows, order), real.gather(1, order))]
 
 
-def _unpacked(inputs: Inputs, real: Tensor, starts: Tensor, room: int | None) -> Iterator[Inputs]:
-    per_token = _per_token(inputs)
+def _separate(inputs: Inputs, real: Tensor, starts: Tensor, limit: int | None) -> Iterator[Inputs]:
+    per_token = _per_token_inputs(inputs)
     for key, value in inputs.items():
         if isinstance(value, Tensor) and key not in per_token:
             raise ValueError(
@@ -81,34 +81,38 @@ def _unpacked(inputs: Inputs, real: Tensor, starts: Tensor, room: int | None) ->
     rows, columns = real.nonzero(as_tuple=True)
     firsts = (starts | (real.cumsum(1) == 1))[real].nonzero()[:, 0]
     lengths = firsts.diff(append=firsts.new_tensor([len(rows)]))
-    for texts in _runs(lengths.tolist(), room):
+    for texts in _text_ranges(lengths.tolist(), limit):
         first, length = firsts[texts, None], lengths[texts, None]
         steps = torch.arange(int(length.max()), device=real.device)
         tokens = first + steps.minimum(length - 1)
-        yield _taken(inputs, (rows[tokens], columns[tokens]), steps < length)
+        yield _select_tokens(inputs, (rows[tokens], columns[tokens]), steps < length)
 
 
-def _runs(lengths: list[int], room: int | None) -> Iterator[slice]:
-    """Consecutive texts that, padded to their longest, fit in `room` tokens."""
+def _text_ranges(lengths: list[int], max_tokens: int | None) -> Iterator[slice]:
+    """Ranges of texts that fit in `max_tokens` when each is padded to the range's longest."""
     first = longest = 0
     for index, length in enumerate(lengths):
-        if room is not None and max(longest, length) * (index - first + 1) > room:
+        if max_tokens is not None and max(longest, length) * (index - first + 1) > max_tokens:
             yield slice(first, index)
             first, longest = index, 0
         longest = max(longest, length)
     yield slice(first, None)
 
 
-def _taken(inputs: Inputs, tokens: tuple[Tensor, Tensor], real: Tensor) -> Inputs:
-    taken = {key: value[tokens] for key, value in _per_token(inputs).items()}
-    for key in taken.keys() & _LABELS:
-        taken[key] = taken[key].long().masked_fill(~real, IGNORED)
-    return {**inputs, **taken, "attention_mask": real.long()}
+def _select_tokens(inputs: Inputs, tokens: tuple[Tensor, Tensor], real: Tensor) -> Inputs:
+    """The inputs at these (rows, columns), as a batch whose padding is where `real` is False."""
+    selected = {key: value[tokens] for key, value in _per_token_inputs(inputs).items()}
+    for key in selected.keys() & _LABELS:
+        selected[key] = selected[key].long().masked_fill(~real, IGNORED)
+    return {**inputs, **selected, "attention_mask": real.long()}
 
 
-def unpadded(sample: Inputs) -> Inputs:
-    """One row of a batch from `apart`."""
+def strip_padding(sample: Inputs) -> Inputs:
+    """One row of a batch from `unpack`, without its padding."""
     if (mask := sample.get("attention_mask")) is None:
         return sample
     length = max(int(mask.sum()), 1)
-    return {**sample, **{key: value[:, :length] for key, value in _per_token(sample).items()}}
+    return {
+        **sample,
+        **{key: value[:, :length] for key, value in _per_token_inputs(sample).items()},
+    }

@@ -1,4 +1,4 @@
-"""What a forward pass gives: an output, its targets, and which of its positions count."""
+"""The result of a forward pass: an output, its targets, and which of its positions count."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,42 +8,46 @@ from torch import Tensor
 
 from .packing import IGNORED
 
-AS_POSITIONS = (
+PUT_CLASSES_LAST = (
     "pass a forward that returns (logits, targets) as [samples, positions, classes] and [samples, "
     "positions], such as forward=lk.causal_lm"
 )
 
 
 class Prediction(NamedTuple):
+    """A model's output in a standard form. A *position* is a token, a pixel or a whole sample."""
+
     output: Tensor  # samples along dimension 0
     targets: Tensor | None
-    counted: Tensor | None  # for each row of the output, if targets or padding mark the rows
-    classes_last: bool  # known, as opposed to merely possible
+    counted: Tensor | None  # False at padding and ignored positions; None if nothing marks any
+    classes_last: bool  # whether the last dimension is known to hold the classes
 
     @classmethod
-    def of(cls, returned: Any, given: Any, declared: bool) -> "Prediction":
-        """`declared`: whoever made the output has promised that its classes come last."""
+    def of(cls, returned: Any, given: Any, classes_last: bool) -> "Prediction":
+        """From what a forward `returned` and the `given` targets, with the classes moved last.
+
+        `classes_last` says that the forward has promised to put them there.
+        """
         output = logits(returned)
         if not (isinstance(output, Tensor) and output.is_floating_point() and output.dim()):
-            tensor = isinstance(output, Tensor)
-            kind = f"{output.dtype} {tuple(output.shape)}" if tensor else type(output)
+            kind = (output.dtype, output.shape) if isinstance(output, Tensor) else type(output)
             raise ValueError(
                 f"the output must be a floating tensor with samples along dimension 0, not {kind};"
                 " pass forward=, which returns output or (output, targets)"
             )
-        known = output.dim() == 2 or (declared and output.dim() == 3)
+        known = output.dim() == 2 or (classes_last and output.dim() == 3)
         if (targets := as_targets(given, output.device)) is None:
             return cls(output, None, None, known)
-        last, first = _classes_along(-1, output, targets), _classes_along(1, output, targets)
+        last, first = _as_classes(targets, output, -1), _as_classes(targets, output, 1)
         if last is not None and first is not None and not known:
-            if targets.is_floating_point():  # they mask nothing, so only a likelihood need know
+            if targets.is_floating_point():  # these mask nothing, and MAS and SCP need no classes
                 return cls(output, targets, None, False)
             raise ValueError(
                 f"in an output of shape {tuple(output.shape)}, the classes could lie along "
-                f"dimension 1 or along the last; {AS_POSITIONS}"
+                f"dimension 1 or along the last; {PUT_CLASSES_LAST}"
             )
         if last is not None:
-            targets, known = last, known or declared
+            targets, known = last, known or classes_last
         elif first is not None:
             output, targets, known = output.movedim(1, -1), first, True
         else:
@@ -53,29 +57,29 @@ class Prediction(NamedTuple):
 
 
 def logits(output: Any) -> Any:
-    """Hugging Face calls them `logits`, and torchvision's segmentation models `out`."""
+    """The main tensor of a model's output: Hugging Face's `logits`, or torchvision's `out`."""
     if isinstance(output, Mapping):
         return output.get("logits", output.get("out", output))
     return getattr(output, "logits", output)
 
 
-def masked(values: Tensor, taken: Tensor | None) -> Tensor:
-    """Zeroes, in place, what does not count."""
-    if taken is None:
+def masked(values: Tensor, keep: Tensor | None) -> Tensor:
+    """Zeroes `values` in place where `keep`, which spans its leading dimensions, is False."""
+    if keep is None:
         return values
-    return values.masked_fill_(~taken.reshape(*taken.shape, *[1] * (values.dim() - taken.dim())), 0)
+    return values.masked_fill_(~keep.reshape(*keep.shape, *[1] * (values.dim() - keep.dim())), 0)
 
 
 def as_targets(given: Any, device: torch.device | None = None) -> Tensor | None:
     try:
         targets = torch.as_tensor(given)
     except (TypeError, ValueError, RuntimeError):
-        return None  # none, or names or the like, which only labels="true" would miss
+        return None  # no targets, or strings or the like; only labels="true" needs them
     return targets.detach().to(device, None if targets.is_floating_point() else torch.int64)
 
 
-def _classes_along(dim: int, output: Tensor, targets: Tensor) -> Tensor | None:
-    """The targets, if their shape is that of a class for each position."""
+def _as_classes(targets: Tensor, output: Tensor, dim: int) -> Tensor | None:
+    """The targets, if they have the shape of class indices for an output with classes on `dim`."""
     if output.dim() < 2 or targets.shape == output.shape:
         return None
     if targets.dim() == output.dim():

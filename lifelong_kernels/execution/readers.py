@@ -1,4 +1,8 @@
-"""Readers: how to run the model on a batch, and how to take one sample out of it."""
+"""How to run a model on each kind of batch, and how to take one sample out of a batch.
+
+A batch is *opaque* if we cannot tell which of its tensors have a row for each sample. Length proves
+nothing: a vector of positions, which all samples share, can be as long as the batch.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,55 +13,61 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .._compat import peft
+from ..distributed.sharding import is_sharded
 from . import packing, trees
 from .packing import IGNORED, Inputs
 from .predictions import Prediction, as_targets, logits
 
 Forward = Callable[[nn.Module, Any], Any]
 
-# Hugging Face's names for what has a row for each sample. Size alone proves nothing: a vector of
-# positions, which all samples share, can be as long as the batch.
-_ROWS = {
+# Hugging Face's names for the inputs that have a row for each sample.
+_PER_SAMPLE_KEYS = {
     *("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "position_ids", "bbox"),
     *("decoder_input_ids", "decoder_attention_mask", "labels", "shift_labels"),
     *("pixel_values", "pixel_mask", "input_values", "input_features"),
 }
-_UNSHIFTED = ("ForTokenClassification", "ForMaskedLM")
+_LABELS_EACH_TOKEN = ("ForTokenClassification", "ForMaskedLM")  # the ends of such class names
 
 
 class Reader:
-    """For a forward of the user's, whose batch is opaque unless they say that it can be `split`."""
+    """Reads batches for a user's `forward`. They are opaque, unless the user passes `split`.
 
-    def __init__(self, model: nn.Module, forward: Forward | None = None, split: bool = False):
+    All methods but `unpack` take a batch that `unpack` has returned.
+    """
+
+    def __init__(self, model: nn.Module, forward: Any = None, split: bool = False) -> None:
         self.model, self._forward, self._split = model, forward, split
         self._to_model = _mover(model)
 
-    def parts(self, batch: Any) -> list[Any]:
-        """What the other methods take. One batch makes several if its rows pack texts."""
+    def unpack(self, batch: Any) -> list[Any]:
+        """The batch in a standard form. A batch whose rows pack several texts becomes several."""
         return [batch]
 
-    def size(self, part: Any) -> int | None:
-        """The number of samples, if `sample` can take them apart."""
+    def sample_count(self, batch: Any) -> int | None:
+        """The number of samples, or None if the batch is opaque."""
         if not self._split:
             return None
-        if (size := _common_length(trees.leaves(part))) is None:
-            raise ValueError("split=True needs a row for each sample in every tensor of the batch")
+        if (size := _common_length(batch)) is None:
+            raise ValueError(
+                "split=True needs a row for each sample in every tensor of the batch, but their "
+                f"shapes are {[tuple(t.shape) for t in trees.leaves(batch)]}; leave split out"
+            )
         return size
 
-    def most_padded(self, part: Any) -> int | None:
-        """Of the samples that lose padding when they are taken alone."""
+    def most_padded(self, batch: Any) -> int | None:
+        """The sample from which `take_sample` removes most padding, if it removes any."""
         return None
 
-    def sample(self, part: Any, index: int) -> Any:
-        return trees.mapped(lambda tensor: tensor[index : index + 1], part)
+    def take_sample(self, batch: Any, index: int) -> Any:
+        """A batch of that one sample. The batch must not be opaque."""
+        return trees.mapped(lambda tensor: tensor[index : index + 1], batch)
 
-    def predict(self, part: Any) -> Prediction:
-        assert self._forward is not None
-        returned = self._forward(self.model, part)
+    def predict(self, batch: Any) -> Prediction:
+        returned = self._forward(self.model, batch)
         paired = isinstance(returned, tuple | list) and len(returned) == 2
         output, targets = returned if paired else (returned, None)
-        prediction = Prediction.of(output, targets, declared=True)
-        inputs = dict(part) if isinstance(part, Mapping) else {}
+        prediction = Prediction.of(output, targets, classes_last=True)
+        inputs = dict(batch) if isinstance(batch, Mapping) else {}
         if packing.is_packed(inputs) and len(prediction.output) == len(inputs["input_ids"]):
             raise ValueError(
                 "a row of the batch packs several texts, and forward returns it as one sample; "
@@ -66,10 +76,10 @@ class Reader:
         return prediction
 
 
-class _Plain(Reader):
-    """Takes `(x, y, ...)`, a bare `x`, or a mapping of keyword arguments and labels."""
+class _DefaultReader(Reader):
+    """Reads `(x, y, ...)`, a bare `x`, or a mapping of keyword arguments and labels."""
 
-    def parts(self, batch: Any) -> list[Any]:
+    def unpack(self, batch: Any) -> list[Any]:
         inputs, targets = _inputs_and_targets(batch)
         if isinstance(inputs, dict) and packing.is_packed(inputs):
             raise ValueError(
@@ -78,16 +88,12 @@ class _Plain(Reader):
             )
         return [(inputs, targets)]
 
-    def size(self, part: Any) -> int | None:
-        inputs, targets = part
-        if self._split or isinstance(inputs, Tensor):
-            return _common_length(trees.leaves(part))
-        if isinstance(inputs, dict) and _has_only_rows(inputs):
-            return _common_length(trees.leaves([inputs, targets]))
-        return None
+    def sample_count(self, batch: Any) -> int | None:
+        known = self._split or isinstance(batch[0], Tensor) or _is_per_sample(batch[0])
+        return _common_length(batch) if known else None
 
-    def predict(self, part: Any) -> Prediction:
-        inputs, targets = self._to_model(part[0]), part[1]
+    def predict(self, batch: Any) -> Prediction:
+        inputs, targets = self._to_model(batch[0]), batch[1]
         named = isinstance(inputs, dict)
         output = logits(self.model(**inputs) if named else self.model(inputs))
         first = inputs.get("input_ids") if named else inputs
@@ -97,84 +103,102 @@ class _Plain(Reader):
                 "the model gives an output for each token, and it is unclear which tokens count and"
                 " whether labels are shifted; pass forward=lk.causal_lm, or a forward of your own"
             )
-        return Prediction.of(output, targets, declared=False)
+        return Prediction.of(output, targets, classes_last=False)
 
 
-class _EncoderDecoder(_Plain):
-    """The decoder reads the labels, shifted by the model's own rule."""
+class _EncoderDecoderReader(_DefaultReader):
+    """Gives the decoder the labels, shifted by the model's own rule."""
 
-    def predict(self, part: Any) -> Prediction:
-        inputs, labels = self._to_model(part)
+    def predict(self, batch: Any) -> Prediction:
+        inputs, labels = self._to_model(batch)
         if not isinstance(inputs, dict) or (labels is None and "decoder_input_ids" not in inputs):
             raise ValueError("an encoder-decoder model takes a mapping with its inputs and labels")
-        if labels is not None and labels.dim() == 1:  # it classifies the whole text
-            return super().predict(part)
+        if labels is not None and labels.dim() == 1:  # the model classifies the whole text
+            return super().predict(batch)
         if "decoder_input_ids" not in inputs:
-            # Given labels, the model also takes a loss, which costs a copy of the logits.
+            # Given labels, the model also computes a loss, which costs a copy of the logits.
             shift = getattr(self.model, "prepare_decoder_input_ids_from_labels", None)
-            decoded = {"decoder_input_ids": shift(labels)} if shift else {"labels": labels}
-            inputs = {**inputs, **decoded}
-        return _unshifted(self.model(**inputs), labels, inputs.get("decoder_attention_mask"))
+            inputs = inputs | (
+                {"decoder_input_ids": shift(labels)} if shift else {"labels": labels}
+            )
+        return _per_token(self.model(**inputs), labels, inputs.get("decoder_attention_mask"))
 
 
-class _Tokens(Reader):
-    """Token classification and masked language models: each label is that of its own token."""
+class _TokenReader(Reader):
+    """Token classification and masked language models, whose labels are not shifted."""
 
-    def parts(self, batch: Any) -> list[Any]:
+    def unpack(self, batch: Any) -> list[Any]:
         inputs, labels = _inputs_and_targets(batch)
         inputs = inputs if isinstance(inputs, dict) else {"input_ids": inputs}
-        return packing.apart(inputs if labels is None else {**inputs, "labels": labels})
+        return packing.unpack(inputs if labels is None else {**inputs, "labels": labels})
 
-    def size(self, part: Inputs) -> int | None:
-        return _common_length(trees.leaves(part)) if self._split or _has_only_rows(part) else None
+    def sample_count(self, batch: Inputs) -> int | None:
+        return _common_length(batch) if self._split or _is_per_sample(batch) else None
 
-    def most_padded(self, part: Inputs) -> int | None:
-        if (mask := part.get("attention_mask")) is None or mask.all():
+    def most_padded(self, batch: Inputs) -> int | None:
+        if (mask := batch.get("attention_mask")) is None or mask.all():
             return None
-        lengths = mask.sum(1)
-        return int(lengths.masked_fill(lengths < 2, mask.shape[1]).argmin())  # one that can count
+        lengths = mask.sum(1)  # a text of fewer than two tokens predicts nothing, so is passed over
+        return int(lengths.masked_fill(lengths < 2, mask.shape[1]).argmin())
 
-    def sample(self, part: Inputs, index: int) -> Inputs:
-        return packing.unpadded(super().sample(part, index))
+    def take_sample(self, batch: Inputs, index: int) -> Inputs:
+        return packing.strip_padding(super().take_sample(batch, index))
 
-    def predict(self, part: Inputs) -> Prediction:
-        inputs = dict(self._to_model(part))
+    def predict(self, batch: Inputs) -> Prediction:
+        inputs = dict(self._to_model(batch))
         labels = inputs.pop("labels", None)
-        return _unshifted(self.model(**inputs), labels, inputs.get("attention_mask"))
+        return _per_token(self.model(**inputs), labels, inputs.get("attention_mask"))
 
 
-class _NextTokens(_Tokens):
-    def parts(self, batch: Any) -> list[Any]:
-        return packing.apart(_causal_inputs(self.model, batch))
+class _NextTokenReader(_TokenReader):
+    """Takes the place of `causal_lm`, and unlike a user's forward it can take samples apart."""
 
-    def predict(self, part: Inputs) -> Prediction:
-        return Prediction.of(*_next_tokens(self.model, self._to_model(part)), declared=True)
+    def unpack(self, batch: Any) -> list[Any]:
+        return packing.unpack(_causal_inputs(self.model, batch))
+
+    def predict(self, batch: Inputs) -> Prediction:
+        return Prediction.of(*_next_tokens(self.model, self._to_model(batch)), classes_last=True)
 
 
 def reader_for(model: nn.Module, forward: Forward | None, split: bool = False) -> Reader:
-    kind = Reader
-    if forward is causal_lm:
-        kind = _NextTokens
-    elif forward is None:
-        base = peft.base_model(model)
-        unshifted = any(each.__name__.endswith(_UNSHIFTED) for each in type(base).__mro__)
-        kind = _Tokens if unshifted else _EncoderDecoder if _has_an_encoder(model) else _Plain
-    return kind(model, forward, split)
+    if forward is not None:
+        return (_NextTokenReader if forward is causal_lm else Reader)(model, forward, split)
+    if any(c.__name__.endswith(_LABELS_EACH_TOKEN) for c in type(peft.base_model(model)).__mro__):
+        return _TokenReader(model, split=split)
+    return (_EncoderDecoderReader if has_encoder(model) else _DefaultReader)(model, split=split)
 
 
 def causal_lm(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
-    """A `forward` for next-token prediction. It returns a row for each text.
+    """The `forward` for next-token prediction. Pass it as `forward=lk.causal_lm`.
 
-    `batch` is a tensor of token ids, or a mapping with `input_ids` and optionally `attention_mask`
-    and `labels` (unshifted, as Hugging Face has them). Rows may be padded on either side, or pack
-    several texts.
+    Each text is one sample. Rows may be padded on either side, or pack several texts.
+
+    Args:
+        model: A causal language model. It returns logits, or an object with `.logits`.
+        batch: A tensor of token ids, or a mapping with `input_ids` and optionally
+            `attention_mask` and `labels`. Labels are unshifted, as Hugging Face has them, and a
+            label of -100 is ignored.
+
+    Returns:
+        The logits, `[texts, tokens, vocabulary]`, and the next token at each position,
+        `[texts, tokens]`, with -100 where there is none to predict.
+
+    Raises:
+        TypeError: If the batch is neither a tensor nor a mapping.
+        ValueError: If the model is an encoder-decoder, or the ids are not `[rows, tokens]`.
+
+    Example:
+        >>> bigram = torch.nn.Embedding(10, 10)
+        >>> logits, targets = lk.causal_lm(bigram, torch.tensor([[4, 7, 2]]))
+        >>> logits.shape, targets.tolist()
+        (torch.Size([1, 3, 10]), [[7, 2, -100]])
     """
-    (inputs,) = packing.apart(_causal_inputs(model, batch), in_one=True)
+    (inputs,) = packing.unpack(_causal_inputs(model, batch), single_batch=True)
     return _next_tokens(model, _mover(model)(inputs))
 
 
 def _causal_inputs(model: nn.Module, batch: Any) -> Inputs:
-    if _has_an_encoder(model):
+    if has_encoder(model):
         raise ValueError("lk.causal_lm is not for encoder-decoder models; pass no forward")
     if isinstance(batch, tuple | list) and len(batch) == 1:
         (batch,) = batch
@@ -184,20 +208,21 @@ def _causal_inputs(model: nn.Module, batch: Any) -> Inputs:
     return {"labels": inputs["input_ids"], **inputs}
 
 
-def _next_tokens(model: nn.Module, part: Inputs) -> tuple[Tensor, Tensor]:
-    inputs = dict(part)
+def _next_tokens(model: nn.Module, batch: Inputs) -> tuple[Tensor, Tensor]:
+    inputs = dict(batch)
     ids, labels = inputs.pop("input_ids").long(), inputs.pop("labels").long()
     targets = inputs.pop("shift_labels", nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED))
-    if hasattr(getattr(model, "config", None), "use_cache"):
+    if config_value(model, "use_cache") is not None:
         inputs.setdefault("use_cache", False)
     output = logits(model(ids, **inputs))
-    if output.shape[1] > ids.shape[1]:  # prompt tuning puts tokens of its own in front
+    if output.shape[1] > ids.shape[1]:  # prompt tuning puts virtual tokens in front
         output = output[:, -ids.shape[1] :]
     return output, targets
 
 
-def _unshifted(output: Any, labels: Tensor | None, mask: Tensor | None) -> Prediction:
-    prediction = Prediction.of(output, labels, declared=True)
+def _per_token(output: Any, labels: Tensor | None, mask: Tensor | None) -> Prediction:
+    """A prediction whose labels are aligned with its tokens. Padding does not count."""
+    prediction = Prediction.of(output, labels, classes_last=True)
     rows = prediction.output.shape[:-1]
     if labels is not None and labels.shape != rows:
         raise ValueError(
@@ -209,20 +234,28 @@ def _unshifted(output: Any, labels: Tensor | None, mask: Tensor | None) -> Predi
     return prediction._replace(counted=counted if mask is None else counted & (mask != 0))
 
 
-def _has_an_encoder(model: nn.Module) -> bool:
-    return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+def config_value(model: nn.Module, name: str) -> Any:
+    """A field of a Hugging Face model's configuration, or None."""
+    return getattr(getattr(model, "config", None), name, None)
 
 
-def _has_only_rows(inputs: Inputs) -> bool:
+def has_encoder(model: nn.Module) -> bool:
+    return bool(config_value(model, "is_encoder_decoder"))
+
+
+def _is_per_sample(inputs: Any) -> bool:
+    """Whether these are keyword arguments whose tensors surely have a row for each sample."""
+    if not isinstance(inputs, dict):
+        return False
     given = {k: v for k, v in inputs.items() if not isinstance(v, int | float | str | None)}
     if not all(isinstance(value, Tensor) for value in given.values()):
         return False
     shared = "position_ids" in given and given["position_ids"].dim() != 2
-    return len(given) == 1 or (given.keys() <= _ROWS and not shared)
+    return len(given) == 1 or (given.keys() <= _PER_SAMPLE_KEYS and not shared)
 
 
-def _common_length(tensors: list[Tensor]) -> int | None:
-    lengths = {len(tensor) if tensor.dim() else None for tensor in tensors}
+def _common_length(batch: Any) -> int | None:
+    lengths = {len(tensor) if tensor.dim() else None for tensor in trees.leaves(batch)}
     return lengths.pop() if len(lengths) == 1 else None
 
 
@@ -232,28 +265,28 @@ def _inputs_and_targets(batch: Any) -> tuple[Any, Tensor | None]:
         inputs, targets = batch[0], batch[1] if len(batch) > 1 else None
     if isinstance(inputs, Mapping):
         inputs = dict(inputs)
-        targets, *_ = *(inputs.pop(key) for key in ("labels", "label") if key in inputs), targets
+        targets = inputs.pop("labels", inputs.pop("label", targets))
     return inputs, as_targets(targets)
 
 
-def _device(param: Tensor) -> torch.device:
-    """Where it is used. FSDP2 may keep the shards elsewhere."""
-    mesh = getattr(param, "device_mesh", None)
-    return param.device if mesh is None else torch.device(mesh.device_type)
+def compute_device(param: Any) -> torch.device:
+    """The device on which a parameter is used. FSDP2 may offload its shards to another."""
+    return torch.device(param.device_mesh.device_type) if is_sharded(param) else param.device
 
 
 def model_devices(model: nn.Module) -> frozenset[torch.device]:
-    return frozenset(map(_device, model.parameters()))
+    """The devices on which the model computes."""
+    return frozenset(map(compute_device, model.parameters()))
 
 
 def _mover(model: nn.Module) -> Callable[[Any], Any]:
-    """Moves tensors to the model's device, and floating ones to its dtype if it has just one."""
+    """Moves a batch to the model's device, and its floats to the model's dtype if it has one."""
     first, *others = model.parameters()
     uniform = first.is_floating_point() and all(other.dtype == first.dtype for other in others)
-    device, dtype = _device(first), first.dtype if uniform else None
+    device, dtype = compute_device(first), first.dtype if uniform else None
     return partial(
         trees.mapped,
         lambda item: item.to(device, dtype if item.data.is_floating_point() else None),
-        # A PackedSequence's own `to` keeps the lengths on the CPU.
+        # PackedSequence.to keeps the lengths on the CPU, where they must be.
         is_leaf=lambda item: isinstance(item, Tensor | PackedSequence),
     )

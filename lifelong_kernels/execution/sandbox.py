@@ -1,4 +1,4 @@
-"""The one way in which this library runs a user's model: `sandboxed`."""
+"""`sandboxed`, the one way in which this library runs a user's model."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,41 +10,61 @@ from torch import nn
 from ..distributed import sharding
 from ..distributed.ranks import Ranks
 from . import trees
+from .eval_context import eval_context
 from .fsdp import ShardedWeights
 from .predictions import Prediction
 from .randomness import RandomState
 from .readers import Forward, model_devices, reader_for
-from .snapshots import Attributes, Contents, evaluating
+from .snapshots import AttributeSnapshot, BatchSnapshot, TensorSnapshot
 from .weights import Weights
 
 
 class Sandbox:
-    """Starts every forward pass from the same model, whatever earlier passes wrote to it."""
+    """Starts every forward pass from the same model and batch, whatever earlier passes wrote."""
 
     def __init__(self, model: nn.Module, weights: Weights) -> None:
-        self.weights, self.contents = weights, Contents(model)
-        self._attributes = Attributes(model)
-        self._has_run = False
+        self.model, self.weights, self.devices = model, weights, model_devices(model)
+        self.tensors, self._attributes = TensorSnapshot(model), AttributeSnapshot(model)
+        self._batch: BatchSnapshot | None = None  # of the latest pass
+        self._has_run = self._writes_to_batches = False
 
     @contextmanager
-    def forward_pass(self, *, keep_state: bool = False) -> Iterator[None]:
-        """With `keep_state`, the pass continues from the state that the last one left."""
+    def forward_pass(self, batch: Any = None, *, keep_state: bool = False) -> Iterator[None]:
+        """A context for one call of the model.
+
+        Args:
+            batch: What the model is given, if that must be protected too.
+            keep_state: Continue from the state that the previous pass left in the model.
+        """
+        self.restore_batch()
+        self._batch = BatchSnapshot(batch, self.tensors.watched or self._writes_to_batches)
         if self._has_run and not keep_state:
             self._attributes.restore()
-            self.contents.restore()
+            self.tensors.restore()
         self._has_run = True
-        with self.contents.watching(), self.weights.forward():
+        with self.tensors.watching(), self.weights.forward_pass():
             yield
+
+    def restore_batch(self) -> None:
+        """Undoes writes to the latest batch. The pass's graph is unusable afterwards."""
+        batch, self._batch = self._batch, None
+        if batch:
+            batch.restore()
+            self._writes_to_batches |= batch.was_written
 
 
 @contextmanager
 def sandboxed(model: nn.Module, ranks: Ranks) -> Iterator[Sandbox]:
-    """The model may be run in here, any number of times on each rank, and is then as it was."""
-    with ranks.together(), evaluating(model), ExitStack() as undo:
+    """A block in which each rank may run the model, in evaluation mode, any number of times.
+
+    Afterwards the model is as it was, even after an exception. If one rank raises, all do.
+    """
+    with ranks.failing_together(), eval_context(model), ExitStack() as undo:
         kind = ShardedWeights if sharding.fsdp_modules(model) else Weights
         sandbox = Sandbox(sharding.unwrap(model), kind(model, ranks, undo))
-        undo.callback(sandbox.contents.verify)
-        undo.callback(sandbox.contents.restore)
+        undo.callback(sandbox.tensors.verify)
+        undo.callback(sandbox.tensors.restore)
+        undo.callback(sandbox.restore_batch)
         yield sandbox
 
 
@@ -54,19 +74,19 @@ def predicting(
 ) -> Iterator[Callable[[Any], Iterator[tuple[Prediction, int]]]]:
     """Gives `predict(batch)`, which runs the model with no gradient and no side effect.
 
-    A batch of packed texts runs in several parts. `predict` yields each part's prediction, with
-    the number of parts. A model that draws random numbers gets the same ones in every pass.
+    A batch of packed texts is run as several smaller ones. `predict` yields the prediction for
+    each, with their number. A model that draws random numbers gets the same ones in every pass.
     """
     random_state = RandomState(model_devices(model))
     with sandboxed(model, ranks) as sandbox, torch.no_grad(), random_state.replayed():
-        reader = reader_for(sharding.unwrap(model), forward)
+        reader = reader_for(sandbox.model, forward)
 
         def predict(batch: Any) -> Iterator[tuple[Prediction, int]]:
-            parts = reader.parts(trees.mapped(torch.clone, batch))  # the model may write to it
-            for part in parts:
+            unpacked = reader.unpack(trees.mapped(torch.clone, batch))  # the model may write to it
+            for each in unpacked:
                 with random_state.replayed(seed=0), sandbox.forward_pass():
-                    prediction = reader.predict(part)
-                sandbox.contents.stop_watching_if_unwritten()
-                yield prediction, len(parts)
+                    prediction = reader.predict(each)
+                sandbox.tensors.stop_watching_if_unwritten()
+                yield prediction, len(unpacked)
 
         yield predict

@@ -1,4 +1,4 @@
-"""The tensors inside a batch, whatever holds them."""
+"""Finds and replaces the tensors in a batch, through lists, mappings and objects' attributes."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-_DEEPEST = 6  # a batch may refer to itself
+_MAX_DEPTH = 6  # levels that are searched, as a batch may refer to itself
 
 
 def _is_tensor(item: Any) -> bool:
@@ -21,18 +21,18 @@ def mapped(
     change: Callable[[Any], Any],
     tree: Any,
     is_leaf: Callable[[Any], bool] = _is_tensor,
-    depth: int = _DEEPEST,
+    depth: int = _MAX_DEPTH,
 ) -> Any:
     """`tree` with its leaves changed. Only the containers around a changed leaf are copied."""
     if is_leaf(tree):
         return change(tree)
     before = _children(tree) if depth else {}
     after = {key: mapped(change, child, is_leaf, depth - 1) for key, child in before.items()}
-    return tree if all(after[key] is before[key] for key in before) else _rebuilt(tree, after)
+    return tree if all(after[key] is before[key] for key in before) else _with_children(tree, after)
 
 
 def leaves(tree: Any, is_leaf: Callable[[Any], bool] = _is_tensor) -> list[Any]:
-    """In the order in which `mapped` meets them."""
+    """The tensors in `tree`, or whatever `is_leaf` picks, in the order of `mapped`."""
     found: list[Any] = []
 
     def note(leaf: Any) -> Any:
@@ -44,7 +44,7 @@ def leaves(tree: Any, is_leaf: Callable[[Any], bool] = _is_tensor) -> list[Any]:
 
 
 def plain(tree: Any) -> Any:
-    """In the lists, dictionaries and tensors that `torch.load` trusts."""
+    """`tree` as lists, dictionaries and tensors, which `torch.load(weights_only=True)` takes."""
     if isinstance(tree, list | tuple):
         return [*map(plain, tree)]
     if isinstance(tree, np.ndarray | np.generic):
@@ -52,26 +52,26 @@ def plain(tree: Any) -> Any:
     return {key: plain(child) for key, child in _children(tree).items()} or tree
 
 
-def containers(tree: Any, depth: int = _DEEPEST) -> Iterator[Any]:
-    """The lists and dictionaries in it, with those that hold an object's attributes."""
+def containers(tree: Any, depth: int = _MAX_DEPTH) -> Iterator[Any]:
+    """The lists and dictionaries in `tree`, including each object's `__dict__`."""
     if isinstance(tree, list | tuple):
         yield tree
-    elif _is_open(tree):
+    elif _holds_data(tree):
         yield (tree := tree if isinstance(tree, dict) else getattr(tree, "__dict__", {}))
     for child in _children(tree).values() if depth else ():
         yield from containers(child, depth - 1)
 
 
-def _is_open(item: Any) -> bool:
-    """Whether its attributes are data of this batch."""
-    closed = (Tensor, int, float, str, ModuleType, Dataset, DataLoader)
-    return not (isinstance(item, closed) or callable(item))
+def _holds_data(item: Any) -> bool:
+    """Whether the item's attributes are part of the batch, unlike a data set's or a function's."""
+    others = (Tensor, int, float, str, ModuleType, Dataset, DataLoader)
+    return not (isinstance(item, others) or callable(item))
 
 
 def _children(tree: Any) -> dict[Any, Any]:
     if isinstance(tree, list | tuple):
         return dict(enumerate(tree))
-    if not _is_open(tree):
+    if not _holds_data(tree):
         return {}
     if isinstance(tree, Mapping):
         return dict(tree)
@@ -79,15 +79,15 @@ def _children(tree: Any) -> dict[Any, Any]:
     return {**getattr(tree, "__dict__", {}), **{name: getattr(tree, name) for name in slots}}
 
 
-def _rebuilt(tree: Any, children: dict[Any, Any]) -> Any:
+def _with_children(tree: Any, children: dict[Any, Any]) -> Any:
     if isinstance(tree, list | tuple):
         return getattr(tree, "_make", type(tree))(children.values())
     if isinstance(tree, Mapping) and not isinstance(tree, MutableMapping):
         return children
-    twin = copy.copy(tree)
+    rebuilt = copy.copy(tree)
     for key, child in children.items():
-        if isinstance(twin, MutableMapping):
-            twin[key] = child
+        if isinstance(rebuilt, MutableMapping):
+            rebuilt[key] = child
         else:
-            object.__setattr__(twin, key, child)  # which a frozen dataclass allows
-    return twin
+            object.__setattr__(rebuilt, key, child)  # works on a frozen dataclass too
+    return rebuilt

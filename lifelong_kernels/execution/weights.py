@@ -1,7 +1,7 @@
-"""The trainable weights while they are measured, and a sum for each.
+"""Stand-ins for the trainable parameters, and a running sum for each parameter.
 
-The modules hold stand-ins that share the weights' memory. No gradient reaches a parameter itself,
-and so none reaches what listens there, such as DDP's reducer.
+In the sandbox the modules hold *stand-ins*: new leaf tensors that share the parameters' memory. So
+no gradient reaches a parameter, or the hooks that wait for one, such as DDP's all-reduce.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -12,16 +12,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from .._compat import autograd
 from .._compat.autograd import Node
+from .._compat.hooks import gradient_hooks
+from .._compat.modules import module_parameters
 from ..distributed import sharding
 from ..distributed.ranks import Ranks
 
-Finish = Callable[[Iterable[Tensor]], None]  # is shown parameters whose gradients are complete
+# Called during a backward pass with the parameters whose gradients have just become complete.
+OnComplete = Callable[[Iterable[Tensor]], None]
 
 
-def zeros(like: Tensor, signed: bool = False) -> Tensor:
-    """In at least float32. Only a signed sum can be complex."""
+def new_sum(like: Tensor, signed: bool = False) -> Tensor:
+    """Zeros in at least float32. Only a `signed` sum, of raw gradients, can be complex."""
     dtype = torch.promote_types(like.dtype if signed else like.dtype.to_real(), torch.float32)
     return torch.zeros(like.shape, dtype=dtype, device=like.device)
 
@@ -30,48 +32,49 @@ class Sums:
     """A running sum for each parameter."""
 
     def __init__(self, params: Iterable[Tensor], ranks: Ranks, signed: bool) -> None:
-        self._parts = {param: zeros(sharding.local(param), signed) for param in params}
-        self._ranks = ranks
+        self._local = {param: new_sum(sharding.local(param), signed) for param in params}
+        self._ranks, self._signed = ranks, signed
 
     def __getitem__(self, param: Tensor) -> Tensor:
-        """What to add to. It has the whole parameter's shape."""
-        return self._parts[param]
+        """The tensor to add to. It has the full parameter's shape, even under FSDP2."""
+        return self._local[param]
 
     def over_ranks(self) -> dict[Tensor, Tensor]:
-        """This rank's part of each, once all ranks have finished adding. That ends the sums."""
-        self._ranks.reduce(*(s for p, s in self._parts.items() if not sharding.is_sharded(p)))
-        parts, self._parts = self._parts, {}
-        return parts
+        """Ends the sums, and returns each total over all ranks, or this rank's shard of it."""
+        self._ranks.reduce(*(s for p, s in self._local.items() if not sharding.is_sharded(p)))
+        totals, self._local = self._local, {}
+        return totals
 
 
 class Weights:
+    """Puts the stand-ins into the model, until `undo` closes."""
+
     def __init__(self, model: nn.Module, ranks: Ranks, undo: ExitStack) -> None:
-        self.named: dict[str, Tensor] = {
-            name: p for name, p in model.named_parameters() if p.requires_grad and not is_lazy(p)
+        self.names: dict[Tensor, str] = {
+            p: name for name, p in model.named_parameters() if p.requires_grad and not is_lazy(p)
         }
-        self.params = list(self.named.values())
-        self._ranks = ranks
-        # A model may also reach a parameter itself, through a closure or a list.
+        self.params, self._ranks = list(self.names), ranks
+        # The graph leaves of each parameter: its stand-in, and then the parameter itself, which a
+        # model may still reach through a closure or a list.
         self.leaves: dict[Tensor, list[Tensor]] = {param: [] for param in self.params}
         for param in self.params:
             if not sharding.is_sharded(param):
                 self.leaves[param] += [_stand_in(param), param]
-                set_aside(param, undo)
-        for module in model.modules():
-            for name, held in module._parameters.items():
-                if held is not None and self.leaves.get(held):
-                    undo.callback(module._parameters.__setitem__, name, held)
-                    module._parameters[name] = self.leaves[held][0]  # type: ignore[assignment]
+                suspend_gradient(param, undo)
+        for slots in map(module_parameters, model.modules()):
+            for name, param in slots.items():
+                if self.leaves.get(param):
+                    undo.callback(slots.__setitem__, name, param)
+                    slots[name] = self.leaves[param][0]
 
     @cached_property
-    def behind(self) -> dict[Tensor, Tensor]:
-        """The parameter that each leaf stands for."""
+    def param_of_leaf(self) -> dict[Tensor, Tensor]:
         return {leaf: param for param, leaves in self.leaves.items() for leaf in leaves}
 
     def sums(self, signed: bool = False) -> Sums:
         return Sums(self.params, self._ranks, signed)
 
-    def take_gradient(self, param: Tensor) -> Tensor | None:
+    def pop_gradient(self, param: Tensor) -> Tensor | None:
         total = None
         for leaf in self.leaves[param]:
             if leaf.grad is not None:
@@ -80,32 +83,32 @@ class Weights:
         return total
 
     @contextmanager
-    def forward(self) -> Iterator[None]:
-        """Around a forward pass, which must not find the hooks that the one before registered."""
-        for leaves in self.leaves.values():
-            for hooks in autograd.gradient_hooks(leaves[0]):
+    def forward_pass(self) -> Iterator[None]:
+        """A context for a forward pass. It drops the hooks that the last one put on stand-ins."""
+        for stand_in, *_ in self.leaves.values():
+            for hooks in gradient_hooks(stand_in):
                 hooks.clear()
         yield
 
     @contextmanager
-    def backward(self, nodes: Iterable[Node], finish: Finish) -> Iterator[None]:
-        """Around a backward pass over the latest forward pass."""
+    def backward_pass(self, nodes: Iterable[Node], on_complete: OnComplete) -> Iterator[None]:
+        """A context for a backward pass over `nodes`, the graph of the latest forward pass."""
         yield
-        finish(self.params)
+        on_complete(self.params)
 
 
-def set_aside(leaf: Tensor, undo: ExitStack) -> None:
-    """Its gradient, and its hooks, which belong to training: they may even step an optimizer."""
+def suspend_gradient(leaf: Tensor, undo: ExitStack) -> None:
+    """Removes a tensor's `.grad` and hooks until `undo` closes. A hook may step an optimizer."""
     undo.callback(setattr, leaf, "grad", leaf.grad)
     leaf.grad = None
-    for hooks in autograd.gradient_hooks(leaf):
+    for hooks in gradient_hooks(leaf):
         undo.callback(hooks.update, dict(hooks))
         hooks.clear()
 
 
 def _stand_in(param: Tensor) -> Tensor:
-    twin = nn.Parameter(param.detach())
-    if type(twin) is nn.Parameter:
-        twin.__class__ = type(param)  # type: ignore[assignment]
-    vars(twin).update(vars(param))
-    return twin
+    stand_in = nn.Parameter(param.detach())
+    if type(stand_in) is nn.Parameter:
+        stand_in.__class__ = type(param)  # type: ignore[assignment]
+    vars(stand_in).update(vars(param))
+    return stand_in

@@ -131,7 +131,7 @@ class Protection(TrainerCallback):
                 stacklevel=1,
             )
         # A loaded penalty must not pull the weights back to before what they have learnt since.
-        estimates = is_empty or any(ranks.each(int(penalty.distance() > 0)))
+        estimates = is_empty or any(ranks.gather_numbers(int(penalty.distance() > 0)))
         if not estimates and (free := unprotected_names(penalty)):
             message = f"the loaded penalty leaves {free[0]!r} unprotected ({len(free)} in all)"
             warnings.warn(message, stacklevel=1)

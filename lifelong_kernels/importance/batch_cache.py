@@ -1,49 +1,46 @@
-"""Batches kept for another pass. No loader can be trusted to give the same ones twice."""
+"""Several passes over data that is read once. No loader is sure to give the same batches twice."""
 
 import io
+import pickle
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from dataclasses import replace
+from tempfile import SpooledTemporaryFile
+from typing import Any
 
 import torch
 
 from ..execution import trees
 from .batches import Batch
 
-SPOOL_BYTES = 64 << 20  # of batches are kept in memory for the next pass, and more go to disk
+MEMORY_BYTES = 64 << 20  # of cached tensors stay in memory, and more go to a temporary file
 
 
-class Spool:
-    def __init__(self, file: IO[bytes] | None) -> None:
-        """The batches' tensors go to `file`. With none they stay, as a list holds them anyway."""
-        self._file = file
-        self._kept: list[tuple[Batch, Any, int]] = []  # with its outline, and its bytes in the file
+def epochs(batches: Iterable[Batch], count: int, source: Any) -> Iterator[Iterable[Batch]]:
+    """Yields `batches`, `count` times. Each epoch must be finished before the next is taken.
 
-    def keeping(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    `source` is what the user passed. If that is a list, its tensors are in memory already.
+    """
+    in_memory = isinstance(source, list | tuple)
+    cached: list[Batch] = []
+
+    def record() -> Iterator[Batch]:
         for batch in batches:
             yield batch
-            batch.close()  # which undoes what the model wrote to it
-            self._kept.append((batch, *self._write(batch.part)))
-            batch.part = None
+            batch.runner.close()  # which undoes what the model wrote to the batch
+            if not in_memory:
+                # Without the clone, a view would be saved with its storage: maybe the data set.
+                tensors = [tensor.detach().clone() for tensor in trees.leaves(batch.data)]
+                torch.save(tensors, buffer := io.BytesIO())
+                pickle.dump(buffer.getvalue(), file)
+                batch = replace(batch, data=trees.mapped(lambda _: torch.empty(0), batch.data))
+            cached.append(batch)
 
-    def again(self) -> Iterator[Batch]:
-        if self._file:
-            self._file.seek(0)
-        for batch, outline, size in self._kept:
-            batch.part = self._read(outline, size)
-            yield batch
-            batch.close()
-            batch.part = None
+    def load(batch: Batch) -> Batch:
+        tensors = torch.load(io.BytesIO(pickle.load(file)), weights_only=False)
+        return replace(batch, data=trees.mapped(lambda _: tensors.pop(0), batch.data))
 
-    def _write(self, part: Any) -> tuple[Any, int]:
-        if self._file is None:
-            return part, 0
-        record = io.BytesIO()
-        # A view would be saved with all its storage, which may be the data set.
-        torch.save([tensor.detach().clone() for tensor in trees.leaves(part)], record)
-        return trees.mapped(lambda _: torch.empty(0), part), self._file.write(record.getbuffer())
-
-    def _read(self, outline: Any, size: int) -> Any:
-        if self._file is None:
-            return outline
-        tensors = iter(torch.load(io.BytesIO(self._file.read(size)), weights_only=False))
-        return trees.mapped(lambda _: next(tensors), outline)
+    with SpooledTemporaryFile(MEMORY_BYTES) as file:
+        yield record() if count > 1 else batches
+        for _ in range(count - 1):
+            file.seek(0)
+            yield cached if in_memory else map(load, cached)

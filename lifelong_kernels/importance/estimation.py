@@ -1,8 +1,9 @@
-"""What every estimator does around its own work: the model's state, the batches and the ranks."""
+"""What all estimators share: the loop over batches on all ranks, and the checks of the result."""
 
+import logging
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager
 from itertools import compress
 from typing import Any
 
@@ -11,130 +12,174 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ..distributed import sharding
-from ..distributed.ranks import OtherRankError, Ranks, deal
-from ..execution import readers
+from ..distributed.ranks import OtherRankError, Ranks, share_evenly
 from ..execution.randomness import RandomState
+from ..execution.readers import Forward, reader_for
 from ..execution.sandbox import sandboxed
-from .batches import Batch, History
+from .batches import Batch
+from .opaque_check import check_opaque_batch
 from .passes import Runner
+from .paths import Requirement, choose_path
+from .single_sample_check import Fingerprint, SingleSampleCheck, tolerance_of
+
+log = logging.getLogger("lifelong_kernels")
+
+# A batch, the outputs that `check_opaque_batch` must reproduce in it, and to what tolerance.
+_Started = tuple[Batch, dict[int, Fingerprint], float]
 
 
-class Measurement:
-    """A model that is ready to be measured."""
+class Estimation:
+    """One call of an estimator. `estimating` makes it."""
 
-    def __init__(self, runner: Runner, ranks: Ranks) -> None:
-        self.weights, self.ranks = runner.weights, ranks
-        self.samples = 0  # that have counted, over all ranks
-        self._runner = runner
-        self._devices = readers.model_devices(runner.reader.model)
-        self._last_part: list[Any] = []
+    def __init__(self, name: str, runner: Runner, ranks: Ranks) -> None:
+        self.name, self.ranks, self.weights = name, ranks, runner.sandbox.weights
+        self.samples = 0  # that have counted so far, over all ranks
+        self._runner, self._check = runner, SingleSampleCheck(runner)
+        self._checks_opaque_batches = True
+        self._last_batch: list[Any] = []
 
     def rounds(
-        self, batches: Iterable[Any], max_samples: int | None, label: str
+        self, batches: Iterable[Any], max_samples: int | None, needs: Requirement = lambda _: ""
     ) -> Iterator[Batch | None]:
-        """One pass over the data. All ranks make the same number of rounds: a rank with no sample
-        in one gets None."""
+        """Reads the data once, and yields each batch after its first forward pass.
+
+        All ranks make the same number of rounds. A rank that has no sample in a round gets None.
+        """
         if isinstance(batches, Tensor | Mapping):
             raise TypeError("batches must be an iterable; for a single batch, pass [batch]")
         if max_samples is not None and max_samples < 1:
             raise ValueError(f"max_samples must be at least 1, not {max_samples}")
         limit = sys.maxsize if max_samples is None else max_samples
-        quiet = True if self.ranks.rank else None  # None: unless there is a terminal
-        own = self._own(tqdm(batches, label, leave=False, disable=quiet))
+        quiet = True if self.ranks.rank else None  # None shows progress on a terminal only
+        given = tqdm(batches, self.name, leave=False, disable=quiet)
+        started = self._started(given, needs)
         while self.samples < limit:
-            batch = next(own, None)
-            shares = deal(self.ranks.each(len(batch.members) if batch else 0), limit - self.samples)
-            if not any(shares):
+            batch, unchecked, tolerance = next(started, (None, {}, 0.0))
+            wanted = self.ranks.gather_numbers(len(batch.samples) if batch else 0)
+            if not any(shares := share_evenly(wanted, limit - self.samples)):
                 break
             self.samples += sum(shares)
-            if batch:
-                del batch.members[shares[self.ranks.rank] :]
-            yield batch if batch and batch.members else None
-            if batch:
-                batch.close()
+            if not batch or not shares[self.ranks.rank]:
+                yield None
+                continue
+            del batch.samples[shares[self.ranks.rank] :]
+            yield batch
+            # The size of an opaque batch was unknown before its first forward pass, and no other
+            # may come between that pass and its backward pass. So the check comes last.
+            self._checks_opaque_batches = self._checks_opaque_batches and all(
+                check_opaque_batch(batch, n, output, tolerance) for n, output in unchecked.items()
+            )
         if not self.samples:
             raise ValueError("batches has no sample that counts; is it empty, or used up?")
 
-    def _own(self, batches: Iterable[Any]) -> Iterator[Batch]:
-        history = History(self._runner.reader.model)
-        for data in batches:
-            for part in self._runner.reader.parts(data):
-                batch = Batch(self._runner, part, history, self._devices)
-                if batch.members:
-                    self._last_part = [part]
-                    yield batch
-                else:
-                    batch.close()
+    def _started(self, batches: Iterable[Any], needs: Requirement) -> Iterator[_Started]:
+        for given in batches:
+            for data in self._runner.reader.unpack(given):
+                if (started := self._start(data, needs))[0].samples:
+                    self._last_batch = [data]
+                    yield started
+                self._runner.close()  # before the loader runs, as it may reuse a batch's memory
 
-    def named(self, parts: Mapping[Tensor, Tensor]) -> dict[str, Tensor]:
-        """The result, from this rank's part of each importance."""
-        self.check_the_absent()
-        for name, param in self.weights.named.items():
-            if parts[param].numel() and not parts[param].max().isfinite():
+    def _start(self, data: Any, needs: Requirement) -> _Started:
+        """Makes a batch's first forward pass, and chooses its path."""
+        runner, check = self._runner, self._check
+        random_state, claimed = (
+            RandomState(runner.sandbox.devices),
+            runner.reader.sample_count(data),
+        )
+        picked = check.pick(claimed or 0, runner.reader.most_padded(data))
+        alone = {n: check.run_alone(data, n) for n in picked}
+        random_state.restore()
+        run = runner.run(data)
+        size, counted = len(run.prediction.output), run.prediction.counted
+        splits = claimed == size and check.compare(alone, run)
+        path = choose_path(run, splits, check.interaction, needs)
+        if not path.fast and size > 1:
+            log.info("%s: a batch of %d takes the general path: %s", self.name, size, path.reason)
+
+        positions = [1] * size
+        if counted is not None and size:
+            positions = counted.reshape(size, -1).sum(1).tolist()
+        samples = [n for n in range(size) if positions[n]]
+        batch = Batch(data, path, runner, random_state, run, counted, positions, samples)
+        if splits:
+            return batch, {}, 0.0
+        picked = picked if claimed == size else check.pick(size)
+        return batch, {n: Fingerprint.of(run.prediction, n) for n in picked}, tolerance_of(run)
+
+    def by_name(self, importances: Mapping[Tensor, Tensor]) -> dict[str, Tensor]:
+        """An estimator's result, from this rank's shard of each parameter's importance."""
+        self.check_unused_params()
+        result = {}
+        for param, name in self.weights.names.items():
+            if importances[param].numel() and not importances[param].max().isfinite():
                 raise ValueError(
-                    f"the importance of {name!r} is not finite: a gradient was NaN or inf"
+                    f"the importance of {name!r} is not finite: a gradient was NaN or inf; check "
+                    "the batches, or use a wider dtype"
                 )
-        # A DTensor is made on its mesh's device, and FSDP2 may keep the weights elsewhere.
-        named = self.weights.named.items()
-        return {name: sharding.sharded_like(parts[p], p).to(p.device) for name, p in named}
+            # A DTensor is made on its mesh's device, and FSDP2 may offload the weights.
+            result[name] = sharding.sharded_like(importances[param], param).to(param.device)
+        return result
 
-    def _absent(self) -> list[str]:
-        """The parameters that no output has depended on, on any rank."""
-        reached = torch.tensor([p in self._runner.reached for p in self.weights.params]).int()
-        self.ranks.reduce(reached, how="MAX")
-        return list(compress(self.weights.named, (reached == 0).tolist()))
+    def check_unused_params(self) -> None:
+        """Raises if a parameter has zero importance only because the model was in evaluation mode.
 
-    def check_the_absent(self) -> None:
-        """Zero is right for a weight that these outputs never depend on, such as another task's
-        head, and wrong for one that only training mode brings in."""
-        if not (absent := self._absent()):
+        Zero is right for a parameter that no mode uses, such as another task's head.
+        """
+        if not (unused := self._unused_params()):
             return
         try:
-            for part in self._last_part:
-                self._run_as_in_training(part)
+            for data in self._last_batch:
+                self._run_in_training_mode(data)
         except OtherRankError:
             raise
         except Exception as error:
             raise ValueError(
-                f"the output does not depend on {absent[0]!r}, and the model failed in training "
+                f"the output does not depend on {unused[0]!r}, and the model failed in training "
                 "mode, where it might; freeze the weights that have no part in this task"
             ) from error
-        if hidden := sorted(set(absent).difference(self._absent())):
+        if hidden := sorted(set(unused).difference(self._unused_params())):
             raise ValueError(
                 f"{hidden[0]!r} affects the output in training mode only (weights that do: "
                 f"{len(hidden)}), so its importance cannot be measured; if an adapter has merged "
                 "itself, call model.train() first, and else freeze such weights for this call"
             )
-        if len(absent) == len(self.weights.params):
-            raise ValueError("the output does not depend on any trainable parameter")
+        if len(unused) == len(self.weights.params):
+            raise ValueError("the output does not depend on any trainable parameter; check forward")
 
-    def _run_as_in_training(self, part: Any) -> None:
-        self._runner.contents.watched = True
-        with RandomState(self._devices).replayed():
-            run = self._runner.run(part, prepare=_train)
-            if run.graph and not run.graph.known:
-                run.aim(iter([run.scratch.zero_()]), keep=False)
-                run.gradients(self.weights.params, lambda *_: None)
+    def _unused_params(self) -> list[str]:
+        """The parameters that no output has depended on, on any rank."""
+        used = torch.tensor([p in self._runner.used_params for p in self.weights.params]).int()
+        self.ranks.reduce(used, how="MAX")
+        return list(compress(self.weights.names.values(), (used == 0).tolist()))
 
+    def _run_in_training_mode(self, data: Any) -> None:
+        sandbox = self._runner.sandbox
 
-def _train(model: nn.Module) -> None:
-    model.train()
-    for module in model.modules():
-        # Noise could route rows to an idle expert, and BatchNorm refuses a batch of one.
-        if isinstance(module, nn.Dropout) or hasattr(module, "running_mean"):
-            module.training = False
+        def train() -> None:
+            sandbox.model.train()
+            for module in sandbox.model.modules():
+                # Noise could route rows to an idle expert, and BatchNorm refuses a batch of one.
+                if isinstance(module, nn.Dropout) or hasattr(module, "running_mean"):
+                    module.training = False
+
+        sandbox.tensors.watched = True  # an adapter may unmerge itself in train()
+        with RandomState(sandbox.devices).replayed():
+            run = self._runner.run(data, prepare=train)
+            if run.graph.root and run.graph.unsafe:  # only a backward pass shows what is used
+                run.set_grad_output(iter([run.scratch.zero_()]))
+                run.backward_to_params(self.weights.params, lambda *_: None)
 
 
 @contextmanager
-def measuring(
-    model: nn.Module, forward: readers.Forward | None, split: bool, group: Any
-) -> Iterator[Measurement]:
-    sharding.reshard(model)
+def estimating(
+    name: str, model: nn.Module, forward: Forward | None, split: bool, group: Any
+) -> Iterator[Estimation]:
+    """An `Estimation`, with the model in a sandbox. `name` is for the log and the progress bar."""
     if not any(param.requires_grad for param in model.parameters()):
-        raise ValueError("the model has no trainable parameter")
+        raise ValueError("the model has no trainable parameter; unfreeze those to be protected")
     ranks = Ranks(model, group)
-    with sandboxed(model, ranks) as sandbox, ExitStack() as undo:
-        reader = readers.reader_for(sharding.unwrap(model), forward, split)
-        runner = Runner(reader, sandbox)
-        undo.callback(runner.put_back_batch)
-        yield Measurement(runner, ranks)
+    with sandboxed(model, ranks) as sandbox:
+        runner = Runner(sandbox, reader_for(sandbox.model, forward, split))
+        with closing(runner):
+            yield Estimation(name, runner, ranks)

@@ -1,10 +1,10 @@
 """EWC and MAS: the mean over samples of a gradient's square, or of its absolute value.
 
-Each sample's gradient is `cotangent[n] . d output[n] / d theta`. The estimators differ only in the
-cotangent and the power.
+Sample n's gradient is `grad_output[n] . d output[n] / d theta`. The two estimators differ only in
+`grad_output` and in the power.
 """
 
-import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,13 +15,10 @@ from ..execution.predictions import masked
 from ..execution.readers import Forward
 from . import general_path
 from .batches import Batch
-from .cotangents import Cotangents, Objective
-from .estimation import Measurement, measuring
-from .likelihoods import Scores, declared_likelihood
-from .passes import Run
+from .estimation import Estimation, estimating, log
+from .likelihoods import LogLikelihood, declared_likelihood
+from .passes import ForwardPass, GradOutputs, Objective
 from .per_sample import fast_path
-
-log = logging.getLogger("lifelong_kernels")
 
 
 def ewc(
@@ -37,26 +34,51 @@ def ewc(
     generator: torch.Generator | None = None,
     group: Any = None,
 ) -> dict[str, Tensor]:
-    """The diagonal Fisher information, `mean_n (d log p(y_n | x_n) / d theta)**2`.
+    """Elastic Weight Consolidation's importance: the diagonal of the Fisher information.
+
+    That is `mean_n (d log p(y_n | x_n) / d theta)**2`, as if each sample ran alone. The model runs
+    in evaluation mode, and is left as it was. If the call is slow, set the `lifelong_kernels`
+    logger to level INFO, and it tells why.
 
     Args:
-        forward: `(model, batch) -> logits` or `(logits, targets)`, with samples along dimension 0
-            and classes along the last. A sample's positions are summed; target -100 is ignored.
-        labels: "true", "predicted" (the most likely class), "sampled" (from the model, using
-            `generator`), or "expected" (all classes, weighted by probability: the exact Fisher).
+        model: The model. It may be wrapped by DDP, FSDP2, PEFT or `torch.compile`.
+        batches: An iterable of batches of old data. A batch is `(x, y)`, a tensor, a mapping of
+            keyword arguments and `labels`, or whatever `forward` takes.
+        forward: `lk.causal_lm`, or any `(model, batch) -> logits` or `(logits, targets)`, with
+            samples along dimension 0 and classes along the last. A sample's positions are summed,
+            and a target of -100 is ignored.
+        labels: "true", "predicted" (the most likely class), "sampled" (from the model), or
+            "expected" (all classes, weighted by probability: the exact Fisher).
         likelihood: "softmax" or "bernoulli". By default multi-hot targets mean Bernoulli.
-        log_prob: `(model, batch) -> [samples]`, instead of the three above, for any likelihood.
+        log_prob: `(model, batch) -> [samples]`, for any other likelihood. It takes the place of
+            `forward`, `labels` and `likelihood`.
         split: Promises that each tensor in a batch has a row for each sample, so that samples can
-            be run alone with a `forward` or `log_prob` of your own.
-        max_samples: Stop after this many, over all ranks.
+            be run alone with your own `forward` or `log_prob`.
+        max_samples: Stop after this many samples, over all ranks.
+        generator: The source of the draws for `labels="sampled"`.
         group: The process group whose ranks hold different data. DDP and FSDP2 models imply it.
+
+    Returns:
+        `{name: importance}` for each trainable parameter, for `Penalty.consolidate`. Each tensor
+        has its parameter's shape and sharding, in at least float32.
+
+    Raises:
+        TypeError: If `batches` is a single tensor or mapping.
+        ValueError: If no sample counts, the targets do not suit the output, the samples of a batch
+            interact and cannot be run alone, or a gradient is not finite.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 3)
+        >>> batches = [(torch.randn(8, 4), torch.randint(3, (8,)))]
+        >>> lk.ewc(model, batches)["weight"].shape
+        torch.Size([3, 4])
     """
     if log_prob is not None and (forward or likelihood or labels != "true"):
         raise ValueError("log_prob replaces forward, labels and likelihood; pass it alone")
-    likelihood = declared_likelihood(model, likelihood)
-    scores = Scores(likelihood, labels, generator) if log_prob is None else lambda _: _ones
-    with measuring(model, log_prob or forward, split, group) as measurement:
-        return _mean(measurement, measurement.rounds(batches, max_samples, "EWC"), scores, power=2)
+    builtin = LogLikelihood(declared_likelihood(model, likelihood), labels, generator)
+    objective_for = builtin.objective_for if log_prob is None else lambda _: _output_itself
+    with estimating("EWC", model, log_prob or forward, split, group) as estimation:
+        return _mean_power(estimation, batches, max_samples, objective_for, power=2)
 
 
 def mas(
@@ -68,43 +90,84 @@ def mas(
     max_samples: int | None = None,
     group: Any = None,
 ) -> dict[str, Tensor]:
-    """Memory Aware Synapses, `mean_n |d ||f(x_n)||**2 / d theta|`. The arguments are `ewc`'s."""
-    with measuring(model, forward, split, group) as measurement:
-        rounds = measurement.rounds(batches, max_samples, "MAS")
-        return _mean(measurement, rounds, lambda _: _doubled, power=1)
+    """Memory Aware Synapses' importance: how much each weight moves the size of the output.
+
+    That is `mean_n |d ||f(x_n)||**2 / d theta|`, as if each sample ran alone. It needs no labels.
+
+    Args:
+        model: The model. It runs in evaluation mode, and is left as it was.
+        batches: An iterable of batches of old data, as for `lk.ewc`.
+        forward: As for `lk.ewc`. Targets only mark the positions that count.
+        split: Promises that each tensor in a batch has a row for each sample.
+        max_samples: Stop after this many samples, over all ranks.
+        group: The process group whose ranks hold different data. DDP and FSDP2 models imply it.
+
+    Returns:
+        `{name: importance}` for each trainable parameter, for `Penalty.consolidate`.
+
+    Raises:
+        TypeError: If `batches` is a single tensor or mapping.
+        ValueError: If no sample counts, the samples of a batch interact and cannot be run alone,
+            or a gradient is not finite.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 3)
+        >>> sorted(lk.mas(model, [torch.randn(8, 4)]))
+        ['bias', 'weight']
+    """
+    with estimating("MAS", model, forward, split, group) as estimation:
+        return _mean_power(estimation, batches, max_samples, lambda _: _squared_norm, power=1)
 
 
-def _mean(
-    measurement: Measurement,
-    rounds: Iterable[Batch | None],
+def _mean_power(
+    estimation: Estimation,
+    batches: Iterable[Any],
+    max_samples: int | None,
     objective_for: Callable[[Batch], Objective],
     power: int,
 ) -> dict[str, Tensor]:
-    weights = measurement.weights
-    sums, count = weights.sums(), len(weights.params)
-    for batch in filter(None, rounds):
-        objective = objective_for(batch)
-        if rest := fast_path.add(sums, power, batch, objective, weights):
-            if batch.size > 1:
-                log.info("%d of %d parameters take the general path", len(rest), count)
-            general_path.add(sums, power, batch, objective, rest)
+    sums = estimation.weights.sums()
+    for batch in filter(None, estimation.rounds(batches, max_samples, _needs_full_trace)):
+        objective, params = objective_for(batch), estimation.weights.params
+        if batch.path.fast:
+            left_out = fast_path.add(sums, power, batch, objective)
+            _log_left_out(estimation, left_out)
+            params = [param for param in params if param in left_out]
+        if params:
+            general_path.add(sums, power, batch, objective, params)
     totals = sums.over_ranks().items()
-    return measurement.named({param: total.div_(measurement.samples) for param, total in totals})
+    return estimation.by_name({param: total.div_(estimation.samples) for param, total in totals})
 
 
-def _doubled(run: Run) -> Cotangents:
-    output = masked(run.scratch, run.taken)
+def _needs_full_trace(run: ForwardPass) -> str:
+    return run.trace.lost_at and f"no batch-dimension rule covers this use of {run.trace.lost_at}"
+
+
+def _log_left_out(estimation: Estimation, left_out: dict[Tensor, str]) -> None:
+    names = defaultdict(list)
+    for param, reason in left_out.items():
+        names[reason].append(estimation.weights.names[param])
+    for reason, group in names.items():
+        listed = ", ".join(map(repr, group[:3])) + ", ..." * (len(group) > 3)
+        message = "%s: %d parameter(s) take the general path (%s): %s"
+        log.info(message, estimation.name, len(group), listed, reason)
+
+
+def _squared_norm(run: ForwardPass) -> GradOutputs:
+    """MAS's objective, whose gradient is twice the output."""
+    output = masked(run.scratch, run.mask)
     if output.dtype != torch.float16:
-        return Cotangents.single(output.mul_(2))
-    # The gradients of large outputs would overflow, so they go back at a size near 1.
+        return GradOutputs.single(output.mul_(2))
+    # The gradients of large outputs would overflow float16, so we scale the output to about 1.
     scale = 2.0 ** max(int(output.norm(torch.inf).frexp().exponent), 0)
-    return Cotangents.single(output.div_(scale), weight=2 * scale)
+    return GradOutputs.single(output.div_(scale), weight=2 * scale)
 
 
-def _ones(run: Run) -> Cotangents:
-    output = run.scratch
-    if output.numel() != len(output):
+def _output_itself(run: ForwardPass) -> GradOutputs:
+    """The objective for `log_prob`, whose output is the log-likelihood already."""
+    if run.scratch.numel() != len(run.scratch):
+        shape = tuple(run.scratch.shape)
         raise ValueError(
-            f"log_prob must give one number for each sample, not {tuple(output.shape)}"
+            f"log_prob must give one number for each sample, not {shape}; sum the rest"
         )
-    return Cotangents.single(masked(output.fill_(1), run.taken))
+    return GradOutputs.single(masked(run.scratch.fill_(1), run.mask))

@@ -7,18 +7,18 @@ from torch import Tensor
 
 from ..execution.weights import Sums
 from .batches import Batch
-from .cotangents import Objective
+from .passes import Objective
 from .per_sample.factors import add_power
 
 
 def add(
     sums: Sums, power: int, batch: Batch, objective: Objective, params: Sequence[Tensor]
 ) -> None:
+    """Adds `|gradient| ** power` of each sample to the sums of these parameters."""
+
     def consume(weight: float, param: Tensor, grad: Tensor) -> None:
         total = sums[param]
         add_power(total, grad.abs() if grad.is_complex() else grad.to(total.dtype), power, weight)
 
-    for sample in batch.apart():
-        cotangents = objective(first := sample())
-        for run in cotangents.aimed(first, sample):
-            run.gradients(params, partial(consume, cotangents.weight))
+    for run in batch.backward_passes(objective, whole=False):
+        run.backward_to_params(params, partial(consume, run.weight))

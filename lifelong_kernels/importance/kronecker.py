@@ -1,9 +1,8 @@
 """The Kronecker factors of the Fisher information, for the layers that carry a LoRA adapter."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
-from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import torch
@@ -12,14 +11,13 @@ from torch import Tensor, nn
 from .._compat import peft
 from ..distributed import sharding
 from ..execution.readers import Forward
-from .batch_cache import SPOOL_BYTES, Spool
+from .batch_cache import epochs
 from .batches import Batch
-from .cotangents import Objective
-from .estimation import Measurement, measuring
-from .layer_hooks import Mark, mark_calls, marks_in
-from .likelihoods import Scores, declared_likelihood
+from .estimation import Estimation, estimating
+from .layer_hooks import LayerCall, calls_in, record_calls
+from .likelihoods import LogLikelihood, declared_likelihood
 from .padding import Padding
-from .passes import Run
+from .passes import ForwardPass, GradOutputs, Objective
 from .sketch import Sketch
 from .spectrum import FACTORS
 
@@ -39,56 +37,79 @@ def kronecker(
     generator: torch.Generator | None = None,
     group: Any = None,
 ) -> dict[str, dict[str, Tensor]]:
-    """For `Penalty.consolidate`, which then holds `trace(D.T @ G @ D @ C)` down for each layer.
+    """The curvature of each layer with a LoRA adapter, as two Kronecker factors `C` and `G`.
 
-    `D` is the change of the layer's weight. `C` is the mean of `x x.T` over its inputs, and `G` the
-    sum of `g g.T` over the gradients at its outputs, for each sample. The result has each as its
-    top `rank` eigenvectors and a diagonal, to which `damping` adds that share of the mean
-    eigenvalue. `skip` names modules whose adapters are left out. The other arguments are `ewc`'s.
+    `Penalty.consolidate` turns them into the penalty `trace(D.T @ G @ D @ C)`, where `D` is the
+    change of the layer's whole weight. `C` is the mean of `x x.T` over the layer's inputs. `G` is
+    the sum of `g g.T` over the gradients at its outputs, divided by the number of samples.
+
+    Args:
+        model: A PEFT model with LoRA. It runs in evaluation mode, and is left as it was.
+        batches: An iterable of batches of old data, as for `lk.ewc`. It is read once.
+        forward: As for `lk.ewc`. For a language model, pass `lk.causal_lm`.
+        labels: "true", "predicted", "sampled" or "expected", as for `lk.ewc`.
+        rank: The number of eigenvectors that are kept of each factor.
+        damping: The share of a factor's mean eigenvalue that is added to its diagonal.
+        skip: The names of modules whose adapters are left out.
+        likelihood: "softmax" or "bernoulli". By default multi-hot targets mean Bernoulli.
+        split: Promises that each tensor in a batch has a row for each sample.
+        max_samples: Stop after this many samples, over all ranks.
+        generator: The source of the draws for `labels="sampled"`.
+        group: The process group whose ranks hold different data. DDP and FSDP2 models imply it.
+
+    Returns:
+        Four tensors for each layer, under the layer's name in the base model. `inputs` and
+        `outputs` are the top eigenvectors of `C` and `G`, each times the root of its eigenvalue.
+        `input_diagonal` and `output_diagonal` are the rest of each factor's diagonal.
+
+    Raises:
+        ValueError: If the model has no LoRA layer, an adapter that is not in `skip` is merged or
+            is not plain LoRA on a linear layer, or for any cause that `lk.ewc` lists.
+
+    Example:
+        >>> from peft import LoraConfig, get_peft_model
+        >>> base = torch.nn.Sequential(torch.nn.Linear(4, 3))
+        >>> model = get_peft_model(base, LoraConfig(r=2, target_modules=["0"]))
+        >>> curvature = lk.kronecker(model, [torch.randn(8, 4)], labels="sampled", rank=2)
+        >>> curvature["0"]["inputs"].shape
+        torch.Size([2, 4])
     """
     if not isinstance(rank, int) or rank < 1:
         raise ValueError(f"rank must be a whole number of at least 1, not {rank!r}")
     if not 0 <= damping < torch.inf:
         raise ValueError(f"damping must be finite and >= 0, not {damping}")
-    scores = Scores(declared_likelihood(model, likelihood), labels, generator)
-    layers = _layers(model, [skip] if isinstance(skip, str) else [*skip])
-    factors = {layer: _Factors(layer, rank) for layer in layers.values()}
-    sketches = [sketch for own in factors.values() for sketch in (own.inputs, own.outputs)]
+    log_likelihood = LogLikelihood(declared_likelihood(model, likelihood), labels, generator)
+    layers = _lora_layers(model, [skip] if isinstance(skip, str) else [*skip])
+    factors = {name: _LayerFactors(layer, rank) for name, layer in layers.items()}
+    exact = all(each.inputs.exact and each.outputs.exact for each in factors.values())
     with ExitStack() as undo:
-        mark_calls(model, factors, undo)
-        measurement = undo.enter_context(measuring(model, forward, split, group))
-        if sharding.fsdp_modules(model):
-            measurement.weights.sums()  # which the backward pass of a sharded model looks at
-        add = partial(_add, factors, model)
-        stream = filter(None, measurement.rounds(batches, max_samples, "Kronecker"))
-        if all(sketch.exact for sketch in sketches):
-            for batch in stream:
-                add(batch, scores(batch))
-        else:
-            file = undo.enter_context(SpooledTemporaryFile(SPOOL_BYTES))
-            spool = Spool(None if isinstance(batches, list | tuple) else file)
-            objectives = [add(batch, scores(batch)) for batch in spool.keeping(stream)]
-            for sketch in sketches:
-                sketch.start_again(measurement.ranks)
-            for batch, objective in zip(spool.again(), objectives, strict=True):
-                add(batch, objective)
-        sketches.clear()
-        found = {
-            name: factors.pop(layer).finish(name, measurement, damping)
-            for name, layer in layers.items()
-        }
-        measurement.check_the_absent()
-    return found
+        record_calls(model, layers, undo)
+        estimation = undo.enter_context(estimating("Kronecker", model, forward, split, group))
+        rounds = estimation.rounds(batches, max_samples, _needs_unshared_rows)
+        data = epochs(filter(None, rounds), 1 if exact else 2, batches)
+        objectives = []  # kept, so that the second epoch has the same sampled labels
+        for batch in next(data):
+            objectives.append(log_likelihood.objective_for(batch))
+            _add_batch(factors, batch, objectives[-1])
+        for second_epoch in data:
+            for each in factors.values():
+                each.inputs.refine_basis(estimation.ranks)
+                each.outputs.refine_basis(estimation.ranks)
+            for batch, objective in zip(second_epoch, objectives, strict=True):
+                _add_batch(factors, batch, objective)
+        result = {name: factors.pop(name).finish(name, estimation, damping) for name in layers}
+        estimation.check_unused_params()
+    return result
 
 
-def _layers(model: nn.Module, skip: list[str]) -> dict[str, nn.Module]:
+def _lora_layers(model: nn.Module, skip: list[str]) -> dict[str, nn.Module]:
     sharding.reshard(model)
     found = {}
     for name, module in peft.adapter_layers(model):
-        if not any(f".{own}." in f".{name}." for own in skip):
-            try:
+        if not any(f".{skipped}." in f".{name}." for skipped in skip):
+            try:  # refuse now what the penalty would refuse later
                 peft.check_lora_layer(module, name)
-                peft.active_adapters(module, name)  # what the penalty would refuse is refused now
+                peft.active_adapters(module, name)
             except ValueError as error:
                 raise ValueError(f"{error}. To leave the layer out, name it in skip=") from None
             if len(module.lora_A):
@@ -98,58 +119,59 @@ def _layers(model: nn.Module, skip: list[str]) -> dict[str, nn.Module]:
     return found
 
 
-class _Factors:
+def _needs_unshared_rows(run: ForwardPass) -> str:
+    """`g g.T` of a row that several samples share would have terms across samples."""
+    for node, call in calls_in(run).items():
+        if run.trace.rows(node, call.rows) is None:
+            return f"the rows of the layer {call.name!r} do not each belong to one sample"
+    return ""
+
+
+class _LayerFactors:
+    """The sketches of one layer's `C` and `G`."""
+
     def __init__(self, layer: Any, rank: int) -> None:
         like = peft.compute_like(layer)
         self.inputs = Sketch(layer.in_features, rank, like.dtype, like.device)
         self.outputs = Sketch(layer.out_features, rank, like.dtype, like.device)
 
     @torch.no_grad()
-    def add(self, mark: Mark, padding: Padding | None, weight: float, grads: Any) -> None:
+    def add(self, call: LayerCall, padding: Padding | None, weight: float, grads: Any) -> None:
+        """A backward hook on the layer's output. With no `padding`, the inputs are not added."""
         if (grad := grads[0]) is None:
             return
         self.outputs.add(grad.reshape(-1, grad.shape[-1]), weight)
         if padding is not None:
-            inputs, real = mark.inputs(), padding.real_rows(grad.any(-1), mark.masks)
+            inputs, real = call.inputs(), padding.real_rows(grad.any(-1), call.masks)
             rows = inputs.reshape(-1, inputs.shape[-1])
             self.inputs.add(rows if real.all() else rows[real])
 
-    def finish(self, name: str, measurement: Measurement, damping: float) -> dict[str, Tensor]:
-        ranks = measurement.ranks
-        inputs = self.inputs.finish(ranks, max(sum(ranks.each(self.inputs.count)), 1))
-        outputs = self.outputs.finish(ranks, measurement.samples)
+    def finish(self, name: str, estimation: Estimation, damping: float) -> dict[str, Tensor]:
+        ranks = estimation.ranks
+        inputs = self.inputs.finish(ranks, max(sum(ranks.gather_numbers(self.inputs.rows)), 1))
+        outputs = self.outputs.finish(ranks, estimation.samples)
         if inputs is None or outputs is None:
-            raise ValueError(f"the curvature of {name!r} is not finite: it met NaN or inf")
+            raise ValueError(
+                f"the curvature of {name!r} is not finite: an input or a gradient was NaN or inf; "
+                "check the batches, or use a wider dtype"
+            )
         for spectrum in inputs, outputs:
             spectrum.rest.add_(damping * spectrum.diagonal().mean())
         return dict(zip(FACTORS, (*inputs, *outputs), strict=True))
 
 
-def _add(
-    factors: dict[nn.Module, _Factors], model: nn.Module, batch: Batch, objective: Objective
-) -> Objective:
-    """Returns the objective, whose draws the second pass shares."""
-    for first, again in _runs(batch):
-        padding: Padding | None = Padding(batch, first, model)
-        cotangents = objective(first)
-        for run in cotangents.aimed(first, again):
-            listeners = {
-                node: partial(factors[mark.layer].add, mark, padding, cotangents.weight)
-                for node, mark in marks_in(run).items()
-            }
-            if listeners:
-                run.listen(dict(listeners), lambda _: None)
-            padding = None  # the inputs count once
-    return objective
+def _add_batch(factors: dict[str, _LayerFactors], batch: Batch, objective: Objective) -> None:
+    paddings: list[Padding] = []
 
+    def noting_padding(run: ForwardPass) -> GradOutputs:
+        paddings[:] = [Padding(batch, run)]  # now, as the prediction is freed next
+        return objective(run)
 
-def _runs(batch: Batch) -> Iterator[tuple[Run, Callable[[], Run]]]:
-    """One for the whole batch if each row of each layer is one sample's, and else one for each."""
-    if batch.together:
-        run = batch.whole()
-        owners = (run.trace.rows(node, mark.rows) for node, mark in marks_in(run).items())
-        if batch.size == 1 or all(own is not None for own in owners):
-            yield run, batch.whole
-            return
-    for make in batch.apart():
-        yield make(), make
+    for run in batch.backward_passes(noting_padding, whole=batch.path.fast):
+        padding = paddings[0] if run.index == 0 else None  # the inputs count once
+        hooks = {
+            node: partial(factors[call.name].add, call, padding, run.weight)
+            for node, call in calls_in(run).items()
+        }
+        if hooks:
+            run.backward_to_nodes(hooks, lambda _: None)

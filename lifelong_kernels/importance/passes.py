@@ -1,180 +1,183 @@
-"""One forward pass of the model, and the backward passes over it."""
+"""One forward pass of the model, and the backward passes over its graph.
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+An estimator is defined by its *objective*: a function that takes a forward pass, and gives the
+gradients to send back from the output. torch calls those `grad_outputs`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from .._compat import autograd
-from .._compat.autograd import Node
+from .._compat.autograd import Node, owns_its_memory
+from .._compat.hooks import forward_hooks, next_hook_id
 from ..execution.predictions import Prediction
 from ..execution.readers import Reader
 from ..execution.sandbox import Sandbox
-from ..execution.snapshots import Data
-from ..execution.weights import Finish, set_aside
+from ..execution.weights import OnComplete, suspend_gradient
 from .per_sample.graph import Graph, Trace
 
 
+class GradOutputs(NamedTuple):
+    passes: int
+    tensors: Iterator[Tensor]  # one for each backward pass
+    weight: float = 1.0  # with which each pass's result enters the sum
+
+    @classmethod
+    def single(cls, tensor: Tensor, weight: float = 1.0) -> "GradOutputs":
+        return cls(1, map(list.pop, [[tensor]]), weight)  # keeps no reference once it is used
+
+
 class Runner:
-    """Starts every forward pass from the same model and batch, whatever earlier passes wrote."""
+    """Makes forward passes in a sandbox. Only one pass's graph is alive at a time."""
 
-    def __init__(self, reader: Reader, sandbox: Sandbox) -> None:
-        self.reader, self.weights, self.contents = reader, sandbox.weights, sandbox.contents
-        self.reached: set[Tensor] = set()  # the parameters that any output has depended on
-        self._sandbox = sandbox
-        self._data: Data | None = None  # of the latest pass
-        self._writes_to_batches = False
+    def __init__(self, sandbox: Sandbox, reader: Reader) -> None:
+        self.sandbox, self.reader = sandbox, reader
+        self.used_params: set[Tensor] = set()  # those that any output has depended on
+        self._latest: ForwardPass | None = None
 
-    def put_back_batch(self) -> None:
-        """Once the latest pass's graph is no longer needed."""
-        data, self._data = self._data, None
-        if data:
-            data.restore()
-            self._writes_to_batches |= data.written
+    def close(self) -> None:
+        """Frees the latest pass's graph and output, and undoes what it wrote to its batch."""
+        if self._latest:
+            vars(self._latest).clear()
+        self._latest = None
+        self.sandbox.restore_batch()
 
-    def predict(self, part: Any, prepare: Callable[[nn.Module], Any] | None = None) -> Prediction:
-        self.put_back_batch()
-        self._data = Data(part, copied=self.contents.watched or self._writes_to_batches)
+    def predict(self, batch: Any, prepare: Callable[[], Any] = lambda: None) -> Prediction:
+        """`prepare` may change the model for this pass alone."""
+        self.close()
         torch.clear_autocast_cache()  # a weight that was cast under no_grad would have no graph
-        with self._sandbox.forward_pass():
-            if prepare:
-                prepare(self.reader.model)
-            return self.reader.predict(part)
+        with self.sandbox.forward_pass(batch):
+            prepare()
+            return self.reader.predict(batch)
 
-    def run(self, part: Any, prepare: Callable[[nn.Module], Any] | None = None) -> "Run":
-        first_hook = autograd.hooks_so_far()
-        prediction = self.predict(part, prepare)
-        hooks = set(range(first_hook, autograd.hooks_so_far()))
-        for module in self.reader.model.modules() if hooks else ():
-            hooks -= {*module._forward_pre_hooks, *module._forward_hooks}
-        return Run(self, prediction, hooked=bool(hooks))
+    def run(self, batch: Any, prepare: Callable[[], Any] = lambda: None) -> "ForwardPass":
+        first_hook = next_hook_id()
+        prediction = self.predict(batch, prepare)
+        new_hooks = set(range(first_hook, next_hook_id()))
+        for module in self.sandbox.model.modules() if new_hooks else ():
+            new_hooks.difference_update(*forward_hooks(module))  # which leaves those on tensors
+        graph = Graph(prediction.output, has_hooks=bool(new_hooks))
+        param_of = self.sandbox.weights.param_of_leaf
+        self.used_params.update(param_of[leaf] for leaf in graph.leaves if leaf in param_of)
+        self._latest = ForwardPass(self, prediction, graph)
+        return self._latest
 
 
-class _Seed(torch.autograd.Function):
-    """Hands the cotangent over to the backward pass, which can then free it. An argument of
-    `backward` would last to the end, and it is as large as the logits."""
+class _HandOver(torch.autograd.Function):
+    """Gives the output's gradient to the backward pass, which can then free it early.
+
+    An argument of `backward` would live until that call ends, and it is as large as the logits.
+    """
 
     @staticmethod
-    def forward(ctx: Any, output: Tensor, cotangents: list[Tensor]) -> Tensor:
-        ctx.cotangents = cotangents
+    def forward(ctx: Any, output: Tensor, grad_outputs: list[Tensor]) -> Tensor:
+        ctx.grad_outputs = grad_outputs
         return output.new_zeros(())
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> tuple[Tensor, None]:
-        return ctx.cotangents.pop(), None
+        return ctx.grad_outputs.pop(), None
 
 
-class Run:
-    """It has no graph if the output depends on nothing that takes a gradient."""
+class ForwardPass:
+    """A prediction with its graph. `Batch.backward_passes` fills in the attributes below."""
 
-    def __init__(self, runner: Runner, prediction: Prediction, hooked: bool) -> None:
-        self._runner, output = runner, prediction.output
-        self.graph = Graph(output, hooked) if output.requires_grad else None
-        self.prediction = prediction._replace(output=output.detach())
-        self.members: Sequence[int] = ()  # the samples of the batch that it stands for
-        self.taken: Tensor | None = None  # False for the positions that do not count; None if none
-        self._trace: Trace | None = None
-        self._cotangents: list[Tensor] = []
-        self._seed, self._keep = _Seed.apply(output, self._cotangents), False
-        for leaf in self.graph.leaves.keys() & runner.weights.behind.keys() if self.graph else ():
-            runner.reached.add(runner.weights.behind[leaf])
+    samples: Sequence[int] = ()  # the samples of the batch that this pass stands for
+    mask: Tensor | None = None  # False at the positions that do not count; None if all count
+    index = 0  # of the next backward pass, among those that the objective asked for
+    weight = 1.0  # of that backward pass, from `GradOutputs`
 
-    @property
+    def __init__(self, runner: Runner, prediction: Prediction, graph: Graph) -> None:
+        self.graph, self._runner, self._weights = graph, runner, runner.sandbox.weights
+        self.prediction = prediction._replace(output=prediction.output.detach())
+        self._grad_outputs: list[Tensor] = []
+        self._root = _HandOver.apply(prediction.output, self._grad_outputs)
+
+    @cached_property
     def trace(self) -> Trace:
-        assert self.graph is not None
-        self._trace = self._trace or Trace(self.graph)
-        return self._trace
+        return Trace(self.graph)
 
     @cached_property
     def scratch(self) -> Tensor:
-        """The output, contiguous and ours to overwrite. Logits can outweigh all else, so it is no
-        copy if nothing else refers to them."""
+        """The output, contiguous and free to be overwritten.
+
+        Logits can outweigh all other memory, so they are copied only if something else uses them.
+        """
         output = self.prediction.output
-        if output.is_contiguous() and autograd.owns_its_memory(output):
+        if output.is_contiguous() and owns_its_memory(output):
             return output
         return output.clone(memory_format=torch.contiguous_format)
 
-    def aim(self, cotangents: Iterator[Tensor], keep: bool) -> None:
-        """Frees the output, and takes the next cotangent for the next backward pass."""
+    def is_unused(self) -> bool:
+        """Whether the pass is still open, and no backward pass has been set up on it."""
+        return "prediction" in vars(self)
+
+    def set_grad_output(self, tensors: Iterator[Tensor], retain_graph: bool = False) -> None:
+        """Frees the output, and takes the next of `tensors` for the next backward pass."""
         for name in ("prediction", "scratch"):
             vars(self).pop(name, None)
-        self._cotangents.append(next(cotangents))
-        self._keep = keep
+        self._grad_outputs.append(next(tensors))
+        self._retain_graph = retain_graph
 
-    def close(self) -> None:
-        """Frees the graph and the output."""
-        vars(self).clear()
+    def backward_to_nodes(self, hooks: Mapping[Node, Any], on_complete: OnComplete) -> None:
+        """Calls each node's hook with the gradients of its results. No weight gets a gradient."""
+        with self._backward([GradientEdge(node, 0) for node in hooks], on_complete) as undo:
+            for node, hook in hooks.items():
+                undo.enter_context(node.register_prehook(hook))
 
-    def listen(self, listeners: dict[Node, Callable[[Any], None]], finish: Finish) -> None:
-        """Shows each node's gradient to its listener, and computes none for the weights."""
-        with self._going_back(finish) as hooks:
-            for node, listener in listeners.items():
-                hooks.enter_context(node.register_prehook(listener))
-            self._backward([GradientEdge(node, 0) for node in listeners])
-
-    def gradients(
-        self,
-        params: Iterable[Tensor],
-        consume: Callable[[Tensor, Tensor], None],
-        linear: bool = False,
+    def backward_to_params(
+        self, params: Iterable[Tensor], consume: Callable[..., None], additive: bool = False
     ) -> None:
-        """Gives `consume` each parameter with its gradient, or if `linear` with each term of it."""
-        assert self.graph is not None
-        graph, weights, wanted = self.graph, self._runner.weights, set(params)
+        """Calls `consume(param, grad)` for each parameter that gets a gradient.
+
+        If `consume` is `additive`, a gradient may come in several terms, each as soon as it exists.
+        """
+        graph, weights, wanted = self.graph, self._weights, set(params)
 
         @torch.no_grad()
-        def finish(complete: Iterable[Tensor]) -> None:
+        def on_complete(complete: Iterable[Tensor]) -> None:
             for param in complete:
-                if (grad := weights.take_gradient(param)) is not None and param in wanted:
-                    self._runner.reached.add(param)
+                if (grad := weights.pop_gradient(param)) is not None and param in wanted:
+                    self._runner.used_params.add(param)
                     consume(param, grad)
 
-        leaves = [leaf for param in wanted for leaf in weights.leaves[param]]
-        with self._going_back(finish) as undo:
-            for param in wanted if linear else ():
+        # Reentrant checkpointing allows no partial backward pass, so then all leaves get gradients.
+        leaves = None if graph.unsafe else [leaf for p in wanted for leaf in weights.leaves[p]]
+        with self._backward(leaves, on_complete) as undo:
+            for param in wanted if additive else ():
                 hook = weights.leaves[param][0].register_post_accumulate_grad_hook
-                undo.enter_context(hook(lambda _, param=param: finish([param])))
-            if not graph.known:
-                # Reentrant checkpointing allows no partial pass, so strangers get gradients too.
-                for stranger in graph.leaves.keys() - weights.behind.keys():
-                    set_aside(stranger, undo)
-            _guard_batch_norms(graph, undo)
-            self._backward(leaves if graph.known else None)
+                undo.enter_context(hook(lambda _, param=param: on_complete([param])))
+            for other in graph.leaves.keys() - weights.param_of_leaf if graph.unsafe else ():
+                suspend_gradient(other, undo)
+            for node in graph.sources:
+                if type(node).__name__ == "NativeBatchNormBackward0":
+                    undo.enter_context(node.register_prehook(_make_contiguous))
 
     @contextmanager
-    def _going_back(self, finish: Finish) -> Iterator[ExitStack]:
-        """Hooks run in this order: weights are gathered, owners traced, and the caller's last."""
-        assert self.graph is not None
-        with self._runner.weights.backward(self.graph.sources, finish), ExitStack() as undo:
-            if self._trace:
-                undo.enter_context(self._trace.finishing())
+    def _backward(self, inputs: Any, on_complete: OnComplete) -> Iterator[ExitStack]:
+        """Lets the block register hooks, and then runs the backward pass.
+
+        A node's hooks run in this order: FSDP2's all-gather, the trace, and then the block's.
+        """
+        tensors, root = self._runner.sandbox.tensors, self._root
+        with self._weights.backward_pass(self.graph.sources, on_complete), ExitStack() as undo:
+            if "trace" in vars(self):
+                self.trace.finish_in_backward(undo)
             yield undo
-
-    def _backward(self, inputs: Sequence[Any] | None) -> None:
-        with (
-            torch.autocast(self._seed.device.type, enabled=False),
-            self._runner.contents.watching(),
-        ):
-            torch.autograd.backward(
-                self._seed, torch.ones_like(self._seed), self._keep, inputs=inputs
-            )
-        self._runner.contents.stop_watching_if_unwritten()
+            with torch.autocast(root.device.type, enabled=False), tensors.watching():
+                root.backward(torch.ones_like(root), self._retain_graph, inputs=inputs)
+        tensors.stop_watching_if_unwritten()
 
 
-def _guard_batch_norms(graph: Graph, undo: ExitStack) -> None:
+Objective = Callable[[ForwardPass], GradOutputs]
+
+
+def _make_contiguous(grads: Any) -> Any:
     """In InstanceNorm on one sample, torch's CPU kernel misreads a channels_last gradient."""
-
-    def contiguous(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-        grad, *others = grads
-        return (
-            grad.flatten().view(grad.shape) if grad is not None and grad.is_cpu else grad,
-            *others,
-        )
-
-    for node in graph.sources:
-        if type(node).__name__ == "NativeBatchNormBackward0":
-            undo.enter_context(node.register_prehook(contiguous))
+    grad, *others = grads
+    return (grad.flatten().view(grad.shape), *others) if grad is not None and grad.is_cpu else grads

@@ -1,131 +1,125 @@
-"""A sample run alone, to see that it gives what it gave in its batch.
+"""The single-sample check: a sample that is run alone must give what it gave in its batch.
 
-The graph does not show samples that meet where no gradient flows: in the input, in frozen layers or
-behind `detach`.
+The trace of the graph misses samples that interact where no gradient flows: in the input, in frozen
+layers or behind `detach`. This check compares outputs, so it sees those. It misses interaction that
+feeds a zero-initialized layer, such as a new LoRA `B`, so BatchNorm is detected separately.
 """
 
 import warnings
-from contextlib import suppress
-from functools import partial, reduce
-from itertools import combinations, count, islice
+from functools import reduce
 from typing import Any, NamedTuple, cast
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.linalg import vector_norm
 
-from ..execution import trees
+from .._compat.autograd import result_dtype
 from ..execution.predictions import Prediction
-from .passes import Run, Runner
+from .passes import ForwardPass, Runner
 
-_NUMBERS = 1 << 16  # about as many of a sample's outputs are compared
-_FEW = 64
-_HUGE = 1e15  # whose square float32 can still hold
-_GUESSES = 16  # at how an opaque batch is cut
+_COMPARED = 1 << 16  # about this many of a sample's outputs are compared
+_FEW = 64  # outputs, below which a sample gives no reliable scale for rounding error
+_HUGE = 1e15  # float32 can still hold its square
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
-class Sketch(NamedTuple):
-    """Enough of one sample's output to know it again."""
+class Fingerprint(NamedTuple):
+    """Enough of one sample's output to recognize it."""
 
     values: Tensor
-    width: int
-    # A few numbers can all be near zero, and have the rounding of those that they came from. They
-    # are judged on the scale of their batch, whose output this is.
+    classes: int
+    # A few outputs can all be near zero, yet carry the rounding error of larger intermediate
+    # values. They are then judged on the scale of their whole batch's output, which is kept here.
     batch: Tensor | None
 
     @classmethod
-    def of(cls, prediction: Prediction, sample: int) -> "Sketch":
+    def of(cls, prediction: Prediction, sample: int) -> "Fingerprint":
         output, counted = prediction.output, prediction.counted
-        width = output.shape[-1] if output.dim() > 1 else 1
-        rows = output[sample].reshape(-1, width)
+        classes = output.shape[-1] if output.dim() > 1 else 1
+        rows = output[sample].reshape(-1, classes)
         batch = output.clone() if rows.numel() < _FEW else None
         if counted is None or len(rows) == 1:
-            return cls(rows[:, :: rows.numel() // _NUMBERS + 1].clone(), width, batch)
+            return cls(rows[:, :: rows.numel() // _COMPARED + 1].clone(), classes, batch)
         # The rows that do not count may be padding, which the sample lacks when it is alone.
         chosen = counted[sample].flatten().nonzero()[:, 0].tolist() or [0]
-        return cls(rows[:, :: len(chosen) * width // _NUMBERS + 1][chosen], width, batch)
+        return cls(rows[:, :: len(chosen) * classes // _COMPARED + 1][chosen], classes, batch)
 
-    def fits(self, other: "Sketch") -> bool:
-        return self.width == other.width and self.values.shape == other.values.shape
+    def has_shape_of(self, other: "Fingerprint") -> bool:
+        return self.classes == other.classes and self.values.shape == other.values.shape
 
-    def equals(self, seen: "Sketch", epsilon: float) -> bool:
-        """Up to the rounding, which depends on the batch's size."""
-        if not self.fits(seen):
+    def matches(self, other: "Fingerprint", tolerance: float) -> bool:
+        if not self.has_shape_of(other):
             return False
-        error = _norm(self.values, seen.values) / epsilon**0.5
-        if error <= _norm(seen.values):
+        error = _norm(other.values, self.values) / tolerance
+        if error <= _norm(self.values):
             return True
-        return seen.batch is not None and error <= _norm(seen.batch) / len(seen.batch) ** 0.5
+        return self.batch is not None and error <= _norm(self.batch) / len(self.batch) ** 0.5
 
 
-def _norm(values: Tensor, origin: Tensor | None = None) -> float:
-    """A mask's -inf, or the lowest number in its place, would hide all others, and counts as 0."""
-    terms = [values.float()] if origin is None else [values.float(), origin.float()]
-    if (norm := float(vector_norm(reduce(torch.sub, terms)))) < _HUGE:
+def _norm(*terms: Tensor) -> float:
+    """The norm of one tensor, or of the difference of two.
+
+    A masked class has a logit of -inf or the like. That would hide all others, so it counts as 0.
+    """
+    wide = [term.float() for term in terms]
+    if (norm := float(vector_norm(reduce(torch.sub, wide)))) < _HUGE:
         return norm
-    return float(vector_norm(reduce(torch.sub, [t.where(t.abs() < _HUGE, 0) for t in terms])))
+    return float(vector_norm(reduce(torch.sub, [t.where(t.abs() < _HUGE, 0) for t in wide])))
 
 
-def epsilon(run: Run) -> float:
-    """Of the coarsest arithmetic in the run. Even float64 models take some steps in float32."""
+def tolerance_of(run: ForwardPass) -> float:
+    """The relative error that rounding may cause: the root of the coarsest epsilon in the pass."""
     output, backends = run.prediction.output, cast(Any, torch.backends)
-    dtypes = {torch.float32, output.dtype, *(run.graph.dtypes() if run.graph else ())}
+    # Even float64 models take some steps in float32.
+    dtypes = {torch.float32, output.dtype, *filter(None, map(result_dtype, run.graph.sources))}
     if torch.is_autocast_enabled(output.device.type):
         dtypes.add(torch.get_autocast_dtype(output.device.type))
     matmul = (backends.mkldnn if output.is_cpu else backends.cuda).matmul.fp32_precision
     dtypes.add({"tf32": torch.float16, "bf16": torch.bfloat16}.get(matmul, torch.float32))
-    return max(torch.finfo(dtype).eps for dtype in dtypes)
+    return max(torch.finfo(dtype).eps for dtype in dtypes) ** 0.5
 
 
-def alone(runner: Runner, part: Any, rows: int = 1, row: int = 0) -> Sketch | None:
-    """None if the model cannot run this, or does not take it for so many samples."""
-    # The cut may be wrong, or the model unable to run one sample, and then any error can come.
-    with suppress(Exception), warnings.catch_warnings(action="ignore"), torch.no_grad():
-        prediction = runner.predict(part)
-        return Sketch.of(prediction, row) if len(prediction.output) == rows else None
-    return None
+class SingleSampleCheck:
+    """The check over all batches of one call.
 
+    Attributes:
+        interaction: The first evidence that samples interact, or "". It holds for later batches.
+    """
 
-def agrees(
-    runner: Runner, part: Any, size: int, sample: int, seen: Sketch, epsilon: float
-) -> bool | None:
-    """For an opaque batch. Which of its items have a row for each sample is a guess, so this is
-    false only if some guess runs, and none gives the output that was `seen`. None if none runs."""
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._batches, self.interaction = runner, 0, ""
+        for name, module in runner.sandbox.model.named_modules():
+            if isinstance(module, _BATCH_NORMS) and module.running_mean is None:
+                self.interaction = f"the BatchNorm {name!r} has no running statistics"
 
-    def attempt(items: tuple[int, ...], copies: int, row: int = 0) -> bool | None:
-        runner.put_back_batch()
-        sketch = alone(runner, _cut(part, size, items, [sample] * copies), copies, row)
-        return sketch.equals(seen, epsilon) if sketch and sketch.fits(seen) else None
+    def pick(self, size: int, most_padded: int | None = None) -> list[int]:
+        """The samples of the next batch to check.
 
-    total = len(trees.leaves(part, partial(_has_rows, size)))
-    guesses = (items for n in range(total, 0, -1) for items in combinations(range(total), n))
-    verdict = None
-    for items in islice(guesses, _GUESSES):
-        # Some models cannot run one sample, but can run a few copies of it.
-        if (equal := attempt(items, 1)) is None:
-            equal = attempt(items, 2 if size > 2 else 3)
-        # As many copies as the batch had samples are rounded as it was.
-        if equal or (equal is False and attempt(items, size, sample)):
-            return True
-        verdict = equal if verdict is None else verdict
-    return verdict
+        The first batch gives two, as one could be the very sample that the others are scaled by.
+        The most padded sample shows whether padding changes the result.
+        """
+        if size < 2:
+            return []
+        self._batches += 1
+        chosen = [0, size - 1] if self._batches == 1 else [-self._batches % size]
+        return chosen if most_padded in (None, *chosen) else [*chosen[:-1], cast(int, most_padded)]
 
+    def run_alone(self, batch: Any, sample: int) -> Fingerprint | None:
+        """The sample's output. None if the model cannot run a batch of one."""
+        self._runner.close()
+        alone = self._runner.reader.take_sample(batch, sample)
+        try:
+            with warnings.catch_warnings(action="ignore"), torch.no_grad():
+                prediction = self._runner.predict(alone)
+        except Exception:  # of any type. An error that is not about the size recurs in the batch.
+            return None
+        return Fingerprint.of(prediction, 0) if len(prediction.output) == 1 else None
 
-def _has_rows(size: int, item: Any) -> bool:
-    if isinstance(item, Tensor | np.ndarray):
-        return item.shape[:1] == (size,)
-    alike = isinstance(item, list | tuple) and len(set(map(type, item))) == 1
-    return alike and len(item) == size and not any(_has_rows(size, each) for each in item)
-
-
-def _cut(part: Any, size: int, items: tuple[int, ...], rows: list[int]) -> Any:
-    """`items` are numbers among all that is as long as the batch."""
-    numbers = count()
-
-    def cut(item: Any) -> Any:
-        if next(numbers) not in items:
-            return item
-        return [item[row] for row in rows] if isinstance(item, list | tuple) else item[rows]
-
-    return trees.mapped(cut, part, partial(_has_rows, size))
+    def compare(self, alone: dict[int, Fingerprint | None], run: ForwardPass) -> bool:
+        """Notes whether samples interact. Returns False if they could not be run alone."""
+        pairs = [(Fingerprint.of(run.prediction, n), other) for n, other in alone.items() if other]
+        if len(pairs) < len(alone) or not all(a.has_shape_of(b) for a, b in pairs):
+            return False
+        if not all(a.matches(b, tolerance_of(run)) for a, b in pairs):
+            self.interaction = self.interaction or "a sample's output changes when it is run alone"
+        return True

@@ -1,4 +1,4 @@
-"""A symmetric matrix kept as its top eigenvectors, plus a diagonal that restores its own."""
+"""A symmetric matrix kept as its top eigenvectors, plus the rest of its diagonal."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ FACTORS = ("inputs", "input_diagonal", "outputs", "output_diagonal")
 
 
 class Spectrum(NamedTuple):
-    """`top.T @ top + diag(rest)`. Leading dimensions, if there are any, hold several of them."""
+    """`top.T @ top + diag(rest)`. Leading dimensions, if there are any, hold several matrices."""
 
     top: Tensor  # [rank, width]: eigenvectors times the roots of their eigenvalues, largest first
     rest: Tensor  # [width], never negative
@@ -34,14 +34,14 @@ class Spectrum(NamedTuple):
         return cls.cut(root, diagonal, max(len(part.top) for part in parts))
 
     def flat(self, value: Tensor | float) -> "Spectrum":
-        """`value` times the identity, of this one's width."""
+        """`value` times the identity, of this matrix's width."""
         return Spectrum(torch.zeros_like(self.top[..., :1, :]), torch.ones_like(self.rest) * value)
 
     def diagonal(self) -> Tensor:
         return self.top.square().sum(-2).add_(self.rest)
 
     def times(self, rows: Tensor) -> Tensor:
-        """`rows @ matrix`, for a batch of both."""
+        """`rows @ matrix`, for a batch of matrices, each with its rows."""
         return (rows * self.rest[:, None]).baddbmm_(rows @ self.top.mT, self.top)
 
     def bound(self) -> Tensor:

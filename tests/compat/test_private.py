@@ -1,6 +1,5 @@
 """Each thing that lifelong_kernels/private.py takes from torch, and the package's own order."""
 
-
 import pytest
 import torch
 from torch import nn

@@ -151,7 +151,7 @@ def check_only_the_running_layer_is_gathered(rank, folder):
 
         def gather(self, layer, original=fsdp.ShardedWeights._gather, held=weights, pending=sums):
             original(self, layer)
-            held.add(sum(bool(each.untyped_storage().nbytes()) for each in self._whole.values()))
+            held.add(sum(bool(each.untyped_storage().nbytes()) for each in self._full.values()))
             pending.add(len(self._sums.pending))
 
         with pytest.MonkeyPatch.context() as patch:

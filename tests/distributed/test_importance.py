@@ -2,7 +2,7 @@
 
 import pytest
 
-from lifelong_kernels.distributed.ranks import deal
+from lifelong_kernels.distributed.ranks import share_evenly
 from tests.distributed import importance_worker
 from tests.support.ranks import run_ranks
 
@@ -18,4 +18,4 @@ def test_ranks_equal_one_process(ranks, tmp_path):
     [([2, 10], 8, [2, 6]), ([4, 4, 0], 5, [2, 3, 0]), ([3, 3], 1, [0, 1]), ([1, 2], 9, [1, 2])],
 )
 def test_the_last_samples_are_dealt_evenly(wanted, room, shares):
-    assert deal(wanted, room) == shares
+    assert share_evenly(wanted, room) == shares

@@ -228,7 +228,9 @@ def test_random_models(method, seed):
     check(method, draw.choices(list(pool), k=draw.randint(2, 4)), (SIZE, draw.randint(1, 3)))
 
 
-@pytest.mark.parametrize("name", ["selectively checkpointed", "overwriting function", "routed"])
+@pytest.mark.parametrize(
+    "name", ["selectively checkpointed", "overwriting function", "routed", "checkpointed routing"]
+)
 def test_several_passes_over_one_batch(name):
     model, x = Awkward([name]), torch.randn(SIZE, SIZE, SIZE).double()
 

@@ -107,7 +107,7 @@ def test_padded_texts_on_the_general_path(method):
 
 def test_unpacked_texts_take_no_more_tokens_than_their_pack():
     positions = torch.cat([torch.arange(n) for n in (2, 2, 40, *[3] * 20)])[None]
-    parts = packing.apart({"input_ids": positions + 1, "position_ids": positions})
+    parts = packing.unpack({"input_ids": positions + 1, "position_ids": positions})
     assert sum(len(part["input_ids"]) for part in parts) == 23
     assert max(part["input_ids"].numel() for part in parts) <= positions.numel()
 

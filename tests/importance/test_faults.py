@@ -16,6 +16,7 @@ import lifelong_kernels as lk
 from lifelong_kernels._compat import autograd
 from lifelong_kernels.distributed import ranks
 from lifelong_kernels.execution.randomness import RandomState
+from lifelong_kernels.importance import batch_cache
 from tests.support.architectures import VOCABULARY, Net, llama, llama_model
 from tests.support.importance_oracle import (
     assert_importance_close,
@@ -217,7 +218,7 @@ def test_a_forward_that_writes_to_its_batch(method, gain, how, monkeypatch):
         labels = data.pop("labels")
         return model(**data), labels
 
-    monkeypatch.setattr(import_module("lifelong_kernels.importance.scp"), "PASS_BYTES", 1)
+    monkeypatch.setattr(import_module("lifelong_kernels.importance.scp"), "EPOCH_BYTES", 1)
     parts = {"body": mlp(), "gain": torch.ones(3).double()}
     model, (x, y) = Net(lambda m, x: m.body(x.mul_(0.5)) * gain(m.gain), **parts), batch(5)
     expected = reference_importance(
@@ -392,8 +393,8 @@ class Recorded(torch.utils.data.Dataset):
 
 @pytest.mark.parametrize("options", [{"max_samples": 4}, {}])
 def test_scp_takes_one_set_from_persistent_workers(options, monkeypatch):
-    monkeypatch.setattr(import_module("lifelong_kernels.importance.scp"), "PASS_BYTES", 1)
-    monkeypatch.setattr(import_module("lifelong_kernels.importance.scp"), "SPOOL_BYTES", 1)
+    monkeypatch.setattr(import_module("lifelong_kernels.importance.scp"), "EPOCH_BYTES", 1)
+    monkeypatch.setattr(batch_cache, "MEMORY_BYTES", 1)
     workers = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
     loader = DataLoader(Recorded(), 5, shuffle=True, drop_last=True, **workers)
     importance = lk.scp(nn.Linear(12, 3).double(), loader, **options)["weight"]
@@ -467,7 +468,7 @@ def test_only_contiguous_tensors_on_the_gpu_reach_nccl(monkeypatch):
     monkeypatch.setattr(dist, "get_world_size", lambda group: 2)
     monkeypatch.setattr(dist, "get_rank", lambda group: 0)
     monkeypatch.setattr(dist, "all_reduce", lambda tensor, *_: sent.append(tensor))
-    monkeypatch.setattr(ranks.Ranks, "meet", lambda self: None)  # a fake tensor has no value
+    monkeypatch.setattr(ranks.Ranks, "barrier", lambda self: None)  # a fake tensor has no value
     offloaded = ranks.Ranks(mlp(), group="nccl")
     with FakeTensorMode():
         offloaded.reduce(torch.zeros(()), torch.zeros(3, 4).T, torch.zeros(3, 4, device="cuda").T)

@@ -125,6 +125,7 @@ def test_an_order_that_one_time_step_hides_is_found_later(data):
     assert_close(lk.ewc(model, batches), lk.ewc(model, singles))
 
 
+@pytest.mark.filterwarnings("ignore:cannot check")
 def test_ragged_bags_that_once_divide_evenly(data):
     model, x, y = mlp(), data[0][:8], data[1][:2]
 
@@ -174,7 +175,7 @@ def test_scp_reads_the_same_samples_in_every_pass(data, own_generator, monkeypat
     model, results = mlp(), []
     for pass_bytes in (1, 1 << 20):
         monkeypatch.setattr(
-            import_module("lifelong_kernels.importance.scp"), "PASS_BYTES", pass_bytes
+            import_module("lifelong_kernels.importance.scp"), "EPOCH_BYTES", pass_bytes
         )
         generator = (torch.Generator() if own_generator else torch.default_generator).manual_seed(0)
         options = {"shuffle": True, "generator": generator if own_generator else None}
@@ -186,7 +187,7 @@ def test_scp_reads_the_same_samples_in_every_pass(data, own_generator, monkeypat
 
 @pytest.mark.parametrize("pass_bytes", [1, 1 << 20])
 def test_scp_squares_the_gradient_of_the_whole_data_sets_mean(data, pass_bytes, monkeypatch):
-    monkeypatch.setattr(import_module("lifelong_kernels.importance.scp"), "PASS_BYTES", pass_bytes)
+    monkeypatch.setattr(import_module("lifelong_kernels.importance.scp"), "EPOCH_BYTES", pass_bytes)
     model = mlp()
     expected = squared_gradients(model, model(data[0]).mean(0) / 3**0.5)
     assert_close(lk.scp(model, batched(data, 4)), expected)
@@ -202,7 +203,7 @@ def test_scp_takes_random_slices_of_many_outputs():
 
 
 def test_scp_makes_several_passes_over_an_iterator(data, monkeypatch):
-    monkeypatch.setattr(import_module("lifelong_kernels.importance.scp"), "PASS_BYTES", 1)
+    monkeypatch.setattr(import_module("lifelong_kernels.importance.scp"), "EPOCH_BYTES", 1)
     model = mlp()
     assert_close(lk.scp(model, iter(batched(data, 4))), lk.scp(model, [data]))
 

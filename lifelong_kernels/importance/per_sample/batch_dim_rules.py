@@ -1,7 +1,10 @@
-"""For each operation: from the owners of its result to those of an argument.
+"""Batch-dimension rules: from the sample index of an operation's result to that of an argument.
 
-A rule may say too little, which costs speed, but never what is false for some values. So rules read
-shapes, settings and indices, and no activation or gradient.
+A rule may answer `LOST`, which only costs speed. It must never give an index that is false for some
+values. So rules read shapes, settings and index tensors, but no activation or gradient.
+
+To cover a new operation, add its name to `BATCH_DIM_RULES`. Most can share an existing rule, such
+as `_batch_first`. For a new rule, see `_transpose`.
 """
 
 import re
@@ -16,19 +19,21 @@ from torch import Tensor
 
 from ..._compat import autograd
 from ..._compat.autograd import Node, Shape
-from .sample_index import NOBODY, Label, Owners, Unowned
+from .sample_index import NO_SAMPLE, NoIndex, SampleIndex, Traced
 
-SHARED, MIXED, LOST = Unowned.SHARED, Unowned.MIXED, Unowned.LOST
+SHARED, MIXED, LOST = NoIndex.SHARED, NoIndex.MIXED, NoIndex.LOST
 
 
-class Step(NamedTuple):
+class Edge(NamedTuple):
+    """The way from one result of an operation back to one of its arguments."""
+
     node: Node
-    which: int  # of its results
+    result_nr: int  # which of the node's results
     result: Shape
-    owners: Owners
-    argument: int
-    operand: Shape
-    samples: int
+    sample_index: SampleIndex  # of the result
+    argument: int  # the place in the node's `next_functions`
+    operand: Shape  # that argument's shape
+    samples: int  # in the batch
 
     def dims(self, saved: int | tuple[int, ...], of: Shape) -> list[int]:
         dims = saved if isinstance(saved, tuple) else (saved,)
@@ -43,7 +48,7 @@ class Step(NamedTuple):
         return self.dims(self.node._saved_dim, self.result)[0]
 
 
-Rule = Callable[[Step], Label]
+BatchDimRule = Callable[[Edge], Traced]
 
 
 def signed(saved: int) -> int:
@@ -51,254 +56,263 @@ def signed(saved: int) -> int:
     return saved - 2**64 if saved >= 2**63 else saved
 
 
-def through(step: Step) -> Label:
-    rule = rule_for(step.node.__class__)
-    label = rule(step) if rule else LOST
-    if label is LOST or label is MIXED:
-        return step.owners.sole() or label
-    return label
+def follow(edge: Edge) -> Traced:
+    """The sample index of the edge's argument."""
+    rule = _rule_for(edge.node.__class__)
+    traced = rule(edge) if rule else LOST
+    if traced is LOST or traced is MIXED:
+        return edge.sample_index.only_sample() or traced
+    return traced
 
 
-def _by_dimension(where: Callable[[Step, int], int | Unowned]) -> Rule:
-    """A rule that only says which dimension of the argument the samples' one comes from."""
+def _by_dimension(source_dim: Callable[[Edge, int], int | NoIndex]) -> BatchDimRule:
+    """Makes a rule from a function that maps the result's batch dimension to the argument's."""
 
-    @wraps(where)
-    def rule(step: Step) -> Label:
-        dim = step.owners.dim(step.result)
-        source = LOST if dim is None else where(step, dim)
-        if isinstance(source, Unowned):
+    @wraps(source_dim)
+    def rule(edge: Edge) -> Traced:
+        dim = edge.sample_index.dim(edge.result)
+        source = LOST if dim is None else source_dim(edge, dim)
+        if isinstance(source, NoIndex):
             return source
         assert dim is not None
-        if step.operand[source] != step.result[dim]:
+        if edge.operand[source] != edge.result[dim]:
             return LOST
-        return step.owners.moved(step.result, dim, step.operand, source)
+        return edge.sample_index.moved(edge.result, dim, edge.operand, source)
 
     return rule
 
 
-# Operations that keep the samples' dimension as it is.
+# Operations that keep the batch dimension whole.
 
 
-def _reshape(step: Step) -> Label:
-    return step.owners
+def _reshape(edge: Edge) -> Traced:
+    return edge.sample_index
 
 
-def _spread_dim(step: Step, dim: int) -> int | Unowned:
-    source = dim - len(step.result) + len(step.operand)
-    return SHARED if source < 0 or step.operand[source] == 1 else source
+def _broadcast_dim(edge: Edge, dim: int) -> int | NoIndex:
+    source = dim - len(edge.result) + len(edge.operand)
+    return SHARED if source < 0 or edge.operand[source] == 1 else source
 
 
-_spread = _by_dimension(_spread_dim)
+_broadcast = _by_dimension(_broadcast_dim)
 
 
-def _pointwise(step: Step) -> Label:
-    return step.owners if step.operand == step.result else _spread(step)
+def _pointwise(edge: Edge) -> Traced:
+    return edge.sample_index if edge.operand == edge.result else _broadcast(edge)
 
 
-def _in_place(step: Step) -> Label:
-    """On a view. A pointwise operation leaves each element of the base where it is."""
-    operation = autograd.in_place_operation(step.node)
+def _in_place(edge: Edge) -> Traced:
+    """An in-place operation on a view. A pointwise one leaves each element in its place."""
+    operation = autograd.in_place_operation(edge.node)
+    is_pointwise = _rule_for(operation.__class__) is _pointwise
+    return edge.sample_index if is_pointwise and not edge.argument else LOST
+
+
+def _strided(edge: Edge) -> Traced:
+    """`as_strided`, which torch records for a view that was written to, and in global pooling.
+
+    It is a reshape if both sides are contiguous, and the results of Addmm, Mm and Mean are.
+    """
+    base = edge.node.next_functions[0][0]
+    while type(base).__name__ == "CopySlices":
+        base = base.next_functions[0][0]
+    result = torch.empty_strided(edge.result, edge.node._saved_stride, device="meta")
+    reshapes = result.is_contiguous() and result.numel() == prod(edge.operand)
     return (
-        step.owners if not step.argument and rule_for(operation.__class__) is _pointwise else LOST
+        edge.sample_index
+        if reshapes and _op_name(base.__class__) in ("Addmm", "Mm", "Mean")
+        else LOST
     )
 
 
-def _strided(step: Step) -> Label:
-    """It is a reshape if both sides are contiguous, as the results of these operations are. torch
-    makes one of a view that was written to, and in global pooling with channels last."""
-    base = step.node.next_functions[0][0]
-    while type(base).__name__ == "CopySlices":
-        base = base.next_functions[0][0]
-    result = torch.empty_strided(step.result, step.node._saved_stride, device="meta")
-    reshapes = result.is_contiguous() and result.numel() == prod(step.operand)
-    return step.owners if reshapes and name_of(base.__class__) in ("Addmm", "Mm", "Mean") else LOST
+@_by_dimension
+def _permute(edge: Edge, dim: int) -> int:
+    return edge.dims(edge.node._saved_dims, edge.result)[dim]
 
 
 @_by_dimension
-def _permute(step: Step, dim: int) -> int:
-    return step.dims(step.node._saved_dims, step.result)[dim]
-
-
-@_by_dimension
-def _transpose(step: Step, dim: int) -> int:
-    a, b = step.dims((step.node._saved_dim0, step.node._saved_dim1), step.result)
+def _transpose(edge: Edge, dim: int) -> int:
+    a, b = edge.dims((edge.node._saved_dim0, edge.node._saved_dim1), edge.result)
     return {a: b, b: a}.get(dim, dim)
 
 
 @_by_dimension
-def _t(step: Step, dim: int) -> int:
-    return len(step.result) - 1 - dim
+def _t(edge: Edge, dim: int) -> int:
+    return len(edge.result) - 1 - dim
 
 
 @_by_dimension
-def _reduction(step: Step, dim: int) -> int:
-    if len(step.operand) == len(step.result):
+def _reduction(edge: Edge, dim: int) -> int:
+    if len(edge.operand) == len(edge.result):
         return dim
-    reduced = step.dims(step.node._saved_dim, step.operand)
-    return [each for each in range(len(step.operand)) if each not in reduced][dim]
+    reduced = edge.dims(edge.node._saved_dim, edge.operand)
+    return [each for each in range(len(edge.operand)) if each not in reduced][dim]
 
 
-def _along(on_the_samples: Unowned, step: Step, dim: int) -> int | Unowned:
-    return on_the_samples if dim == step.result_dim else dim
+def _along(on_batch_dim: NoIndex, edge: Edge, dim: int) -> int | NoIndex:
+    return on_batch_dim if dim == edge.result_dim else dim
 
 
 @_by_dimension
-def _reorder(step: Step, dim: int) -> int | Unowned:
-    dims = step.dims(step.node._saved_dims, step.result)
+def _reorder(edge: Edge, dim: int) -> int | NoIndex:
+    dims = edge.dims(edge.node._saved_dims, edge.result)
     return dim if dims and dim not in dims else LOST
 
 
 @_by_dimension
-def _pad(step: Step, dim: int) -> int | Unowned:
-    start = 2 * (len(step.result) - 1 - dim)
-    return LOST if any(step.node._saved_pad[start : start + 2]) else dim
+def _pad(edge: Edge, dim: int) -> int | NoIndex:
+    start = 2 * (len(edge.result) - 1 - dim)
+    return LOST if any(edge.node._saved_pad[start : start + 2]) else dim
 
 
 @_by_dimension
-def _batched(step: Step, dim: int) -> int | Unowned:
+def _batch_first(edge: Edge, dim: int) -> int | NoIndex:
     """Dimension 0 is a batch, and the other arguments are weights."""
-    return LOST if dim else SHARED if step.argument else 0
+    return LOST if dim else SHARED if edge.argument else 0
 
 
 @_by_dimension
-def _unfold(step: Step, dim: int) -> int | Unowned:
-    (unfolded,) = step.dims(step.node._saved_dimension, step.operand)
-    return LOST if dim in (unfolded, len(step.operand)) else dim
+def _unfold(edge: Edge, dim: int) -> int | NoIndex:
+    (unfolded,) = edge.dims(edge.node._saved_dimension, edge.operand)
+    return LOST if dim in (unfolded, len(edge.operand)) else dim
 
 
 @_by_dimension
-def _layer_norm(step: Step, dim: int) -> int | Unowned:
-    if dim >= len(step.result) - len(step.node._saved_normalized_shape):
+def _layer_norm(edge: Edge, dim: int) -> int | NoIndex:
+    if dim >= len(edge.result) - len(edge.node._saved_normalized_shape):
         return MIXED
-    return SHARED if step.argument else dim
+    return SHARED if edge.argument else dim
 
 
 @_by_dimension
-def _batch_norm(step: Step, dim: int) -> int | Unowned:
-    if step.argument:
+def _batch_norm(edge: Edge, dim: int) -> int | NoIndex:
+    if edge.argument:
         return SHARED
-    return MIXED if step.node._saved_training and dim != 1 else dim  # InstanceNorm has them on 1
+    return MIXED if edge.node._saved_training and dim != 1 else dim  # 1 in InstanceNorm
 
 
-def _product(left: int, step: Step, dim: int) -> int | Unowned:
-    """`left` is the argument with the rows. One before it is added to the product."""
-    if step.argument < left:
-        return _spread_dim(step, dim)
-    rows_or_columns = len(step.result) - 2 + (step.argument - left)
-    return dim if dim < len(step.result) - 2 or dim == rows_or_columns else SHARED
+def _matmul(left: int, edge: Edge, dim: int) -> int | NoIndex:
+    """`left` is the left matrix's argument. An argument before it is added to the product."""
+    if edge.argument < left:
+        return _broadcast_dim(edge, dim)
+    rows_or_columns = len(edge.result) - 2 + (edge.argument - left)
+    return dim if dim < len(edge.result) - 2 or dim == rows_or_columns else SHARED
 
 
 @_by_dimension
-def _grouped_product(step: Step, dim: int) -> int | Unowned:
-    if dim or len(step.result) != 2 or len(step.node._saved_mat2_sym_sizes) != 3:
+def _grouped_matmul(edge: Edge, dim: int) -> int | NoIndex:
+    if dim or len(edge.result) != 2 or len(edge.node._saved_mat2_sym_sizes) != 3:
         return LOST
-    return SHARED if step.argument else 0
+    return SHARED if edge.argument else 0
 
 
 @_by_dimension
-def _attention(step: Step, dim: int) -> int | Unowned:
+def _attention(edge: Edge, dim: int) -> int | NoIndex:
     """The arguments are queries, keys, values and a bias. Dimension 2 has the queries."""
     if dim not in (0, 2):
         return LOST
-    return SHARED if dim and step.argument in (1, 2) else _spread_dim(step, dim)
+    return SHARED if dim and edge.argument in (1, 2) else _broadcast_dim(edge, dim)
 
 
 @_by_dimension
-def _last_dimension(step: Step, dim: int) -> int | Unowned:
-    return LOST if dim == len(step.result) - 1 else SHARED if step.argument else dim
+def _last_dimension(edge: Edge, dim: int) -> int | NoIndex:
+    return LOST if dim == len(edge.result) - 1 else SHARED if edge.argument else dim
 
 
-# Operations that pick or place along a dimension, which may be that of the samples.
+# Operations that pick or place along a dimension, which may be the batch dimension.
 
 
-def _others(step: Step, dim: int) -> Label | None:
-    """The label, if the samples lie elsewhere than on `dim`, which one of the shapes may lack."""
-    own, change = step.owners.dim(step.result), len(step.operand) - len(step.result)
-    if own is None or (own == dim and change <= 0):
+def _on_other_dim(edge: Edge, dim: int) -> Traced | None:
+    """The argument's index if the batch dimension is not `dim`, which one shape may lack."""
+    batch_dim, change = edge.sample_index.dim(edge.result), len(edge.operand) - len(edge.result)
+    if batch_dim is None or (batch_dim == dim and change <= 0):
         return None
-    return step.owners.moved(step.result, own, step.operand, own + change * (own >= dim))
+    return edge.sample_index.moved(
+        edge.result, batch_dim, edge.operand, batch_dim + change * (batch_dim >= dim)
+    )
 
 
-def _scattered(step: Step, dim: int, positions: np.ndarray, ids: np.ndarray | None) -> Label:
+def _scattered(edge: Edge, dim: int, positions: np.ndarray, ids: np.ndarray | None) -> Traced:
+    """The argument's index, if sample `ids[i]` reads position `positions[i]` of its `dim`."""
     if ids is None:
         return LOST
-    positions, ids = positions[ids != NOBODY], ids[ids != NOBODY]
-    owners = np.full(step.operand[dim], NOBODY)
-    owners[positions] = ids
+    positions, ids = positions[ids != NO_SAMPLE], ids[ids != NO_SAMPLE]
+    readers = np.full(edge.operand[dim], NO_SAMPLE)
+    readers[positions] = ids
     # Samples that pick the same row have looked it up in a table.
-    return Owners.along(step.operand, dim, owners) if (owners[positions] == ids).all() else SHARED
+    shared = (readers[positions] != ids).any()
+    return SHARED if shared else SampleIndex.along(edge.operand, dim, readers)
 
 
-def _picks(positions: Callable[[Step], np.ndarray], step: Step) -> Label:
+def _picks(positions: Callable[[Edge], np.ndarray], edge: Edge) -> Traced:
     """Index `i` of the result is index `positions[i]` of the argument."""
-    dim = step.operand_dim
-    if (sole := step.owners.sole()) and np.array_equal(positions(step), sole.ids):
-        step = step._replace(owners=sole)  # the `[n]` in sample n's `h[n, t]` says more than `[t]`
-    if (label := _others(step, dim)) is not None:
-        return label
-    result = (*step.result[:dim], 1, *step.result[dim:])
-    result = step.result if len(step.result) == len(step.operand) else result
-    return _scattered(step, dim, positions(step), step.owners.of_indices(result, dim))
+    dim = edge.operand_dim
+    if (single := edge.sample_index.only_sample()) and np.array_equal(positions(edge), single.ids):
+        edge = edge._replace(sample_index=single)  # in sample n's `h[n, t]`, go by `n` and not `t`
+    if (traced := _on_other_dim(edge, dim)) is not None:
+        return traced
+    result = (*edge.result[:dim], 1, *edge.result[dim:])
+    result = edge.result if len(edge.result) == len(edge.operand) else result
+    return _scattered(edge, dim, positions(edge), edge.sample_index.of_indices(result, dim))
 
 
-def _sliced(step: Step) -> np.ndarray:
-    ends = [
-        None if end is None else signed(end)
-        for end in (step.node._saved_start, step.node._saved_end)
+def _slice_positions(edge: Edge) -> np.ndarray:
+    start, end = (at and signed(at) for at in (edge.node._saved_start, edge.node._saved_end))
+    return np.arange(edge.operand[edge.operand_dim])[start : end : edge.node._saved_step]
+
+
+def _split_positions(edge: Edge) -> np.ndarray:
+    sizes = [
+        autograd.result_shape(edge.node, n)[edge.operand_dim] for n in range(edge.result_nr + 1)
     ]
-    return np.arange(step.operand[step.operand_dim])[ends[0] : ends[1] : step.node._saved_step]
-
-
-def _split(step: Step) -> np.ndarray:
-    sizes = [autograd.shape_of(step.node, n)[step.operand_dim] for n in range(step.which + 1)]
     return np.arange(sum(sizes[:-1]), sum(sizes))
 
 
-def _indices(step: Step) -> np.ndarray:
-    return _numbers(autograd.saved(step.node, "index")).reshape(-1)
+def _index_positions(edge: Edge) -> np.ndarray:
+    return _numpy(autograd.saved(edge.node, "index")).reshape(-1)
 
 
-def _numbers(tensor: Tensor) -> np.ndarray:
+def _numpy(tensor: Tensor) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
-def _places(positions: Callable[[Step], np.ndarray], step: Step) -> Label:
+def _places(positions: Callable[[Edge], np.ndarray], edge: Edge) -> Traced:
     """Index `i` of the argument is index `positions[i]` of the result."""
-    dim = step.result_dim
-    if (label := _others(step, dim)) is not None:
-        return label
-    if (ids := step.owners.of_indices(step.result, dim)) is None:
+    dim = edge.result_dim
+    if (traced := _on_other_dim(edge, dim)) is not None:
+        return traced
+    if (ids := edge.sample_index.of_indices(edge.result, dim)) is None:
         return LOST
-    operand = (*step.result[:dim], -1, *step.result[dim + 1 :])
-    return Owners.along(operand, dim, ids[positions(step)])
+    operand = (*edge.result[:dim], -1, *edge.result[dim + 1 :])
+    return SampleIndex.along(operand, dim, ids[positions(edge)])
 
 
-def _repeat(step: Step) -> Label:
-    dim = step.owners.dim(step.result)
-    if (label := _spread(step)) is not LOST or dim is None:
-        return label
-    source = dim - len(step.result) + len(step.operand)
-    positions = np.arange(step.result[dim]) % step.operand[source]
-    return _scattered(step, source, positions, step.owners.of_indices(step.result, dim))
+def _repeat(edge: Edge) -> Traced:
+    dim = edge.sample_index.dim(edge.result)
+    if (traced := _broadcast(edge)) is not LOST or dim is None:
+        return traced
+    source = dim - len(edge.result) + len(edge.operand)
+    positions = np.arange(edge.result[dim]) % edge.operand[source]
+    return _scattered(edge, source, positions, edge.sample_index.of_indices(edge.result, dim))
 
 
-def _cat(step: Step) -> Label:
+def _cat(edge: Edge) -> Traced:
     """Where a part begins is known only if the parts before it are in the graph."""
-    before = step.node.next_functions[: step.argument]
-    shapes = [autograd.shape_of(*part) if part[0] is not None else () for part in before]
-    if any(len(shape) != len(step.result) for shape in shapes):
-        return _others(step, step.result_dim) or LOST
-    start = sum(shape[step.result_dim] for shape in shapes)
-    return _places(lambda step: start + np.arange(step.operand[step.result_dim]), step)
+    before = edge.node.next_functions[: edge.argument]
+    shapes = [autograd.result_shape(*part) if part[0] is not None else () for part in before]
+    if any(len(shape) != len(edge.result) for shape in shapes):
+        return _on_other_dim(edge, edge.result_dim) or LOST
+    start = sum(shape[edge.result_dim] for shape in shapes)
+    return _places(lambda edge: start + np.arange(edge.operand[edge.result_dim]), edge)
 
 
-def _index_into(step: Step) -> Label:
-    return _places(_indices, step) if step.argument else step.owners
+def _index_into(edge: Edge) -> Traced:
+    return _places(_index_positions, edge) if edge.argument else edge.sample_index
 
 
-def _index(step: Step) -> Label:
+def _index(edge: Edge) -> Traced:
     """`operand[:, ..., a, b, ...]`, with index tensors on neighbouring dimensions."""
-    indices = autograd.saved(step.node, "indices")
+    indices = autograd.saved(edge.node, "indices")
     dims = [dim for dim, index in enumerate(indices) if index is not None]
     first, given = dims[0], [indices[dim] for dim in dims]
     if any(index.dtype in (torch.bool, torch.uint8) for index in given):
@@ -307,25 +321,28 @@ def _index(step: Step) -> Label:
         given = given[0].nonzero(as_tuple=True)
     if dims[-1] - first >= len(dims):
         return LOST
-    after = len(step.operand) - first - len(given)
-    end, own = len(step.result) - after, step.owners.dim(step.result)
-    if own is not None and not first <= own < end:
-        source = own if own < first else own + len(step.operand) - len(step.result)
-        return step.owners.moved(step.result, own, step.operand, source)
-    picked = step.result[first:end]
-    flat = (*step.result[:first], prod(picked), *step.result[end:])
-    if (ids := step.owners.of_indices(flat, first)) is None:
+    after = len(edge.operand) - first - len(given)
+    end, batch_dim = len(edge.result) - after, edge.sample_index.dim(edge.result)
+    if batch_dim is not None and not first <= batch_dim < end:
+        source = (
+            batch_dim if batch_dim < first else batch_dim + len(edge.operand) - len(edge.result)
+        )
+        return edge.sample_index.moved(edge.result, batch_dim, edge.operand, source)
+    picked = edge.result[first:end]
+    flat = (*edge.result[:first], prod(picked), *edge.result[end:])
+    if (ids := edge.sample_index.of_indices(flat, first)) is None:
         return LOST
-    positions = [np.broadcast_to(_numbers(index), picked).reshape(-1) for index in given]
-    # Each index gives a true label. The telling one numbers the samples, or else comes first.
-    in_order = np.array_equal(ids, np.arange(step.samples))
+    positions = [np.broadcast_to(_numpy(index), picked).reshape(-1) for index in given]
+    # Any of the index tensors gives a true answer. The most precise is one that counts through the
+    # samples, as `arange(n)` does in `h[arange(n), t]`.
+    in_order = np.array_equal(ids, np.arange(edge.samples))
     numbering = (n for n, each in enumerate(positions) if in_order and np.array_equal(each, ids))
     best = next(numbering, 0)
-    return _scattered(step, first + best, positions[best], ids)
+    return _scattered(edge, first + best, positions[best], ids)
 
 
-# Without "Backward" and its number.
-_RULES: dict[str, Rule] = {
+# By a pattern for the node's name without "Backward0". Pointwise operations need no entry.
+BATCH_DIM_RULES: dict[str, BatchDimRule] = {
     r"View|UnsafeView|ReshapeAlias|ReshapeCopy|Squeeze|Unsqueeze": _reshape,
     r"Alias|ToCopy|CopyBackwards|Expand|Tri[lu]|Hardswish|LogSigmoid|Log1P|PreluKernel": _pointwise,
     r"NativeDropout|(Mse|SmoothL1|Huber)Loss|BinaryCrossEntropy(WithLogits)?": _pointwise,
@@ -341,55 +358,53 @@ _RULES: dict[str, Rule] = {
     r"Flip|Roll": _reorder,
     r"ConstantPadNd": _pad,
     r"Repeat": _repeat,
-    r"ViewAs(Real|Complex)": _by_dimension(
-        lambda step, dim: dim if dim < len(step.operand) else LOST
-    ),
+    r"ViewAs(Real|Complex)": _by_dimension(lambda e, dim: dim if dim < len(e.operand) else LOST),
     r"Unfold": _unfold,
-    r"Convolution|NativeGroupNorm|(Adaptive)?(Avg|Max)Pool\dD(WithIndices)?|Upsample\w+": _batched,
-    r"(Reflection|Replication)Pad\dD|Pixel(Shuffle|Unshuffle)|Im2Col|Col2Im|NllLoss(2D)?": _batched,
+    r"Convolution|NativeGroupNorm|(Adaptive)?(Avg|Max)Pool\dD(WithIndices)?": _batch_first,
+    r"(Reflection|Replication)Pad\dD|Pixel(Shuffle|Unshuffle)|Im2Col|Col2Im": _batch_first,
     r"NativeLayerNorm|FusedRmsNorm": _layer_norm,
     r"(Native|Cudnn|Miopen)BatchNorm": _batch_norm,
-    r"Mm|Bmm": _by_dimension(partial(_product, 0)),
-    r"Addmm|Baddbmm": _by_dimension(partial(_product, 1)),
-    r"Mv": _batched,
-    r"GroupedMm": _grouped_product,
+    r"Mm|Bmm": _by_dimension(partial(_matmul, 0)),
+    r"Addmm|Baddbmm": _by_dimension(partial(_matmul, 1)),
+    r"Mv|Upsample\w+|NllLoss(2D)?": _batch_first,
+    r"GroupedMm": _grouped_matmul,
     r"ScaledDotProduct\w+": _attention,
-    r"Embedding": lambda step: SHARED,
-    r"Slice": partial(_picks, _sliced),
-    r"Select": partial(_picks, lambda step: np.array([signed(step.node._saved_index)])),
-    r"Unbind": partial(_picks, lambda step: np.array([step.which])),
-    r"(Unsafe)?Split(WithSizes)?": partial(_picks, _split),
-    r"IndexSelect": partial(_picks, _indices),
+    r"Embedding": lambda edge: SHARED,
+    r"Slice": partial(_picks, _slice_positions),
+    r"Select": partial(_picks, lambda edge: np.array([signed(edge.node._saved_index)])),
+    r"Unbind": partial(_picks, lambda edge: np.array([edge.result_nr])),
+    r"(Unsafe)?Split(WithSizes)?": partial(_picks, _split_positions),
+    r"IndexSelect": partial(_picks, _index_positions),
     r"Index": _index,
     r"Cat": _cat,
-    r"Stack": partial(_places, lambda step: np.array([step.argument])),
+    r"Stack": partial(_places, lambda edge: np.array([edge.argument])),
     r"IndexAdd|IndexCopy": _index_into,
 }
-# Python functions that are known to multiply each row by a frozen matrix, and to do nothing else.
+# bitsandbytes' autograd functions, which are known to only multiply each row by a frozen matrix.
 _QUANTIZED = {"MatMul4Bit", "MatMul8bitLt", "MatMul8bitFp"}
 
 
 @cache
-def name_of(kind: type) -> str:
+def _op_name(kind: type) -> str:
     return re.sub(r"Backward\d*$", "", kind.__name__)
 
 
 @cache
 def reads_indices(kind: type) -> bool:
-    return name_of(kind) in ("Index", "IndexSelect", "IndexAdd", "IndexCopy")
+    return _op_name(kind) in ("Index", "IndexSelect", "IndexAdd", "IndexCopy")
 
 
-def is_quantized_product(kind: type) -> bool:
+def is_quantized_matmul(kind: type) -> bool:
     package = autograd.function_of(kind).__module__.partition(".")[0]
-    return package == "bitsandbytes" and name_of(kind) in _QUANTIZED
+    return package == "bitsandbytes" and _op_name(kind) in _QUANTIZED
 
 
 @cache
-def rule_for(kind: type) -> Rule | None:
+def _rule_for(kind: type) -> BatchDimRule | None:
     if not autograd.is_builtin(kind):
-        return _last_dimension if is_quantized_product(kind) else None
-    name = name_of(kind)
-    for pattern, rule in _RULES.items():
+        return _last_dimension if is_quantized_matmul(kind) else None
+    name = _op_name(kind)
+    for pattern, rule in BATCH_DIM_RULES.items():
         if re.fullmatch(pattern, name):
             return rule
     op = getattr(torch.ops.aten, re.sub(r"\B[A-Z]", r"_\g<0>", name).lower(), None)

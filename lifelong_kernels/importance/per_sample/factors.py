@@ -1,4 +1,8 @@
-"""Per-sample gradients in factored form, and the sum of their powers, a tile at a time.
+"""Per-sample gradients in factored form, and the sum of their powers.
+
+A *factor* holds the small tensors from which each sample's gradient of one weight can be formed,
+such as a linear layer's inputs and output gradients. A *tile* is those gradients for a few samples
+and a range of the weight's rows. Tiles are formed, raised to the power and summed one at a time.
 
 No tensor here is as large as samples x weights. Every factor has samples along dimension 0. On the
 CPU, linear layers and convolutions go to the kernel in csrc/per_sample, whose tiles stay in
@@ -24,31 +28,32 @@ _KERNEL_LIMITS = {"avx512": (1 << 15, 1 << 16), "avx2": (1 << 10, 1 << 16)}
 
 
 def widen(tensor: Tensor) -> Tensor:
+    """The tensor in at least float32."""
     return tensor.float() if tensor.itemsize < 4 else tensor
 
 
-def _has_mixed_products(tensor: Tensor) -> bool:
-    """Whether torch can multiply this 16-bit type into float32, with no wide copy."""
+def _has_mixed_matmul(tensor: Tensor) -> bool:
+    """Whether torch can multiply this 16-bit type into float32, with no float32 copy."""
     if not tensor.is_cuda or tensor.itemsize != 2:
         return False
     return tensor.dtype == torch.float16 or torch.cuda.get_device_capability(tensor.device)[0] >= 8
 
 
 class Outer(NamedTuple):
-    """`left[n].T @ right[n]`, for a linear layer."""
+    """Sample n's gradient is `left[n].T @ right[n]`, as in a linear layer."""
 
     left: Tensor
     right: Tensor
 
     def tile(self, samples: slice, rows: slice, total: Tensor) -> Tensor:
         left, right = self.left[samples, :, rows].mT, self.right[samples]
-        if _has_mixed_products(left):
+        if _has_mixed_matmul(left):
             return torch.bmm(left, right, out_dtype=torch.float32)
         return torch.bmm(widen(left), widen(right))
 
 
 class Rows(NamedTuple):
-    """`values[n]`, added into the rows `indices[n]`, for an embedding."""
+    """Sample n's gradient is `values[n]` added into the rows `indices[n]`, as in an embedding."""
 
     indices: Tensor
     values: Tensor
@@ -70,6 +75,8 @@ class Dense(NamedTuple):
 
 
 class Convolved(NamedTuple):
+    """A convolution's output gradients and inputs, followed by its settings in torch's order."""
+
     grad: Tensor
     inputs: Tensor
     stride: Sequence[int]
@@ -80,7 +87,7 @@ class Convolved(NamedTuple):
     groups: int
 
     def tile(self, samples: slice, rows: slice, total: Tensor) -> Tensor:
-        """With each sample as a group of its own, the weight's gradient is every sample's."""
+        """With a group for each sample, one grouped convolution gives every sample's gradient."""
         count = len(self.grad[samples])
         grad, inputs = (widen(t[samples]).transpose(0, 1).flatten(1, 2) for t in self[:2])
         weight = grad.new_empty(1).expand(count * len(total), *total.shape[1:])
@@ -90,7 +97,7 @@ class Convolved(NamedTuple):
         return stacked.reshape(count, *total.shape)[:, rows]
 
 
-Product = Outer | Dense | Convolved  # can form its own tiles
+Product = Outer | Dense | Convolved  # the factors that have `tile`
 Factor = Product | Rows
 
 
@@ -102,7 +109,7 @@ def accumulate(total: Tensor, factors: Sequence[Factor], power: int, weight: flo
     outers = [factor for factor in factors if isinstance(factor, Outer)]
     lookups = [factor for factor in factors if isinstance(factor, Rows)]
     others = [factor for factor in factors if isinstance(factor, Dense | Convolved)]
-    outer, lookup = _joined(outers), _joined(lookups)
+    outer, lookup = _concatenated(outers), _concatenated(lookups)
     products = [outer, *others] if outer else others
     if not products:
         _accumulate_rows(total, lookup, power, weight)
@@ -115,21 +122,21 @@ def accumulate(total: Tensor, factors: Sequence[Factor], power: int, weight: flo
 
 
 def add_power(total: Tensor, grad: Tensor, power: int, weight: float) -> None:
-    """For one sample's gradient, which it may overwrite."""
+    """`total += weight * |grad| ** power`, for one sample. It may overwrite `grad`."""
     if power == 1:
         total.add_(grad.abs_(), alpha=weight)
     else:
         total.addcmul_(grad, grad, value=weight)
 
 
-def _joined(factors: Sequence[Any]) -> Any:
-    """Several uses of one kind are a single use with more rows."""
+def _concatenated(factors: Sequence[Any]) -> Any:
+    """One factor for several of the same type: their sum is a factor with more rows."""
     if len(factors) < 2:
         return factors[0] if factors else None
     return type(factors[0])(*(torch.cat(parts, 1) for parts in zip(*factors, strict=True)))
 
 
-def _raised(tensor: Tensor, power: int, *, in_place: bool = False) -> Tensor:
+def _to_power(tensor: Tensor, power: int, *, in_place: bool = False) -> Tensor:
     out = tensor if in_place else None
     return torch.abs(tensor, out=out) if power == 1 else torch.mul(tensor, tensor, out=out)
 
@@ -137,7 +144,7 @@ def _raised(tensor: Tensor, power: int, *, in_place: bool = False) -> Tensor:
 def _accumulate_one(total: Tensor, factor: Product, power: int, weight: float) -> None:
     if isinstance(factor, Dense):
         grads = factor.values.reshape(-1, *total.shape).to(total.dtype)
-        total.add_(_raised(grads, power).sum(0), alpha=weight)
+        total.add_(_to_power(grads, power).sum(0), alpha=weight)
     elif isinstance(factor, Outer) and factor.left.shape[1] == 1:
         _accumulate_vectors(total, factor, power, weight)
     elif _suits_kernel(total, factor):
@@ -148,8 +155,8 @@ def _accumulate_one(total: Tensor, factor: Product, power: int, weight: float) -
 
 def _accumulate_vectors(total: Tensor, outer: Outer, power: int, weight: float) -> None:
     """One row for each sample: the power of an outer product is the product of the powers."""
-    # Their sum is the gradient of one sample with all the rows, and is its own absolute value.
-    stacked = Outer(*(_raised(t.transpose(0, 1).to(total.dtype), power) for t in outer))
+    # So we pass the powers on as the rows of one sample, whose gradient is never negative.
+    stacked = Outer(*(_to_power(t.transpose(0, 1).to(total.dtype), power) for t in outer))
     if _suits_kernel(total, stacked):
         _accumulate_in_kernel(total, stacked, 1, weight)
     else:
@@ -177,17 +184,18 @@ def _suits_kernel(total: Tensor, factor: Outer | Convolved) -> bool:
     max_rows, max_positions = limits
     if isinstance(factor, Outer):
         return factor.left.shape[1] <= max_rows
-    # The kernel's tiles are channels by channels, which these two leave nearly empty.
-    fans_out = total.shape[1] == 1 and 1 < factor.groups < len(total)
-    patches = total.shape[1] <= 4 and max(factor.stride) > 2
+    # The kernel's tiles are input channels by output channels. These two cases barely fill them.
+    is_depthwise_fan_out = total.shape[1] == 1 and 1 < factor.groups < len(total)
+    is_patch_embedding = total.shape[1] <= 4 and max(factor.stride) > 2
     positions = sum(t.shape[1] * prod(t.shape[3:]) for t in factor[:2])
-    return positions <= max_positions and not fans_out and not patches
+    return positions <= max_positions and not is_depthwise_fan_out and not is_patch_embedding
 
 
 def _accumulate_in_kernel(
     total: Tensor, factor: Outer | Convolved, power: int, weight: float
 ) -> None:
-    """The rows of a sample are one more dimension of its image, along which there is one tap."""
+    """The kernel knows only convolutions. A sample's rows become one more spatial dimension,
+    along which the filter has size 1."""
     if isinstance(factor, Outer):
         left, right = factor
         geometry = [1], [0], [1], 1
@@ -195,7 +203,7 @@ def _accumulate_in_kernel(
         # A transposed convolution is the gradient of a plain one, so its two sides change places.
         left, right = (factor.inputs, factor.grad) if factor.transposed else factor[:2]
         geometry = [1, *factor.stride], [0, *factor.padding], [1, *factor.dilation], factor.groups
-    # It reads float32, and a wide copy of the whole batch could be larger than the model.
+    # The kernel reads float32, and such a copy of the whole batch could be larger than the model.
     copied = sum(prod(t.shape[1:]) for t in (left, right) if t.dtype != torch.float32)
     depth = max(_TILE["cpu"] // copied if copied else len(left), 1)
     for first in range(0, len(left), depth):
@@ -209,16 +217,13 @@ def _accumulate_rows(total: Tensor, lookup: Rows, power: int, weight: float) -> 
     pairs, inverse = (samples * len(total) + lookup.indices).flatten().unique(return_inverse=True)
     sums = total.new_zeros(len(pairs), total.shape[1])
     sums.index_add_(0, inverse, lookup.values.flatten(0, 1).to(total.dtype))
-    total.index_add_(0, pairs % len(total), _raised(sums, power, in_place=True), alpha=weight)
+    total.index_add_(0, pairs % len(total), _to_power(sums, power, in_place=True), alpha=weight)
 
 
 def _accumulate_tiles(
-    total: Tensor,
-    factors: Sequence[Product],
-    lookup: Rows | None,
-    power: int,
-    weight: float,
+    total: Tensor, factors: Sequence[Product], lookup: Rows | None, power: int, weight: float
 ) -> None:
+    """The general case. A tile has `depth` samples and `height` rows of the weight."""
     size = _TILE.get(total.device.type, _GPU_TILE)
     whole = any(isinstance(factor, Convolved) for factor in factors)
     height = len(total) if whole else min(len(total), max(size // total[0].numel(), 1))
@@ -233,6 +238,6 @@ def _accumulate_tiles(
             if lookup is not None:
                 lookup.add_to(tile, samples, rows)
             if len(tile) > 1:
-                total[rows].add_(_raised(tile, power, in_place=True).sum(0), alpha=weight)
+                total[rows].add_(_to_power(tile, power, in_place=True).sum(0), alpha=weight)
             else:
                 add_power(total[rows], tile[0], power, weight)

@@ -1,112 +1,104 @@
-"""The fast path: every sample's gradient from one backward pass, for the weights that allow it."""
+"""Adds the powers of per-sample gradients to the sums, from hooks in one backward pass."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import partial
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._compat.autograd import Node
+from ..._compat.autograd import Node, saved
 from ...execution.weights import Sums, Weights
 from ..batches import Batch
-from ..cotangents import Objective
-from ..passes import Run
+from ..passes import ForwardPass, Objective
 from .factors import Factor, accumulate
-from .layer_rules import View
-from .weight_uses import Use, uses_of
-
-_Factors = dict[tuple[tuple[View, ...], int], list[Factor]]  # by operand, and by set of samples
+from .weight_uses import UncoveredError, Use, Views, uses_of
 
 
-def add(
-    sums: Sums, power: int, batch: Batch, objective: Objective, weights: Weights
-) -> list[Tensor]:
-    """Adds what it can of this batch to the sums. Returns the parameters that it left out."""
-    if batch.size == 1 or not batch.traced:
-        return weights.params
-    run = batch.whole()
-    plan, left_out = _Plan(run, weights), None
-    if plan.uses:
-        cotangents = objective(run)
-        for each in cotangents.aimed(run, batch.whole):
-            plan = plan if each is plan.run else _Plan(each, weights)
-            failed = _Pass(plan, sums, power, cotangents.weight).run()
-            if left_out not in (None, failed):
-                raise RuntimeError("the model takes another path each time it runs on a batch")
-            left_out = failed
-    return [param for param in weights.params if param in (left_out or plan.uncovered)]
+def add(sums: Sums, power: int, batch: Batch, objective: Objective) -> dict[Tensor, str]:
+    """Adds this batch to the sums. Returns the parameters that it left out, each with a reason."""
+    weights = batch.runner.sandbox.weights
+    plan = _Plan(batch.first_pass, weights, sums, power)
+    left_out = plan.uncovered
+    for run in batch.backward_passes(objective, whole=True) if plan.uses else ():
+        plan = plan if run is plan.run else _Plan(run, weights, sums, power)
+        failed = plan.backward()
+        if run.index and failed.keys() != left_out.keys():
+            raise RuntimeError(
+                "the model runs different operations each time that it runs on the same batch; "
+                "make it deterministic, or pass batches of one sample"
+            )
+        left_out = failed
+    return left_out
 
 
 class _Plan:
-    """The uses of each parameter that the rules cover."""
+    """The uses of the parameters in one forward pass, and the hooks that serve them."""
 
-    def __init__(self, run: Run, weights: Weights) -> None:
-        assert run.graph is not None
-        self.run, graph = run, run.graph
+    def __init__(self, run: ForwardPass, weights: Weights, sums: Sums, power: int) -> None:
+        self.run, self._sums, self._power = run, sums, power
         self.uses: dict[Tensor, list[Use]] = {}
-        self.uncovered: set[Tensor] = set()
+        self.uncovered: dict[Tensor, str] = {}
+        # Factors wait here for a parameter's other uses, by operand and by group of samples.
+        self._waiting: dict[Tensor, dict[tuple[Views, int], list[Factor]]] = defaultdict(dict)
+        graph, self._trace = run.graph, run.trace
         for param, leaves in weights.leaves.items():
-            if nodes := [graph.leaves[leaf] for leaf in leaves if leaf in graph.leaves]:
-                if (uses := uses_of(graph.consumers, nodes)) is None:
-                    self.uncovered.add(param)
-                elif uses:
+            nodes = [graph.leaves[leaf] for leaf in leaves if leaf in graph.leaves]
+            try:
+                if uses := uses_of(graph.consumers, nodes):
                     self.uses[param] = uses
+            except UncoveredError as reason:
+                self.uncovered[param] = str(reason)
 
-
-class _Pass:
-    """A parameter is added once all its uses are in, and only if the rows of each had owners."""
-
-    def __init__(self, plan: _Plan, sums: Sums, power: int, weight: float) -> None:
-        self._plan, self._sums, self._power, self._weight = plan, sums, power, weight
-        self._failed = set(plan.uncovered)
-        self._awaited = {param: len(uses) for param, uses in plan.uses.items()}
-        self._operands = {p: Counter(use.views for use in uses) for p, uses in plan.uses.items()}
-        self._factors: dict[Tensor, _Factors] = {}
-
-    def run(self) -> set[Tensor]:
-        """Returns the parameters that it left out."""
-        at: dict[Node, list[tuple[Tensor, Use]]] = {}
-        for param, uses in self._plan.uses.items():
+    def backward(self) -> dict[Tensor, str]:
+        """Runs one backward pass. Returns the parameters that it left out."""
+        self._failed = dict(self.uncovered)
+        self._remaining = {param: len(uses) for param, uses in self.uses.items()}
+        self._operands = Counter((p, use.views) for p, uses in self.uses.items() for use in uses)
+        by_node: dict[Node, list[tuple[Tensor, Use]]] = defaultdict(list)
+        for param, uses in self.uses.items():
             for use in uses:
-                at.setdefault(use.node, []).append((param, use))
-        listeners = {node: partial(self._collect, own) for node, own in at.items()}
-        self._plan.run.listen(dict(listeners), self._finish)
+                by_node[use.node].append((param, use))
+        hooks = {node: partial(self._on_gradient, uses) for node, uses in by_node.items()}
+        self.run.backward_to_nodes(hooks, self._flush)
         return self._failed
 
     @torch.no_grad()
-    def _collect(self, uses: list[tuple[Tensor, Use]], grads: tuple[Tensor | None, ...]) -> None:
+    def _on_gradient(self, uses: list[tuple[Tensor, Use]], grads: Any) -> None:
         for param, use in uses:
-            self._awaited[param] -= 1
+            self._remaining[param] -= 1
             if grads[0] is not None and param not in self._failed:
-                self._take(param, use, grads[0])
-            if not self._awaited[param]:
-                self._finish([param])
+                self._apply_rule(param, use, grads[0])
+            if not self._remaining[param]:
+                self._flush([param])
 
-    def _take(self, param: Tensor, use: Use, grad: Tensor) -> None:
-        rows = self._plan.run.trace.rows(use.node, use.rule.rows)
+    def _apply_rule(self, param: Tensor, use: Use, grad: Tensor) -> None:
+        rows = self._trace.rows(use.node, use.rule.rows)
         if rows is None:
-            self._failed.add(param)
+            self._failed[param] = f"the rows of {use.node.name()} do not each belong to one sample"
             return
-        uses, own = self._plan.uses[param], self._factors.setdefault(param, {})
-        # Uses of one operand are added sample by sample, so they must arrange the samples alike.
-        apart = self._operands[param][use.views] == 1
-        for views, factors in use.rule.pieces(grad, partial(rows.by_sample, apart)):
-            for samples, factor in enumerate(factors):
-                own.setdefault(((*use.views, *views), samples), []).append(factor)
-            if len(uses) == 1:  # so that one expert's factors exist at a time
-                self._add(param, own)
+        operands: list[tuple[Views, slice | None]] = [(use.views, None)]
+        if use.rule.stacked:
+            ranges = enumerate(pairwise([0, *saved(use.node, "offs").tolist()]))
+            operands = [((*use.views, ("select", 0, n)), slice(*ends)) for n, ends in ranges]
+        # Uses of one operand are added sample by sample, so they must all group the samples alike.
+        in_groups = self._operands[param, use.views] == 1
+        for views, row_range in operands:
+            for group, by_sample in enumerate(rows.by_sample(in_groups, row_range)):
+                factors = self._waiting[param].setdefault((views, group), [])
+                factors.append(use.rule.factor(grad, by_sample))
+            if len(self.uses[param]) == 1:  # so that only one expert's factors exist at a time
+                self._flush([param])
 
     @torch.no_grad()
-    def _finish(self, params: Iterable[Tensor]) -> None:
+    def _flush(self, params: Iterable[Tensor]) -> None:
         for param in params:
-            if (own := self._factors.pop(param, None)) and param not in self._failed:
-                self._add(param, own)
-
-    def _add(self, param: Tensor, own: _Factors) -> None:
-        while own:
-            (views, _), factors = own.popitem()
-            total = self._sums[param]
-            for method, *arguments in views:
-                total = getattr(total, method)(*arguments)
-            accumulate(total, factors, self._power, self._weight)
+            waiting = self._waiting.pop(param, None)
+            while waiting and param not in self._failed:
+                (views, _), factors = waiting.popitem()
+                total = self._sums[param]
+                for method, *arguments in views:
+                    total = getattr(total, method)(*arguments)
+                accumulate(total, factors, self._power, self.run.weight)

@@ -1,37 +1,44 @@
-"""The autograd graph of one batch, and what its structure proves about the samples.
+"""The autograd graph of one forward pass, and the trace of the batch dimension through it.
 
 Dimension 0 is not always the sample: tokens are flattened, time comes first, experts see routed
-rows, and samples may even mix. So the owners of the output's rows are followed back through every
-operation, for every batch. No gradient is looked at, so nothing can pass by luck or fail by noise.
+rows, and samples may even mix. So for every batch we follow the output's rows back through each
+operation. The trace reads no gradient, so it cannot pass by luck or fail by rounding.
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from contextlib import ExitStack
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from ..._compat import autograd
-from ..._compat.autograd import Node, Shape
-from . import batch_dim_rules
-from .sample_index import Label, Owners, RowOwners, Unowned, joined
+from ..._compat.autograd import Node
+from .batch_dim_rules import Edge, follow, is_quantized_matmul, reads_indices
+from .sample_index import NoIndex, RowSamples, SampleIndex, Traced, merge
 
 Consumers = dict[Node, list[tuple[Node, int]]]  # who takes a node's results, in which argument
 
 
 class Graph:
-    def __init__(self, output: Tensor, hooked: bool) -> None:
-        """`hooked`: hooks were registered while it was made, and they may change any gradient."""
-        self.root = get_gradient_edge(output)
+    """It is empty if `output` depends on nothing that takes a gradient.
+
+    Attributes:
+        sources: For each operation, the nodes that made its arguments.
+        leaves: The node of each leaf tensor.
+        unsafe: Why the backward pass may do more than the graph shows, or "" if it cannot.
+    """
+
+    def __init__(self, output: Tensor, has_hooks: bool) -> None:
+        """`has_hooks` says that the forward pass has registered hooks on tensors."""
+        self.root = get_gradient_edge(output) if output.requires_grad else None
         self.shape = tuple(output.shape)
-        self.consumers: Consumers = {self.root.node: [(None, 0)]}
+        pending: list[Node] = [self.root.node] if self.root else []
+        self.consumers: Consumers = {node: [(None, 0)] for node in pending}
         self.sources: dict[Node, tuple[tuple[Node, int], ...]] = {}
         self.leaves: dict[Tensor, Node] = {}
-        pending: list[Node] = [self.root.node]
         while pending:
             node = pending.pop()
             if type(node).__name__ == "AccumulateGrad":
@@ -49,109 +56,102 @@ class Graph:
                 "the model calls an op that has no derivative, so gradients would be lost; if a "
                 "layer has converted itself for inference, load the model again"
             )
-        self._builtin = not (hooked or custom)
-        # A custom function may use weights out of sight, or run a backward pass of its own.
-        self.known = not hooked and all(map(batch_dim_rules.is_quantized_product, custom))
+        self._builtin = not (has_hooks or custom)
+        # A custom function may use weights that are not its arguments, or run its own backward.
+        names = sorted(kind.__name__ for kind in custom if not is_quantized_matmul(kind))
+        self.unsafe = "the forward pass registers a gradient hook" if has_hooks else ""
+        if names:
+            self.unsafe = f"the model calls the custom autograd function {', '.join(names)}"
 
     @cached_property
     def reusable(self) -> bool:
         """Whether a second backward pass is sure to give what a first would."""
-        return self._builtin and not any(map(autograd.is_packed, self.sources))
+        return self._builtin and not any(map(autograd.has_saved_tensor_hooks, self.sources))
 
-    def dtypes(self) -> set[torch.dtype]:
-        return set(filter(None, map(autograd.dtype_of, self.sources)))
+    def backward_order(self) -> Iterator[Node]:
+        """Each operation after all its consumers."""
+        waiting = {node: len(self.consumers[node]) for node in self.sources}
+        ready = [self.root.node] if self.root and waiting else []
+        while ready:
+            yield (node := ready.pop())
+            for source, _ in self.sources[node]:
+                if source in waiting:
+                    waiting[source] -= 1
+                    if not waiting[source]:
+                        ready.append(source)
 
 
 class Trace:
-    """The owners of each node's results."""
+    """The sample index of each operation's results.
+
+    Attributes:
+        mixed_at: The first operation at which samples seem to interact, or "".
+        surely_mixed: Whether that interaction is certain.
+        lost_at: The first operation whose batch dimension no rule could follow, or "".
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._sources, self._samples = graph.sources, graph.shape[0]
-        self._labels: dict[Node, dict[int, Label]] = {node: {} for node in graph.sources}
-        self._shapes: dict[tuple[Node, int], Shape] = {}
-        self.mixed = False  # samples seem to interact
-        self.surely_mixed = False
-        # Where samples are picked out one by one or by index, a label may claim elements that get
-        # no gradient. That is safe, but two such claims can clash with no interaction behind them.
-        self._rough = False
-        self.lost = False  # an operation on the samples has no rule
-        root = graph.root
-        if root.node in self._labels:
-            self._labels[root.node][root.output_nr] = Owners.along(
-                graph.shape, 0, np.arange(self._samples)
-            )
-        # Checkpointing keeps no indices. From the first node that needs some, the trace goes on
-        # during the backward pass, which recomputes them.
-        self._later: list[Node] = []
-        for node in _backward_order(graph):
-            reads = batch_dim_rules.reads_indices(node.__class__)
-            if self._later or (reads and self._is_owned(node) and autograd.is_packed(node)):
-                self._later.append(node)
+        self._traced: dict[Node, dict[int, Traced]] = {node: {} for node in graph.sources}
+        self._shape = cache(autograd.result_shape)
+        self.mixed_at, self.surely_mixed, self.lost_at = "", False, ""
+        # After indexing, a sample index may claim elements that get no gradient. That is safe, but
+        # two such claims can overlap although the samples do not interact.
+        self._approximate = False
+        if (root := graph.root) and root.node in self._traced:
+            in_order = SampleIndex.along(graph.shape, 0, np.arange(self._samples))
+            self._traced[root.node][root.output_nr] = in_order
+        # Activation checkpointing saves no indices. From the first node that needs some, the trace
+        # continues during the backward pass, which recomputes them.
+        self._deferred: list[Node] = []
+        for node in graph.backward_order():
+            if self._deferred or self._needs_recomputed_indices(node):
+                self._deferred.append(node)
             else:
                 self._visit(node)
 
-    @contextmanager
-    def finishing(self) -> Iterator[None]:
-        """Around the first backward pass."""
-        later, self._later = self._later, []
-        with ExitStack() as hooks:
-            for node in later:
-                hooks.enter_context(node.register_prehook(partial(self._visit, node)))
-            yield
+    def finish_in_backward(self, hooks: ExitStack) -> None:
+        """Has the next backward pass trace the nodes that had to wait for it."""
+        while self._deferred:
+            node = self._deferred.pop()
+            hooks.enter_context(node.register_prehook(partial(self._visit, node)))
 
-    def rows(self, node: Node, rows: int) -> RowOwners | None:
-        """The owners of its first result, as so many rows, once the backward pass is there."""
-        if not isinstance(label := self._labels[node].get(0), Owners):
+    def rows(self, node: Node, rows: int) -> RowSamples | None:
+        """The sample of each row of the node's first result, if each of so many rows has one."""
+        if not isinstance(index := self._traced[node].get(0), SampleIndex):
             return None
-        return label.of_rows(self._shape((node, 0)), rows, self._samples)
+        return index.of_rows(self._shape(node, 0), rows, self._samples)
 
-    def _is_owned(self, node: Node) -> bool:
-        return any(isinstance(label, Owners) for label in self._labels[node].values())
-
-    def _shape(self, result: tuple[Node, int]) -> Shape:
-        if (shape := self._shapes.get(result)) is None:
-            shape = self._shapes[result] = autograd.shape_of(*result)
-        return shape
+    def _needs_recomputed_indices(self, node: Node) -> bool:
+        return (
+            reads_indices(node.__class__)
+            and any(isinstance(each, SampleIndex) for each in self._traced[node].values())
+            and autograd.has_saved_tensor_hooks(node)
+        )
 
     def _visit(self, node: Node, _grads: Any = None) -> None:
-        for which, label in self._labels[node].items():
+        for result_nr, index in self._traced[node].items():
             for argument, source in enumerate(self._sources[node]):
                 if source[0] is None:
                     continue
-                if not isinstance(label, Owners):
-                    self._add(source, label)
+                if isinstance(index, NoIndex):
+                    self._record(node, source, index)
                     continue
-                result, operand = self._shape((node, which)), self._shape(source)
-                if 0 not in result and 0 not in operand:  # or no gradient goes this way
-                    self._rough |= len(label.ids) == 1 or batch_dim_rules.reads_indices(
-                        node.__class__
-                    )
-                    step = batch_dim_rules.Step(
-                        node, which, result, label, argument, operand, self._samples
-                    )
-                    self._add(source, batch_dim_rules.through(step))
+                result, operand = self._shape(node, result_nr), self._shape(*source)
+                if 0 not in result and 0 not in operand:  # an empty tensor passes no gradient
+                    self._approximate |= len(index.ids) == 1 or reads_indices(node.__class__)
+                    edge = Edge(node, result_nr, result, index, argument, operand, self._samples)
+                    self._record(node, source, follow(edge))
 
-    def _add(self, result: tuple[Node, int], label: Label) -> None:
-        node, which = result
-        self.lost |= label is Unowned.LOST
-        mixed = label is Unowned.MIXED
-        if (labels := self._labels.get(node)) is not None:  # a leaf needs none
-            if which in labels:
-                label = joined(labels[which], label, self._shape(result))
-            labels[which] = label
-        if mixed or label is Unowned.MIXED:
-            self.mixed = True
-            self.surely_mixed |= not self._rough
-
-
-def _backward_order(graph: Graph) -> Iterator[Node]:
-    """Each operation after all its consumers."""
-    waiting = {node: len(graph.consumers[node]) for node in graph.sources}
-    ready = [graph.root.node] if waiting else []
-    while ready:
-        yield (node := ready.pop())
-        for source, _ in graph.sources[node]:
-            if source in waiting:
-                waiting[source] -= 1
-                if not waiting[source]:
-                    ready.append(source)
+    def _record(self, consumer: Node, source: tuple[Node, int], traced: Traced) -> None:
+        node, result_nr = source
+        if traced is NoIndex.LOST:
+            self.lost_at = self.lost_at or consumer.name()
+        merged = traced
+        if (results := self._traced.get(node)) is not None:  # a leaf needs no index
+            if result_nr in results:
+                merged = merge(results[result_nr], traced, self._shape(*source))
+            results[result_nr] = merged
+        if traced is NoIndex.MIXED or merged is NoIndex.MIXED:
+            self.mixed_at = self.mixed_at or consumer.name()
+            self.surely_mixed |= not self._approximate

@@ -1,10 +1,24 @@
-"""From the gradient of an operation's result to each sample's gradient of its weight."""
+"""Per-sample rules: from the gradient of an operation's result to each sample's weight gradient.
 
-from collections.abc import Callable, Iterator
+A rule belongs to an operation of the autograd graph, not to a module class. So it also covers
+functional calls and tied weights. To add a rule:
+
+1. Run `lk.ewc` with the `lifelong_kernels` logger at level INFO. The log names what is missing, as
+   in "no per-sample rule covers argument 1 of PreluKernelBackward0".
+2. Write a function from the `Operand` to a `LayerRule`. For a weight that multiplies some tensor
+   element by element, `_elementwise` does the work. Otherwise see `_embedding` for an example.
+3. Register the function in `LAYER_RULES`, at the end of this file. For PReLU that is all of it:
+
+       ("PreluKernelBackward0", 1): partial(_elementwise, lambda n: saved(n, "self").clamp(max=0)),
+
+If the log then says "no batch-dimension rule", add the operation to `batch_dim_rules` too. A model
+with the layer in tests/support/architectures.py is compared with a loop over samples.
+"""
+
+from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,124 +28,102 @@ from .batch_dim_rules import signed
 from .factors import Convolved, Dense, Factor, Outer, Rows, widen
 from .sample_index import BySample
 
-_BATCH_NORMS = {
-    "NativeBatchNormBackward0",
-    "CudnnBatchNormBackward0",
-    "MiopenBatchNormBackward0",
-}
+
+class Operand(NamedTuple):
+    """A weight, as an operation sees it."""
+
+    node: Node  # the operation. Read its saved tensors with `saved`, inside `LayerRule.factor`.
+    shape: Shape
+    result: Shape
+    transposed: bool  # whether the weight's last two dimensions were swapped on the way there
 
 
-View = tuple[Any, ...]  # the name of a Tensor method, and its arguments
-Arrangements = Callable[..., Iterator[BySample]]  # `RowOwners.by_sample`, less its first argument
-Pieces = Iterator[tuple[tuple[View, ...], Iterator[Factor]]]  # a factor for each arrangement
+class LayerRule(NamedTuple):
+    """How to get one operand's per-sample gradients.
+
+    Attributes:
+        rows: The result, taken as this many rows, must have rows that each belong to one sample.
+        factor: Called in the backward pass as `factor(grad, by_sample)`, with the gradient of the
+            result. `by_sample` turns any `[rows, ...]` into `[samples, rows of a sample, ...]`.
+        stacked: Whether dimension 0 of the weight holds experts, each with its own range of rows.
+    """
+
+    rows: int
+    factor: Callable[[Tensor, BySample], Factor]
+    stacked: bool = False
 
 
-class Rule(NamedTuple):
-    rows: int  # the result is this many rows, and each must belong to one sample
-    pieces: Callable[
-        [Tensor, Arrangements], Pieces
-    ]  # each with the views to its part of the weight
-    splits: bool = False  # there are several, as opposed to one for the whole operand
-
-
-def _whole(rows: int, factor: Callable[[Tensor, BySample], Factor]) -> Rule:
-    def pieces(grad: Tensor, arrangements: Arrangements) -> Pieces:
-        yield (), map(partial(factor, grad), arrangements())
-
-    return Rule(rows, pieces)
-
-
-def rule_for(
-    node: Node, argument: int, operand: Shape, result: Shape, transposed: bool
-) -> Rule | None:
-    """For a weight of shape `operand` in that argument of `node`."""
-    name = type(node).__name__
-    if name == "AddmmBackward0" and not node._saved_alpha == node._saved_beta == 1:
+def rule_for(operand: Operand, argument: int) -> LayerRule | None:
+    """The rule for a weight in that argument of its operation, if there is one."""
+    node = operand.node
+    make = LAYER_RULES.get((type(node).__name__, argument))
+    usual = all(getattr(node, name, value) == value for name, value in _USUAL_SETTINGS.items())
+    if not (make and usual and operand.result):
         return None
-    if (name, argument) in (("MmBackward0", 1), ("AddmmBackward0", 2)):
-        inputs = "self" if name == "MmBackward0" else "mat1"
-        return _whole(result[0], partial(_linear, node, inputs, transposed))
-    if (name, argument, len(operand), len(result)) == ("GroupedMmBackward0", 1, 3, 2):
-        return Rule(result[0], partial(_experts, node, transposed), splits=True)
-    if transposed or not result:
-        return None
-    if name == "EmbeddingBackward0" and not node._saved_scale_grad_by_freq:
-        return _whole(prod(result[:-1]), partial(_embedding, node))
-    if (name, argument) == ("ConvolutionBackward0", 1):
-        return _whole(result[0], partial(_convolution, node))
-
-    # The rest scale or shift their result element by element.
-    channels = (*operand, *[1] * (len(result) - 2))
-    if (name, argument) == ("ConvolutionBackward0", 2):
-        return _elementwise(channels, result, None)
-    if name in _BATCH_NORMS and argument > 0 and not node._saved_training:
-        return _elementwise(channels, result, _batch_normalized if argument == 1 else None, node)
-    if name == "NativeGroupNormBackward0" and argument > 0:
-        return _elementwise(channels, result, _group_normalized if argument == 1 else None, node)
-    if name == "NativeLayerNormBackward0" and argument > 0:
-        return _elementwise(operand, result, _layer_normalized if argument == 1 else None, node)
-    if (name, argument) == ("FusedRmsNormBackward0", 1):
-        return _elementwise(operand, result, _rms_normalized, node)
-    if name == "MulBackward0":
-        other = "self" if argument else "other"
-        return _elementwise(operand, result, lambda node: saved(node, other), node)
-    if (name, argument) in (("AddmmBackward0", 0), ("ExpandBackward0", 0)) or (
-        name == "AddBackward0" and node._saved_alpha == 1
-    ):
-        return _elementwise(operand, result, None)
-    return None
+    return None if operand.transposed and make not in (_linear, _experts) else make(operand)
 
 
-def _outer(inputs: Tensor, grad: Tensor, transposed: bool, by_sample: BySample) -> Factor:
-    inputs, grad = by_sample(inputs), by_sample(grad)
-    return Outer(grad, inputs) if transposed else Outer(inputs, grad)
+def _linear(operand: Operand) -> LayerRule:
+    name = "mat1" if type(operand.node).__name__ == "AddmmBackward0" else "self"
+
+    def factor(grad: Tensor, by_sample: BySample) -> Factor:
+        inputs, grad = by_sample(saved(operand.node, name).to_dense()), by_sample(grad)
+        return Outer(grad, inputs) if operand.transposed else Outer(inputs, grad)
+
+    return LayerRule(operand.result[0], factor)
 
 
-def _linear(node: Node, inputs: str, transposed: bool, grad: Tensor, by_sample: BySample) -> Factor:
-    return _outer(saved(node, inputs).to_dense(), grad, transposed, by_sample)
+def _experts(operand: Operand) -> LayerRule | None:
+    """`grouped_mm`, which is a linear layer for each range of rows."""
+    fits = (len(operand.shape), len(operand.result)) == (3, 2)
+    return _linear(operand)._replace(stacked=True) if fits else None
 
 
-def _experts(node: Node, transposed: bool, grad: Tensor, arrangements: Arrangements) -> Pieces:
-    """A linear layer for each run of rows. The offsets say where each ends."""
-    inputs = saved(node, "self")
-    for expert, ends in enumerate(pairwise([0, *saved(node, "offs").tolist()])):
-        rows = slice(*ends)
-        factor = partial(_outer, inputs[rows], grad[rows], transposed)
-        yield (("select", 0, expert),), map(factor, arrangements(rows))
+def _embedding(operand: Operand) -> LayerRule:
+    def factor(grad: Tensor, by_sample: BySample) -> Factor:
+        indices = by_sample(saved(operand.node, "indices").expand(grad.shape[:-1]).flatten()).long()
+        values = widen(by_sample(grad.reshape(-1, grad.shape[-1])))
+        if (padding := signed(operand.node._saved_padding_idx)) >= 0:
+            values = values * (indices != padding)[..., None]
+        return Rows(indices, values)
+
+    return LayerRule(prod(operand.result[:-1]), factor)
 
 
-def _embedding(node: Node, grad: Tensor, by_sample: BySample) -> Factor:
-    indices = by_sample(saved(node, "indices").expand(grad.shape[:-1]).flatten()).long()
-    values = widen(by_sample(grad.reshape(-1, grad.shape[-1])))
-    if (padding := signed(node._saved_padding_idx)) >= 0:
-        values = values * (indices != padding)[..., None]
-    return Rows(indices, values)
+def _convolution(operand: Operand) -> LayerRule:
+    def factor(grad: Tensor, by_sample: BySample) -> Factor:
+        settings = [getattr(operand.node, f"_saved_{name}") for name in Convolved._fields[2:]]
+        # One number may stand for every dimension, as it does after padding="valid".
+        dims = grad.dim() - 2
+        settings = [s * dims if isinstance(s, tuple) and len(s) == 1 else s for s in settings]
+        return Convolved(by_sample(grad), by_sample(saved(operand.node, "input")), *settings)
+
+    return LayerRule(operand.result[0], factor)
 
 
-def _convolution(node: Node, grad: Tensor, by_sample: BySample) -> Factor:
-    fields = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
-    settings = [getattr(node, f"_saved_{field}") for field in fields]
-    # One number stands for every dimension, as it does after padding="valid".
-    settings = [
-        s * (grad.dim() - 2) if isinstance(s, tuple) and len(s) == 1 else s for s in settings
-    ]
-    return Convolved(by_sample(grad), by_sample(saved(node, "input")), *settings)
-
-
-def _elementwise(
-    operand: Shape, result: Shape, multiplier: Callable[[Node], Tensor] | None, node: Node = None
-) -> Rule:
-    """The rows are the leading dimensions over which the weight is broadcast."""
-    padded = (*[1] * (len(result) - len(operand)), *operand)
+def _elementwise(multiplier: Callable[[Node], Tensor] | None, operand: Operand) -> LayerRule:
+    """For `result = multiplier * weight + ...`, with broadcasting. A bias has no multiplier."""
+    result = operand.result
+    padded = (*[1] * (len(result) - len(operand.shape)), *operand.shape)
+    # The rows are the leading dimensions over which the weight is broadcast.
     leading = next((d for d, size in enumerate(padded) if size != 1), len(padded))
     rows = prod(result[:leading])
 
     def factor(grad: Tensor, by_sample: BySample) -> Factor:
-        terms = widen(grad) if multiplier is None else widen(grad) * multiplier(node)
+        terms = widen(grad) if multiplier is None else widen(grad) * multiplier(operand.node)
         terms = by_sample(terms.reshape(rows, *result[leading:]))
         return Dense(terms.sum_to_size(len(terms), 1, *padded[leading:]))
 
-    return _whole(rows, factor)
+    return LayerRule(rows, factor)
+
+
+def _per_channel(multiplier: Callable[[Node], Tensor] | None, operand: Operand) -> LayerRule:
+    """`_elementwise`, for a vector that lies along dimension 1 of the result."""
+    shape = (*operand.shape, *[1] * (len(operand.result) - 2))
+    return _elementwise(multiplier, operand._replace(shape=shape))
+
+
+# A norm's scale multiplies the normalized input. "result1" and "result2" are the saved statistics.
 
 
 def _layer_normalized(node: Node) -> Tensor:
@@ -152,3 +144,33 @@ def _batch_normalized(node: Node) -> Tensor:
     mean, variance = saved(node, "running_mean").to(x), saved(node, "running_var").to(x)
     eps = node._saved_eps if hasattr(node, "_saved_eps") else node._saved_epsilon
     return torch.nn.functional.batch_norm(x, mean, variance, eps=eps)
+
+
+# No rule covers an operation that has one of these settings at another value.
+_USUAL_SETTINGS = {"_saved_alpha": 1, "_saved_beta": 1}
+_USUAL_SETTINGS |= {"_saved_training": False, "_saved_scale_grad_by_freq": False}
+_BATCH_NORMS = [f"{backend}BatchNormBackward0" for backend in ("Native", "Cudnn", "Miopen")]
+_bias, _channel_bias = partial(_elementwise, None), partial(_per_channel, None)
+
+# By the name of the autograd node, and the weight's place in the node's `next_functions`.
+LAYER_RULES: dict[tuple[str, int], Callable[[Operand], LayerRule | None]] = {
+    ("MmBackward0", 1): _linear,
+    ("AddmmBackward0", 2): _linear,
+    ("AddmmBackward0", 0): _bias,
+    ("GroupedMmBackward0", 1): _experts,
+    ("EmbeddingBackward0", 0): _embedding,
+    ("ConvolutionBackward0", 1): _convolution,
+    ("ConvolutionBackward0", 2): _channel_bias,
+    ("NativeLayerNormBackward0", 1): partial(_elementwise, _layer_normalized),
+    ("NativeLayerNormBackward0", 2): _bias,
+    ("FusedRmsNormBackward0", 1): partial(_elementwise, _rms_normalized),
+    ("NativeGroupNormBackward0", 1): partial(_per_channel, _group_normalized),
+    ("NativeGroupNormBackward0", 2): _channel_bias,
+    **{(name, 1): partial(_per_channel, _batch_normalized) for name in _BATCH_NORMS},
+    **{(name, 2): _channel_bias for name in _BATCH_NORMS},
+    ("MulBackward0", 0): partial(_elementwise, lambda node: saved(node, "other")),
+    ("MulBackward0", 1): partial(_elementwise, lambda node: saved(node, "self")),
+    ("AddBackward0", 0): _bias,
+    ("AddBackward0", 1): _bias,
+    ("ExpandBackward0", 0): _bias,
+}

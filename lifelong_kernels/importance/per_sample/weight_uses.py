@@ -1,17 +1,18 @@
-"""Finds every use of every parameter in the autograd graph.
+"""Finds every operation that uses a parameter, and the per-sample rule for each.
 
-The graph shows what module hooks miss: functional uses, tied weights and autocast's copies.
+The autograd graph shows what module hooks miss: functional calls, tied weights, autocast's copies.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..._compat.autograd import Node, Shape, dtype_of, results_of, shape_of
-from . import layer_rules
+from ..._compat.autograd import Node, Shape, result_count, result_dtype, result_shape
 from .batch_dim_rules import signed
 from .graph import Consumers
-from .layer_rules import View
+from .layer_rules import LayerRule, Operand, rule_for
+
+Views = tuple[tuple[Any, ...], ...]  # a chain of Tensor methods, each a name and its arguments
 
 _COPIES = {"ToCopyBackward0", "CloneBackward0", "AliasBackward0", "AddBackward1"}
 _SPLITS = {"SplitBackward0", "SplitWithSizesBackward0"}
@@ -19,30 +20,31 @@ _RESHAPES = {"ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0", "U
 
 
 class Use(NamedTuple):
-    """A rule that gives a parameter's per-sample gradients from those of `node`'s result."""
+    """One use of a parameter. `rule` needs the gradient of the result of `node`."""
 
     node: Node
-    rule: layer_rules.Rule
-    views: tuple[View, ...]  # that lead from the parameter to the operand
+    rule: LayerRule
+    views: Views  # from the parameter to the part of it that the operation takes
 
 
-def uses_of(graph: Consumers, leaves: Iterable[Node]) -> list[Use] | None:
-    """All uses of the parameter behind these leaves, or None if the rules do not cover them."""
-    found = [use for leaf in leaves for use in _follow(graph, leaf, (), transposed=False)]
-    uses = [use for use in found if use is not None]
-    return uses if len(uses) == len(found) and _same_or_disjoint(uses) else None
+class UncoveredError(Exception):
+    """The fast path does not cover a parameter. The message says why."""
 
 
-def _same_or_disjoint(uses: Sequence[Use]) -> bool:
-    """Gradients that overlap are added before the power, which takes operands of one shape."""
-    operands = {(use.views, use.rule.splits) for use in uses}
-    ranges = sorted(filter(None, (_rows(views) for views, _ in operands)))
-    disjoint = all(a[1] <= b[0] for a, b in pairwise(ranges))
-    return len(operands) < 2 or (disjoint and len(ranges) == len(operands))
+def uses_of(graph: Consumers, leaves: Iterable[Node]) -> list[Use]:
+    """All uses of the parameter that has these leaves. Raises `UncoveredError`."""
+    uses = [use for leaf in leaves for use in _follow(graph, leaf, (), transposed=False)]
+    # Gradients that overlap are added before they are squared, which takes equal shapes.
+    operands = {(use.views, use.rule.stacked) for use in uses}
+    ranges = sorted(filter(None, (_row_range(views) for views, _ in operands)))
+    disjoint = len(ranges) == len(operands) and all(a[1] <= b[0] for a, b in pairwise(ranges))
+    if len(operands) > 1 and not disjoint:
+        raise UncoveredError("the model uses different views of the weight, which may overlap")
+    return uses
 
 
-def _rows(views: tuple[View, ...]) -> tuple[int, int] | None:
-    """The range of the parameter's dimension 0 that they stay within."""
+def _row_range(views: Views) -> tuple[int, int] | None:
+    """The range of the parameter's dimension 0 that the views stay within."""
     match views:
         case (("select", 0, index), *_):
             return index, index + 1
@@ -52,47 +54,54 @@ def _rows(views: tuple[View, ...]) -> tuple[int, int] | None:
 
 
 def _follow(
-    graph: Consumers, source: Node, views: tuple[View, ...], transposed: bool, which: int = 0
-) -> Iterable[Use | None]:
-    """Walks from a parameter through whatever only rearranges it."""
-    operand = shape_of(source, which)
+    graph: Consumers, source: Node, views: Views, transposed: bool, result_nr: int = 0
+) -> Iterator[Use]:
+    """Walks from a parameter to its uses, through operations that only copy or rearrange it."""
+    shape = result_shape(source, result_nr)
     for node, argument in graph[source]:
         name = type(node).__name__
-        if node is not None and node.next_functions[argument][1] != which:
-            continue  # it takes another of the source's results
-        if node is None or dtype_of(node).is_complex:
-            yield None
-        elif name in _SPLITS and not transposed:
-            dim, start = signed(node._saved_dim) % len(operand), 0
-            for part in range(results_of(node)):
-                narrow = ("narrow", dim, start, length := shape_of(node, part)[dim])
-                yield from _follow(graph, node, (*views, narrow), transposed, part)
+        if node is not None and node.next_functions[argument][1] != result_nr:
+            continue  # the node takes another of the source's results
+        if node is None or result_dtype(node).is_complex:
+            raise UncoveredError("the weight is the model's output, or gives complex numbers")
+        if name in _SPLITS and not transposed:
+            dim, start = signed(node._saved_dim) % len(shape), 0
+            for nr in range(result_count(node)):
+                narrow = ("narrow", dim, start, length := result_shape(node, nr)[dim])
+                yield from _follow(graph, node, (*views, narrow), transposed, nr)
                 start += length
-        elif 0 in shape_of(node):
-            continue  # as for an expert that got no rows
-        elif name in _COPIES or _adds_a_constant(node, operand):
+        elif 0 in result_shape(node):
+            continue  # such as an expert that got no rows
+        elif name in _COPIES or _adds_a_constant(node, shape):
             yield from _follow(graph, node, views, transposed)
-        elif _transposes(node, len(operand)):
+        elif _swaps_last_dims(node, len(shape)):
             yield from _follow(graph, node, views, not transposed)
-        elif name in _RESHAPES and not transposed and all(view[0] == "view" for view in views):
-            yield from _follow(graph, node, (("view", shape_of(node)),), transposed)
-        elif name == "SliceBackward0" and not transposed and node._saved_step == 1:
-            dim = signed(node._saved_dim) % len(operand)
-            start = slice(signed(node._saved_start or 0), None).indices(operand[dim])[0]
-            narrow = ("narrow", dim, start, shape_of(node)[dim])
-            yield from _follow(graph, node, (*views, narrow), transposed)
-        elif name == "SelectBackward0" and not transposed:
-            dim = signed(node._saved_dim) % len(operand)
-            select = ("select", dim, signed(node._saved_index) % operand[dim])
-            yield from _follow(graph, node, (*views, select), transposed)
+        elif not transposed and (longer := _with_view(views, node, shape)):
+            yield from _follow(graph, node, longer, transposed)
         else:
-            listener = _broadcaster(graph, node) if name == "EmbeddingBackward0" else node
-            rule = layer_rules.rule_for(node, argument, operand, shape_of(listener), transposed)
-            yield rule and Use(listener, rule, views)
+            end = _broadcaster(graph, node) if name == "EmbeddingBackward0" else node
+            rule = rule_for(Operand(node, shape, result_shape(end), transposed), argument)
+            if rule is None:
+                raise UncoveredError(f"no per-sample rule covers argument {argument} of {name}")
+            yield Use(end, rule, views)
 
 
-def _transposes(node: Node, dims: int) -> bool:
-    """Whether it swaps the last two dimensions."""
+def _with_view(views: Views, node: Node, shape: Shape) -> Views | None:
+    """`views` followed by the node's operation, if that is a view which we can repeat."""
+    name = type(node).__name__
+    if name in _RESHAPES and all(view[0] == "view" for view in views):
+        return (("view", result_shape(node)),)
+    if name == "SliceBackward0" and node._saved_step == 1:
+        dim = signed(node._saved_dim) % len(shape)
+        start = slice(signed(node._saved_start or 0), None).indices(shape[dim])[0]
+        return (*views, ("narrow", dim, start, result_shape(node)[dim]))
+    if name == "SelectBackward0":
+        dim = signed(node._saved_dim) % len(shape)
+        return (*views, ("select", dim, signed(node._saved_index) % shape[dim]))
+    return None
+
+
+def _swaps_last_dims(node: Node, dims: int) -> bool:
     name = type(node).__name__
     if name == "PermuteBackward0":
         return dims == 2 and bool(node._saved_dims[0] % 2)
@@ -102,25 +111,27 @@ def _transposes(node: Node, dims: int) -> bool:
     return name == "TBackward0" and dims == 2
 
 
-def _adds_a_constant(node: Node, operand: Shape) -> bool:
+def _is_plain_sum(node: Node) -> bool:
+    return type(node).__name__ == "AddBackward0" and node._saved_alpha == 1
+
+
+def _adds_a_constant(node: Node, shape: Shape) -> bool:
     """As in the `1 + weight` of some RMSNorms."""
-    return (
-        type(node).__name__ == "AddBackward0"
-        and node._saved_alpha == 1
-        and shape_of(node) == operand
-        and any(source is None for source, _ in node.next_functions)
-    )
+    same_shape = _is_plain_sum(node) and result_shape(node) == shape
+    return same_shape and any(source is None for source, _ in node.next_functions)
 
 
 def _broadcaster(graph: Consumers, embedding: Node) -> Node:
-    """Position embeddings are looked up once for all samples, and their gradient arrives summed.
-    It is still separate at the addition that spreads them over the batch."""
+    """The addition that broadcasts an embedding over the batch, or else the embedding itself.
+
+    Position embeddings are looked up once for all samples, so their gradient arrives summed. At
+    the addition it is still separate for each sample.
+    """
     node = embedding
     while len(graph[node]) == 1:
         ((node, _),) = graph[node]
-        name = type(node).__name__
-        if name == "AddBackward0" and node._saved_alpha == 1:
-            return node if shape_of(node)[-1] == shape_of(embedding)[-1] else embedding
-        if name not in _COPIES:
+        if _is_plain_sum(node) and result_shape(node)[-1] == result_shape(embedding)[-1]:
+            return node
+        if type(node).__name__ not in _COPIES:
             break
     return embedding
