@@ -6,5 +6,5 @@ from torch import Tensor
 
 
 def local_tensor(tensor: Any) -> Tensor:
-    """A DTensor's part, or any other tensor itself. `to_local` is public, but far slower."""
+    """A DTensor's local shard, or any other tensor itself. The public `to_local` is slow."""
     return getattr(tensor, "_local_tensor", tensor)

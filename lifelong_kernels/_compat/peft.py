@@ -1,4 +1,4 @@
-"""PEFT's LoRA layers, read without importing PEFT: which there are, and their change of weight."""
+"""Reads PEFT's adapter layers, without importing PEFT."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from ..distributed import sharding
 
-_PREFIX = "base_model.model."
+_PREFIX = "base_model.model."  # what a PeftModel puts before each name
+# The values of `init_lora_weights` that subtract the new adapter from the base weight.
 _REWRITING = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 class Adapter(NamedTuple):
-    """It adds `scale * up @ down` to a weight of [outputs, inputs]: PEFT's B and A."""
+    """One LoRA adapter, which adds `scale * up @ down` to a weight. `up` is B, and `down` is A."""
 
-    name: str
     up: Tensor
     down: Tensor
     scale: float
@@ -28,24 +28,22 @@ def base_name(name: str) -> str:
 
 
 def class_names(item: Any, package: str = "peft") -> set[str]:
-    """The names of its classes that come from that package."""
-    return {
-        kind.__name__ for kind in type(item).__mro__ if kind.__module__.startswith(f"{package}.")
-    }
+    """The names of the item's class and base classes that `package` defines."""
+    return {c.__name__ for c in type(item).__mro__ if c.__module__.startswith(f"{package}.")}
 
 
 def is_adapter_layer(module: nn.Module) -> bool:
-    """Whether PEFT has put it in a layer's place, for an adapter of any kind."""
+    """Whether the module is PEFT's wrapper around a layer, for an adapter of any kind."""
     return "BaseTunerLayer" in class_names(module)
 
 
 def base_model(model: Any) -> Any:
-    """The one inside a PeftModel."""
+    """The model inside a PeftModel, or any other model itself."""
     return model.get_base_model() if hasattr(model, "peft_type") else model
 
 
 def adapter_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """By their names in the base model."""
+    """The model's adapter layers, with their names in the base model."""
     for name, module in sharding.unwrap(model).named_modules():
         if is_adapter_layer(module):
             yield base_name(sharding.strip_wrappers(name)), module
@@ -57,6 +55,7 @@ def lora_parameters(layer: Any) -> list[Tensor]:
 
 
 def check_lora_layer(layer: Any, name: str) -> None:
+    """Raises unless the layer is LoRA on a linear layer."""
     if not is_adapter_layer(layer):
         raise ValueError(
             f"the layer {name!r} carries no adapter; add one, or leave it out of the curvature"
@@ -71,13 +70,11 @@ def check_lora_layer(layer: Any, name: str) -> None:
 
 
 def active_adapters(layer: Any, name: str) -> list[Adapter]:
-    """The adapters that a layer's forward pass adds."""
+    """The adapters that a layer's forward pass adds. It raises unless they are plain LoRA."""
     if layer.merged_adapters:
         raise ValueError(f"the adapter of {name!r} is merged; call unmerge_adapter() first")
     found: list[Adapter] = []
-    for key in layer.active_adapters:
-        if key not in layer.lora_A:
-            continue
+    for key in filter(layer.lora_A.__contains__, layer.active_adapters):
         up, down = layer.lora_B[key], layer.lora_A[key]
         variant = layer.lora_variant.get(key)
         if variant is not None or not isinstance(up, nn.Linear) or up.bias is not None:
@@ -86,12 +83,12 @@ def active_adapters(layer: Any, name: str) -> list[Adapter]:
                 f"the adapter {key!r} of {name!r} has {kind}, so its change of weight is not "
                 "scaling * B @ A and no Kronecker term describes it; use plain LoRA, or lk.ewc"
             )
-        found.append(Adapter(key, up.weight, down.weight, float(layer.scaling[key])))
+        found.append(Adapter(up.weight, down.weight, float(layer.scaling[key])))
     return found
 
 
 def compute_like(layer: Any) -> Tensor:
-    """An empty tensor of the dtype and on the device that a layer's term is worked out in."""
+    """An empty tensor with the dtype and device in which a layer's Kronecker term is computed."""
     param = next(layer.lora_A.parameters(), None)
     if param is None:  # its adapters were deleted
         return torch.empty(0, device=next(layer.parameters()).device)
@@ -100,11 +97,8 @@ def compute_like(layer: Any) -> Tensor:
 
 
 def base_rewriting_adapters(model: nn.Module) -> set[str]:
-    """The adapters whose making took their start out of the base weights, as PiSSA's does."""
-    configs: Any = next(
-        filter(None, (getattr(m, "peft_config", None) for m in model.modules())), {}
-    )
-    starts = {
-        name: str(getattr(own, "init_lora_weights", "")).lower() for name, own in configs.items()
-    }
-    return {name for name, start in starts.items() if start.startswith(_REWRITING)}
+    """The names of the adapters whose initialization changed the base weights, as PiSSA's does."""
+    found = filter(None, (getattr(module, "peft_config", None) for module in model.modules()))
+    configs: Any = next(found, {})
+    inits = {name: str(getattr(configs[name], "init_lora_weights", "")) for name in configs}
+    return {name for name, init in inits.items() if init.lower().startswith(_REWRITING)}

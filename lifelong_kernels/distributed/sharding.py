@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .._compat.dtensor import local_tensor
 from .._compat.modules import module_members
 
-local = local_tensor  # this rank's part, sharing memory with the tensor
+local = local_tensor  # this rank's shard, which shares memory with the tensor
 WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
@@ -23,24 +23,24 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def full_tensor(tensor: Any) -> Tensor:
-    """All of it. Every rank must call this."""
+    """The unsharded tensor, from an all-gather that every rank must call."""
     if not is_sharded(tensor):
         return tensor
-    return tensor.to(tensor.device_mesh.device_type).full_tensor()  # it may be offloaded
+    return tensor.to(tensor.device_mesh.device_type).full_tensor()  # shards may be offloaded
 
 
-def sharded_like(part: Tensor, like: Any) -> Tensor:
-    """The tensor, sharded as `like` is, of which `part` is this rank's part."""
+def sharded_like(shard: Tensor, like: Any) -> Tensor:
+    """Wraps this rank's `shard` in a tensor that is sharded as `like` is."""
     if not is_sharded(like):
-        return part
-    if part.device.type != like.device_mesh.device_type:  # from_local would move an offloaded part
-        result = torch.empty_like(like, dtype=part.dtype)
-        local(result).copy_(part)
+        return shard
+    if shard.device.type != like.device_mesh.device_type:  # from_local would undo offloading
+        result = torch.empty_like(like, dtype=shard.dtype)
+        local(result).copy_(shard)
         return result
     from torch.distributed.tensor import DTensor
 
     layout = {"shape": like.shape, "stride": like.stride()}  # shards may be uneven
-    return DTensor.from_local(part, like.device_mesh, like.placements, **layout)
+    return DTensor.from_local(shard, like.device_mesh, like.placements, **layout)
 
 
 def same_sharding(a: Any, b: Any) -> bool:
@@ -50,8 +50,8 @@ def same_sharding(a: Any, b: Any) -> bool:
 
 
 def matching_shard(value: Any, like: Any) -> Tensor:
-    """The elements of `value` that pair with this rank's part of `like`."""
-    if type(value) is Tensor and type(like) is nn.Parameter:  # the usual case, told quickly
+    """The elements of `value` that pair with this rank's shard of `like`."""
+    if type(value) is Tensor and type(like) is nn.Parameter:  # a shortcut for the usual case
         return value
     if same_sharding(value, like):
         return local(value)
@@ -66,13 +66,11 @@ def matching_shard(value: Any, like: Any) -> Tensor:
 
 
 class ShardGroup(NamedTuple):
-    """A device, and the process groups over which a tensor there is split."""
+    """A shard's device, and the process groups over which its tensor is sharded."""
 
     device: torch.device
     groups: tuple[Any, ...] = ()
-    comm_device: str = (
-        "cpu"  # the type of device that the groups take, which for NCCL is not the CPU
-    )
+    comm_device: str = "cpu"  # the type of device that the groups communicate on
 
     @classmethod
     def of(cls, tensor: Any) -> "ShardGroup":
@@ -83,12 +81,12 @@ class ShardGroup(NamedTuple):
         return cls(local(tensor).device, tuple(map(mesh.get_group, split)), mesh.device_type)
 
     def reduce(self, value: Tensor, how: str = "SUM") -> Tensor:
-        """Combines each rank's `value`, in place."""
+        """All-reduces `value` in place, over the ranks that hold the shards."""
         return all_reduce(value, how, self.groups, self.comm_device)
 
 
 def all_reduce(value: Tensor, how: str, groups: Iterable[Any], comm_device: Any) -> Tensor:
-    """In place, by way of `comm_device`: NCCL takes only contiguous tensors on the GPU."""
+    """All-reduces in place, on `comm_device`: NCCL takes only contiguous GPU tensors."""
     for group in groups:
         sent = (value if value.device.type == comm_device else value.to(comm_device)).contiguous()
         dist.all_reduce(sent, getattr(dist.ReduceOp, how), group)
@@ -98,7 +96,7 @@ def all_reduce(value: Tensor, how: str, groups: Iterable[Any], comm_device: Any)
 
 
 def by_shard_group(tensors: Iterable[Tensor]) -> dict[ShardGroup, list[int]]:
-    """The positions of the tensors that can share one op call."""
+    """Groups the positions of `tensors` so that each group can share one all-reduce."""
     positions: dict[ShardGroup, list[int]] = {}
     for position, tensor in enumerate(tensors):
         positions.setdefault(ShardGroup.of(tensor), []).append(position)
@@ -114,12 +112,13 @@ def sum_scalars(parts: Iterable[Tensor]) -> Tensor:
 
 
 def fsdp_modules(model: nn.Module) -> list[Any]:
+    """The modules that were given to FSDP2's `fully_shard`."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return [m for m in model.modules() if isinstance(m, fsdp.FSDPModule)] if fsdp else []
 
 
 def reshard(model: nn.Module) -> None:
-    """After a forward pass alone, FSDP2 shows gathered copies in place of the parameters."""
+    """Puts the sharded parameters back. A forward pass with no backward leaves gathered copies."""
     for module in fsdp_modules(model):
         module.reshard()
 

@@ -1,4 +1,4 @@
-"""Each thing that lifelong_kernels/private.py takes from torch, and the package's own order."""
+"""Each use that the optimizers and the penalty make of private names of torch."""
 
 import pytest
 import torch
