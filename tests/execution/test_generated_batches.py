@@ -51,7 +51,7 @@ def test_texts_depend_on_neither_the_batch_nor_the_cache(make):
     assert all((batch["labels"][batch["attention_mask"] == 0] == -100).all() for batch in batches)
 
 
-def test_it_serves_ewc_and_leaves_the_model_as_it_was():
+def test_generated_batches_suit_ewc_and_leave_the_model_as_it_was():
     model = gpt2().train()
     model.gradient_checkpointing_enable()
     before = copy.deepcopy(model.state_dict())

@@ -52,8 +52,8 @@ def reordered(m, h):
 def routed(m, h):
     rows, out = h.flatten(0, 1), torch.zeros_like(h).flatten(0, 1)
     for expert in range(SIZE):
-        (own,) = torch.where(rows.argmax(1) == expert)
-        out = out.index_add(0, own, F.linear(rows[own], m.experts[expert]).tanh())
+        (chosen_rows,) = torch.where(rows.argmax(1) == expert)
+        out = out.index_add(0, chosen_rows, F.linear(rows[chosen_rows], m.experts[expert]).tanh())
     return out.view_as(h)
 
 
@@ -214,7 +214,7 @@ def check(method, names, sizes=(SIZE, 3)):
 
 
 @pytest.mark.parametrize("name", PARTS)
-def test_each_part(name, looped):
+def test_each_part_equals_the_oracle_and_takes_its_expected_path(name, looped):
     check(lk.ewc, [name])
     assert bool(looped) == (name not in FAST)
 

@@ -113,12 +113,12 @@ def test_unpacked_texts_take_no_more_tokens_than_their_pack():
 
 
 @pytest.mark.parametrize("forward", [None, lambda m, b: (m(**b).logits, b["labels"])])
-def test_a_pack_is_never_one_sample(forward):
+def test_a_row_of_packed_texts_is_never_taken_for_one_sample(forward):
     with pytest.raises(ValueError, match=r"packs several texts.*causal_lm"):
         lk.ewc(llama_model(), [flattened()], forward=forward)
 
 
-def own_tokens(model, example):
+def unshifted_tokens(model, example):
     labels = torch.tensor(example["labels"])
     return model(torch.tensor([example["input_ids"]])).logits[0, labels != -100], labels[
         labels != -100
@@ -129,7 +129,7 @@ def own_tokens(model, example):
 @pytest.mark.parametrize("kind", [hf.BertForTokenClassification, hf.BertForMaskedLM])
 def test_a_label_for_each_token(method, kind, looped):
     model = kind(hf.BertConfig(**TINY, num_labels=10)).double()
-    expected = reference_importance(method, model, EXAMPLES, own_tokens)
+    expected = reference_importance(method, model, EXAMPLES, unshifted_tokens)
     batch = pad(EXAMPLES, "left")
     batch["labels"][batch["attention_mask"] == 0] = 0  # which must not count either
     assert_importance_close(method(model, [batch]), expected, 1e-6)
@@ -142,7 +142,9 @@ def test_tokens_with_no_labels_count_unless_they_are_padding():
     examples = [{"input_ids": text, "labels": text} for text in TEXTS]
     del batch["labels"]
     assert_importance_close(
-        lk.mas(model, [batch]), reference_importance(lk.mas, model, examples, own_tokens), 1e-6
+        lk.mas(model, [batch]),
+        reference_importance(lk.mas, model, examples, unshifted_tokens),
+        1e-6,
     )
 
 
@@ -201,7 +203,7 @@ def test_segmentation(method, forward, looped):
 
 
 @pytest.mark.parametrize("forward", [None, lambda m, b: (m(b[0]), *b[1:], None)[:2]])
-def test_classes_that_could_lie_anywhere(forward):
+def test_an_ambiguous_class_dimension_is_refused(forward):
     x, y = torch.randn(4, 2, 3, 3).double(), torch.randint(3, (4, 3, 3))
     for data in ((x, y), (x,)):
         with pytest.raises(ValueError, match=r"samples, positions, classes"):

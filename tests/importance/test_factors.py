@@ -137,7 +137,7 @@ def test_the_kernel_does_not_depend_on_the_thread_count(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
-def test_other_types(dtype, monkeypatch):
+def test_other_dtypes(dtype, monkeypatch):
     monkeypatch.setitem(factors._TILE, "cpu", 700)
     for total, factor in (linear(5, 6, 20, 30), linear(5, 1, 9, 7), image_convolution(5, 6, 4, 5)):
         cast = type(factor)(factor[0].to(dtype), factor[1].to(dtype), *factor[2:])

@@ -70,7 +70,7 @@ def test_ignored_samples_do_not_count(method, data):
 
 
 @each_estimator
-def test_batches_as_people_make_them(method, data):
+def test_common_forms_of_a_batch_agree(method, data):
     model, (x, y) = Net(lambda m, x: m.body(x), body=mlp()), data
     x = x.float().double()
     expected = method(model, [(x, y)])
@@ -118,7 +118,7 @@ def test_a_batch_that_cannot_be_cut_into_samples(data):
     assert_close(lk.ewc(model, [(x, scale)], log_prob=log_prob), expected)
 
 
-def test_an_order_that_one_time_step_hides_is_found_later(data):
+def test_a_time_first_model_whose_first_batch_has_one_step(data):
     model = Net(lambda m, x: m.body(x.transpose(0, 1)).sum(0), body=mlp())
     batches = [(torch.randn(4, steps, 5).double(), data[1][:4]) for steps in (1, 4, 2)]
     singles = [single for batch in batches for single in batched(batch, 1)]
@@ -126,7 +126,7 @@ def test_an_order_that_one_time_step_hides_is_found_later(data):
 
 
 @pytest.mark.filterwarnings("ignore:cannot check")
-def test_ragged_bags_that_once_divide_evenly(data):
+def test_ragged_samples_whose_first_batch_has_equal_lengths(data):
     model, x, y = mlp(), data[0][:8], data[1][:2]
 
     def forward(model, batch):
@@ -156,7 +156,7 @@ def test_mas_of_large_float16_outputs():
 
 
 @each_estimator
-def test_hooks_on_parameters_sleep(method, data):
+def test_hooks_on_parameters_do_not_run(method, data):
     model = nn.Sequential(mlp(), nn.PReLU().double())
     expected, calls = method(model, [data]), []
     for param in model.parameters():
@@ -245,7 +245,7 @@ def test_a_compiled_model(method, data):
 
 
 @each_estimator
-def test_no_batch_outlives_its_turn(method):
+def test_activations_are_freed_before_the_next_forward_pass(method):
     outputs = []
 
     def forward(model, x):
@@ -255,7 +255,7 @@ def test_no_batch_outlives_its_turn(method):
         return model[2](hidden), torch.zeros(len(x))
 
     method(mlp(), [torch.randn(4, 5).double()] * 4, forward=forward)
-    assert len(outputs) == 4 + 5  # a witness for each batch, and two for the first
+    assert len(outputs) == 4 + 5  # one check for each batch, and two for the first
 
 
 X, Y = torch.ones(2, 5), torch.zeros(2)

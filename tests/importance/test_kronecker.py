@@ -32,7 +32,7 @@ def rows(batch, chosen):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("base", [llama, gpt2])
-def test_at_full_rank_it_equals_the_dense_formula(device, base, checkpointing):
+def test_full_rank_factors_equal_the_dense_formula(device, base, checkpointing):
     model = with_lora(base(), lora_dropout=0.5).to(device)
     perturb(model)
     expected = dense_factors(model, text_log_likelihoods(model, text_batch(6)))
@@ -68,7 +68,7 @@ def test_an_encoder_and_a_decoder_of_equal_length_keep_their_own_padding():
     model = with_lora(T5ForConditionalGeneration(config), target_modules=["q", "v"]).eval()
     ids, lengths = text_batch(3)["input_ids"], [(6, 2), (3, 6), (4, 5)]
     inputs, outputs = (
-        torch.arange(6) < torch.tensor(own)[:, None] for own in zip(*lengths, strict=True)
+        torch.arange(6) < torch.tensor(each)[:, None] for each in zip(*lengths, strict=True)
     )
     batch = {
         "input_ids": ids,
@@ -90,9 +90,9 @@ def test_padding_that_only_the_model_sees_does_not_count():
     packed = {key: batch[key][real][None] for key in ("input_ids", "labels")}
     packed["position_ids"] = (real.cumsum(1) - 1)[real][None]
     expected = dense_factors(model, text_log_likelihoods(model, batch))
-    for own in (batch, packed):
+    for each in (batch, packed):
         curvature = lk.kronecker(
-            model, [{"text": own}], forward=lambda m, b: lk.causal_lm(m, b["text"]), rank=99
+            model, [{"text": each}], forward=lambda m, b: lk.causal_lm(m, b["text"]), rank=99
         )
         assert_close(dense_matrices(curvature), expected, **CLOSE)
 
