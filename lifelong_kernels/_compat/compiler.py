@@ -1,5 +1,6 @@
 """Keeps a function out of torch.compile's graphs."""
 
+import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
@@ -20,3 +21,8 @@ def uncompiled(function: Function) -> Function:
     # Dynamo caches by code object, so each wrapper needs a separate one.
     wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]
     return cast(Function, wrapper)
+
+
+def is_dynamo_imported() -> bool:
+    """If not, nothing is compiled. Most of `torch.compiler` imports it, which takes seconds."""
+    return "torch._dynamo" in sys.modules

@@ -1,6 +1,5 @@
 """Evaluation mode, without the inference-only code paths that `model.eval()` switches on."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,6 +10,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from .._compat.activation_checkpointing import checkpoint_in_any_mode
+from .._compat.compiler import is_dynamo_imported
 from .._compat.modules import module_buffers, module_parameters
 from .snapshots import AttributeSnapshot
 
@@ -25,7 +25,7 @@ def eval_context(model: nn.Module) -> Iterator[None]:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
         _disable_tf32_convolutions(undo)
-        if "torch._dynamo" in sys.modules:  # a compiled graph would hide its layers
+        if is_dynamo_imported():  # a compiled graph would hide its layers
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         # The fused inference path of nn.Transformer skips adapters, and has no backward pass.
         mha = torch.backends.mha

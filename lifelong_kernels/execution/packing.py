@@ -112,7 +112,4 @@ def strip_padding(sample: Inputs) -> Inputs:
     if (mask := sample.get("attention_mask")) is None:
         return sample
     length = max(int(mask.sum()), 1)
-    return {
-        **sample,
-        **{key: value[:, :length] for key, value in _per_token_inputs(sample).items()},
-    }
+    return sample | {key: value[:, :length] for key, value in _per_token_inputs(sample).items()}

@@ -73,6 +73,7 @@ class Estimation:
             raise ValueError("batches has no sample that counts; is it empty, or used up?")
 
     def _started(self, batches: Iterable[Any], needs: Requirement) -> Iterator[_Started]:
+        """This rank's batches that have a sample that counts."""
         for given in batches:
             for data in self._runner.reader.unpack(given):
                 if (started := self._start(data, needs))[0].samples:
@@ -83,10 +84,8 @@ class Estimation:
     def _start(self, data: Any, needs: Requirement) -> _Started:
         """Makes a batch's first forward pass, and chooses its path."""
         runner, check = self._runner, self._check
-        random_state, claimed = (
-            RandomState(runner.sandbox.devices),
-            runner.reader.sample_count(data),
-        )
+        random_state = RandomState(runner.sandbox.devices)
+        claimed = runner.reader.sample_count(data)  # the output may prove this size wrong
         picked = check.pick(claimed or 0, runner.reader.most_padded(data))
         alone = {n: check.run_alone(data, n) for n in picked}
         random_state.restore()
