@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..distributed import sharding
+from .dtensor import compute_device
+from .modules import strip_wrappers, unwrap
 
 _PREFIX = "base_model.model."  # what a PeftModel puts before each name
 # The values of `init_lora_weights` that subtract the new adapter from the base weight.
@@ -44,9 +45,9 @@ def base_model(model: Any) -> Any:
 
 def adapter_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
     """The model's adapter layers, with their names in the base model."""
-    for name, module in sharding.unwrap(model).named_modules():
+    for name, module in unwrap(model).named_modules():
         if is_adapter_layer(module):
-            yield base_name(sharding.strip_wrappers(name)), module
+            yield base_name(strip_wrappers(name)), module
 
 
 def lora_parameters(layer: Any) -> list[Tensor]:
@@ -92,8 +93,8 @@ def compute_like(layer: Any) -> Tensor:
     param = next(layer.lora_A.parameters(), None)
     if param is None:  # its adapters were deleted
         return torch.empty(0, device=next(layer.parameters()).device)
-    device = param.device_mesh.device_type if sharding.is_sharded(param) else param.device
-    return torch.empty(0, dtype=torch.promote_types(param.dtype, torch.float32), device=device)
+    dtype = torch.promote_types(param.dtype, torch.float32)
+    return torch.empty(0, dtype=dtype, device=compute_device(param))
 
 
 def base_rewriting_adapters(model: nn.Module) -> set[str]:

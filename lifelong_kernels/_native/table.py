@@ -70,9 +70,7 @@ def stream_set(*names: str) -> int:
 
 def sum_all_rows(sums: PartialSums) -> Tensor:
     """A reduction's total over all rows and ranks, on the device of the first row."""
-    return sharding.sum_scalars(
-        [group.reduce(value) if group else value for value, group, _ in sums]
-    )
+    return sharding.sum_scalars(group.reduce(x) if group else x for x, group, _ in sums)
 
 
 def sum_per_row(sums: PartialSums) -> dict[int, float]:

@@ -1,5 +1,3 @@
 """Measures forgetting as a KL on old data, and sets a penalty's strength from it."""
 
 from .core import Budget
-
-__all__ = ["Budget"]

@@ -45,10 +45,7 @@ def in_the_penalty(penalty: Penalty, off_anchor: bool) -> Iterator[str]:
 def unprotected_names(penalty: Penalty) -> list[str]:
     """The names of the trainable parameters that no term covers."""
     terms, names = penalty.term_set(), penalty.parameter_names()
-    covered = {
-        *terms.diagonal,
-        *(p for layer in terms.kronecker for p in peft.lora_parameters(layer)),
-    }
+    covered = {*terms.diagonal}.union(*map(peft.lora_parameters, terms.kronecker))
     return [name for param, name in names.items() if is_trainable(param) and param not in covered]
 
 

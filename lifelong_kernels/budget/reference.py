@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..distributed import sharding
 from ..distributed.ranks import Ranks
 from ..execution import Forward, Prediction, model_devices, predicting, trees
 from ..importance import declared_likelihood, resolve_likelihood
@@ -112,7 +111,6 @@ class Reference:
     @contextmanager
     def _predicting(self) -> Iterator[Any]:
         """Gives `predict(batch)`, under the autocast settings that the reference was taken with."""
-        sharding.reshard(self._model)
         self.ranks = Ranks(self._model, self._group)
         if self.ranks.size == 1 and self._group is None and dist.is_initialized():
             # The model may be a replica whose DDP wrapper we lack. Replicas need equal strengths.

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from . import sharding
 
@@ -66,9 +67,7 @@ class Ranks:
             if winner == wanted:
                 return
         if self._stopped:
-            raise OtherRankError(
-                "another rank raised an error, and that rank's log names the cause"
-            )
+            raise OtherRankError("another rank raised an error, and its log names the cause")
 
     def barrier(self) -> None:
         """Takes part in other ranks' collectives until all ranks are here."""
@@ -114,9 +113,7 @@ def _groups(model: nn.Module, group: Any) -> list[Any]:
         raise ValueError("the estimators support DDP and FSDP2, but neither FSDP1 nor ZeRO-3")
     sharded: list[Any] = [param for param in model.parameters() if sharding.is_sharded(param)]
     if not sharded:
-        replicated = (
-            m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)
-        )
+        replicated = (m for m in model.modules() if isinstance(m, DistributedDataParallel))
         return [group] if group is not None else [m.process_group for m in replicated][:1]
     mesh = sharded[0].device_mesh
     if not sharding.fsdp_modules(model) or any(

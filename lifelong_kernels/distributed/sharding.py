@@ -11,15 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._compat.dtensor import local_tensor
-from .._compat.modules import module_members
+from .._compat.dtensor import is_sharded, local_tensor
 
 local = local_tensor  # this rank's shard, which shares memory with the tensor
-WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    return local(tensor) is not tensor
 
 
 def full_tensor(tensor: Any) -> Tensor:
@@ -121,16 +115,3 @@ def reshard(model: nn.Module) -> None:
     """Puts the sharded parameters back. A forward pass with no backward leaves gathered copies."""
     for module in fsdp_modules(model):
         module.reshard()
-
-
-def unwrap(model: nn.Module) -> nn.Module:
-    """The module inside DDP, DataParallel and torch.compile."""
-    replicators = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-    while isinstance(model, replicators) or "_orig_mod" in module_members(model)[0]:
-        model = next(model.children())
-    return model
-
-
-def strip_wrappers(name: str, *others: str) -> str:
-    """A name without what torch.compile and activation checkpointing put into it."""
-    return ".".join(part for part in name.split(".") if part not in (*WRAPPERS, *others))

@@ -1,7 +1,8 @@
 """Runs a user's model with no side effect: it reads batches, predicts and generates text.
 
 This package alone protects the model's state. Every forward pass of the library goes through
-`sandbox.sandboxed`, which undoes whatever the pass wrote to the model.
+`sandbox.sandboxed`, which undoes whatever the pass wrote to the model. The names below are all that
+`budget` and `huggingface` use.
 """
 
 from . import trees
@@ -9,18 +10,5 @@ from .generation import generated_batches, list_prompts
 from .packing import IGNORED
 from .predictions import Prediction
 from .randomness import seeded
-from .readers import Forward, causal_lm, model_devices
+from .readers import Forward, causal_lm, config_value, model_devices
 from .sandbox import predicting
-
-__all__ = [
-    "IGNORED",
-    "Forward",
-    "Prediction",
-    "causal_lm",
-    "generated_batches",
-    "list_prompts",
-    "model_devices",
-    "predicting",
-    "seeded",
-    "trees",
-]

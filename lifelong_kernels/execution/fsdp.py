@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from .._compat.autograd import Node, sequence_nr
 from .._compat.hooks import remove_fsdp_hooks
-from .._compat.modules import module_parameters
+from .._compat.modules import module_parameters, unwrap
 from ..distributed import sharding
 from ..distributed.ranks import Ranks
 from . import trees
@@ -99,7 +99,7 @@ class ShardedWeights(Weights):
         for layer in layers.values():
             self._forward_ids[layer] = ranks.register(partial(self._gather, layer))
         # A user's forward may call the root's children directly, so the root is always gathered.
-        self._root = tuple(layers[m] for m in [sharding.unwrap(model)] if m in layers)
+        self._root = tuple(layers[m] for m in [unwrap(model)] if m in layers)
         self._gathered: tuple[_Layer, ...] = ()
         # From each of these autograd sequence numbers on, the forward pass was in these layers.
         self._timeline: list[tuple[int, tuple[_Layer, ...]]] = []

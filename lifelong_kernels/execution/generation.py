@@ -9,11 +9,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from .._checks import check_count
 from .._compat import peft
+from .._compat.dtensor import compute_device
 from ..distributed.ranks import Ranks
 from .packing import IGNORED
 from .predictions import logits
-from .readers import compute_device, config_value, has_encoder
+from .readers import config_value, has_encoder
 from .sandbox import Sandbox, sandboxed
 
 _CACHES = ("cache", "past_key_values")  # Hugging Face's names for the KV cache argument
@@ -60,8 +62,7 @@ def generated_batches(
         torch.Size([4, 6])
     """
     for name, number in ("samples", samples), ("tokens", tokens), ("batch_size", batch_size):
-        if not isinstance(number, int) or number < 1:
-            raise ValueError(f"{name} must be a whole number of at least 1, not {number!r}")
+        check_count(name, number)
     ranks = Ranks(model, group)
     with sandboxed(model, ranks) as sandbox:
         given = _prompt_tensors(sandbox.model, prompts, tokens)
@@ -139,9 +140,7 @@ class _Sampler:
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox, self._passes, model = sandbox, 0, sandbox.model
         self._device = compute_device(next(model.parameters()))
-        self._eos = torch.tensor(
-            _special_tokens(model, "eos"), dtype=torch.int64, device=self._device
-        )
+        self._eos = torch.tensor(_special_tokens(model, "eos")).to(self._device, torch.int64)
         accepted = inspect.signature(peft.base_model(model).forward).parameters
         prompted = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
         self._cache = None if prompted else next(filter(accepted.__contains__, _CACHES), None)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .._compat import peft
-from ..distributed.sharding import is_sharded
+from .._compat.dtensor import compute_device
 from . import packing, trees
 from .packing import IGNORED, Inputs
 from .predictions import Prediction, as_targets, logits
@@ -118,9 +118,8 @@ class _EncoderDecoderReader(_DefaultReader):
         if "decoder_input_ids" not in inputs:
             # Given labels, the model also computes a loss, which costs a copy of the logits.
             shift = getattr(self.model, "prepare_decoder_input_ids_from_labels", None)
-            inputs = inputs | (
-                {"decoder_input_ids": shift(labels)} if shift else {"labels": labels}
-            )
+            decoded = {"decoder_input_ids": shift(labels)} if shift else {"labels": labels}
+            inputs = inputs | decoded
         return _per_token(self.model(**inputs), labels, inputs.get("decoder_attention_mask"))
 
 
@@ -267,11 +266,6 @@ def _inputs_and_targets(batch: Any) -> tuple[Any, Tensor | None]:
         inputs = dict(inputs)
         targets = inputs.pop("labels", inputs.pop("label", targets))
     return inputs, as_targets(targets)
-
-
-def compute_device(param: Any) -> torch.device:
-    """The device on which a parameter is used. FSDP2 may offload its shards to another."""
-    return torch.device(param.device_mesh.device_type) if is_sharded(param) else param.device
 
 
 def model_devices(model: nn.Module) -> frozenset[torch.device]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._compat.modules import unwrap
 from ..distributed import sharding
 from ..distributed.ranks import Ranks
 from . import trees
@@ -61,7 +62,7 @@ def sandboxed(model: nn.Module, ranks: Ranks) -> Iterator[Sandbox]:
     """
     with ranks.failing_together(), eval_context(model), ExitStack() as undo:
         kind = ShardedWeights if sharding.fsdp_modules(model) else Weights
-        sandbox = Sandbox(sharding.unwrap(model), kind(model, ranks, undo))
+        sandbox = Sandbox(unwrap(model), kind(model, ranks, undo))
         undo.callback(sandbox.tensors.verify)
         undo.callback(sandbox.tensors.restore)
         undo.callback(sandbox.restore_batch)

@@ -10,8 +10,8 @@ from functools import cached_property
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
+from .._checks import is_trainable
 from .._compat.autograd import Node
 from .._compat.hooks import gradient_hooks
 from .._compat.modules import module_parameters
@@ -50,9 +50,8 @@ class Weights:
     """Puts the stand-ins into the model, until `undo` closes."""
 
     def __init__(self, model: nn.Module, ranks: Ranks, undo: ExitStack) -> None:
-        self.names: dict[Tensor, str] = {
-            p: name for name, p in model.named_parameters() if p.requires_grad and not is_lazy(p)
-        }
+        named: Iterable[tuple[str, Tensor]] = model.named_parameters()
+        self.names = {param: name for name, param in named if is_trainable(param)}
         self.params, self._ranks = list(self.names), ranks
         # The graph leaves of each parameter: its stand-in, and then the parameter itself, which a
         # model may still reach through a closure or a list.

@@ -137,10 +137,8 @@ class Protection(TrainerCallback):
             warnings.warn(message, stacklevel=1)
         held_out, batches = self._old_data.batches(ranks, group, estimates)
         if estimates:
-            generator = torch.Generator().manual_seed(self._trainer.args.seed + ranks.rank)
-            curvature.consolidate(
-                penalty, batches, forward=forward, generator=generator, group=group
-            )
+            draws = torch.Generator().manual_seed(self._trainer.args.seed + ranks.rank)
+            curvature.consolidate(penalty, batches, forward=forward, generator=draws, group=group)
         if self._kl is None:
             penalty.strength = self._given_strength
         penalty.hold_statistics(self._hold_statistics)

@@ -25,9 +25,7 @@ def consolidate(penalty: Penalty, batches: list[Any], **options: Any) -> None:
     layers = dict(peft.adapter_layers(model))
     skip = [name for name, layer in layers.items() if not _is_plain_lora(layer, name)]
     plain = (layers[name] for name in layers.keys() - skip)
-    lora = {
-        param for layer in plain for param in peft.lora_parameters(layer) if is_trainable(param)
-    }
+    lora = {p for layer in plain for p in peft.lora_parameters(layer) if is_trainable(p)}
     found: dict[str, Any] = {}
     if lora:
         found |= kronecker(model, batches, labels="sampled", damping=DAMPING, skip=skip, **options)

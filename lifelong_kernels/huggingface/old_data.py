@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from .._checks import check_count
 from .._compat import peft, trainers
-from ..distributed import sharding
+from .._compat.modules import unwrap
 from ..distributed.ranks import Ranks
 from ..execution import Forward, causal_lm
 from .writing import Writer, collate_texts, texts_in
@@ -42,7 +42,7 @@ class OldData:
         samples: int | None,
         tokens: int,
     ) -> None:
-        base = peft.base_model(sharding.unwrap(trainer.model))
+        base = peft.base_model(unwrap(trainer.model))
         generates = getattr(base, "can_generate", bool)()
         causal = forward is causal_lm or (generates and not base.config.is_encoder_decoder)
         default_samples, self._held = _FOR_TEXTS if generates or causal else _FOR_OTHERS
@@ -101,10 +101,8 @@ class OldData:
     def rebuild(self, recipe: Recipe) -> list[Any]:
         """The batches that `recipe` describes, provided that the user has passed the same data."""
         if "replies" in recipe and self._writer and (prompts := self._writer.prompts):
-            texts = (
-                [(prompts[n % len(prompts)], r) for n, r in batch] for batch in recipe["replies"]
-            )
-            return [*map(collate_texts, texts)]
+            batches = recipe["replies"]
+            return [collate_texts([(prompts[n % len(prompts)], r) for n, r in b]) for b in batches]
         if "replies" in recipe or self._writer:
             return []
         return self._collate(_split(self._sample(recipe), recipe)[0], recipe["seed"])
@@ -128,22 +126,17 @@ class OldData:
         return trainers.prepare_rows(self._trainer, rows)
 
     def _collate(self, batches: list[list[Any]], seed: int) -> list[Any]:
+        collate = collate_texts if self._writer else trainers.new_collator(self._trainer)
         with _seeded(seed):
-            return [
-                *map(
-                    collate_texts if self._writer else trainers.new_collator(self._trainer), batches
-                )
-            ]
+            return [*map(collate, batches)]
 
 
 def _split(rows: list[Any], recipe: Recipe) -> list[list[list[Any]]]:
     """The held-out rows and the others, each cut into batches."""
     held = min(recipe["held"], len(rows) // 2) if recipe["held"] else len(rows)
     size = recipe["batch_size"]
-    return [
-        [part[at : at + size] for at in range(0, len(part), size)]
-        for part in (rows[:held], rows[held:])
-    ]
+    parts = rows[:held], rows[held:]
+    return [[part[at : at + size] for at in range(0, len(part), size)] for part in parts]
 
 
 @contextmanager

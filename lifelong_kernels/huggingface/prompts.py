@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +46,8 @@ def tokenize_prompts(prompts: Iterable[Any], tokenizer: Any) -> list[Ids]:
     """Each prompt is a text, a list of messages, or token ids. Each gets the chat template once."""
     is_chat = has_chat_template(tokenizer)
     # What the template puts after a user's words. A prompt that ends so has the template already.
-    ending = (
-        _templated(tokenizer, _PLACEHOLDER).partition(_PLACEHOLDER)[2].strip() if is_chat else ""
-    )
+    example = _templated(tokenizer, _PLACEHOLDER) if is_chat else ""
+    ending = example.partition(_PLACEHOLDER)[2].strip()
 
     def tokenize(prompt: Any) -> Ids:
         if not len(prompt):
@@ -72,14 +72,14 @@ def tokenize_prompts(prompts: Iterable[Any], tokenizer: Any) -> list[Ids]:
     return tokenized
 
 
-def invent_prompts(tokenizer: Any, write: Callable[[Ids], list[Ids]]) -> list[Ids]:
+def invent_prompts(tokenizer: Any, write: Callable[[Ids], list[tuple[Ids, Ids]]]) -> list[Ids]:
     """Has the model `write` user turns, after the template's opening of one, and templates them."""
     opening, _, closing = _templated(tokenizer, _PLACEHOLDER).partition(_PLACEHOLDER)
     added = tokenizer.added_tokens_decoder.items()
     special = {*tokenizer.all_special_ids, *(index for index, token in added if token.special)}
     start = _encoded(tokenizer, opening) or [tokenizer.bos_token_id or tokenizer.eos_token_id]
     turns = []
-    for ids in write(start):
+    for _, ids in write(start):
         end = next((at for at, token in enumerate(ids) if token in special), len(ids))
         text = tokenizer.decode(ids[:end])
         turns.append(text.partition(closing.split()[0])[0].strip() if closing.strip() else text)
@@ -89,22 +89,19 @@ def invent_prompts(tokenizer: Any, write: Callable[[Ids], list[Ids]]) -> list[Id
 
 def _templated(tokenizer: Any, chat: Any) -> str:
     """Applies the chat template to a list of messages, or to the text of one user's turn."""
-
-    def render(messages: Any, as_parts: bool) -> str:
-        if as_parts:  # some templates take a message's content only as a list of parts
-            messages = [
-                {**m, "content": [{"type": "text", "text": m["content"]}]}
-                if isinstance(m.get("content"), str)
-                else m
-                for m in messages
-            ]
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-
-    messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else [*chat]
-    for as_parts in False, True:
-        if _PLACEHOLDER in render([{"role": "user", "content": _PLACEHOLDER}], as_parts):
-            return render(messages, as_parts)
+    render = partial(tokenizer.apply_chat_template, add_generation_prompt=True, tokenize=False)
+    messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
+    for convert in dict, _with_parts:
+        if _PLACEHOLDER in render([convert({"role": "user", "content": _PLACEHOLDER})]):
+            return render([*map(convert, messages)])
     raise ValueError("the chat template leaves out what the user says; pass old_data")
+
+
+def _with_parts(message: Any) -> Any:
+    """Some templates take a message's content only as a list of parts."""
+    if not isinstance(text := message.get("content"), str):
+        return message
+    return {**message, "content": [{"type": "text", "text": text}]}
 
 
 def _encoded(tokenizer: Any, text: str) -> Ids:

@@ -6,6 +6,7 @@ from transformers import Trainer
 
 from .._compat import peft
 from .._compat.optimizers import unwrap_optimizer
+from ..execution import config_value
 
 _IN_HOOKS = ("lomo", "layerwise")  # parts of the names of optimizers that step in backward hooks
 
@@ -28,10 +29,9 @@ def check(trainer: Any) -> None:
             f"the optimizer {name!r} steps in hooks of the backward pass, where Trainer neither "
             "clips nor accumulates; choose another optim"
         )
-    config = getattr(trainer.model, "config", None)
     classifies = type(peft.base_model(trainer.model)).__name__.endswith("ForSequenceClassification")
-    problem = getattr(config, "problem_type", None)
-    one_score = classifies and not problem and getattr(config, "num_labels", 0) == 1
+    problem = config_value(trainer.model, "problem_type")
+    one_score = classifies and not problem and config_value(trainer.model, "num_labels") == 1
     if problem == "regression" or one_score:
         raise ValueError(
             "a regression model predicts no distribution, so it has no KL; give it an lk.Penalty "

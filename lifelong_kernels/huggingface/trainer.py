@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
+from .._compat.modules import unwrap
 from .._compat.optimizers import unwrap_optimizer
 from .._native.quantization import Compact
 from ..budget.core import check_budget
-from ..distributed import sharding
 from ..execution import Forward
 from ..optim import AdamW
 from ..penalty import Penalty
@@ -82,7 +82,7 @@ class _ProtectedTrainer:
 
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         refusals.check(self)
-        if sharding.unwrap(self.model) is not sharding.unwrap(self.protection.penalty.model):
+        if unwrap(self.model) is not unwrap(self.protection.penalty.model):
             raise ValueError("trainer.model was replaced after protect; make a new Trainer")
         folder = resume_from_checkpoint
         folder = get_last_checkpoint(self.args.output_dir) if folder is True else folder

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import peft
-from ..distributed import sharding
+from .._compat.modules import unwrap
 from ..distributed.ranks import Ranks
-from ..execution import IGNORED, generated_batches
+from ..execution import IGNORED, config_value, generated_batches
 from .prompts import Ids, find_tokenizer, has_chat_template, invent_prompts, tokenize_prompts
 
 _BATCH_SIZE = 32  # texts that are written at once
@@ -22,9 +22,9 @@ class Writer:
 
     def __init__(self, trainer: Any, prompts: Iterable[Any] | None, tokens: int) -> None:
         self._trainer, self._tokens, self._tokenizer = trainer, tokens, find_tokenizer(trainer)
-        config = getattr(peft.base_model(sharding.unwrap(trainer.model)), "config", None)
+        base = peft.base_model(unwrap(trainer.model))
         adapter = getattr(trainer.model, "active_peft_config", None)
-        self._context = getattr(config, "max_position_embeddings", None) or 1 << 30
+        self._context = config_value(base, "max_position_embeddings") or 1 << 30
         self._context -= getattr(adapter, "num_virtual_tokens", None) or 0  # as in prompt tuning
         self.prompts = None if prompts is None else tokenize_prompts(prompts, self._tokenizer)
         self._tokens_after(self.prompts, tokens)  # refuses a prompt that is too long
@@ -49,9 +49,7 @@ class Writer:
             prompts = _shuffled(self.prompts)[:count]
         elif has_chat_template(self._tokenizer):
             length = min(_USER_TURN, self._tokens, self._context // 4)
-            prompts = invent_prompts(
-                self._tokenizer, lambda p: [r for _, r in generate([p], length)]
-            )
+            prompts = invent_prompts(self._tokenizer, lambda start: generate([start], length))
         return generate(prompts, self._tokens)
 
     def _tokens_after(self, prompts: list[Ids] | None, wanted: int) -> int:
@@ -72,9 +70,7 @@ def _shuffled(items: list[Any]) -> list[Any]:
 def texts_in(batch: dict[str, Tensor]) -> list[Text]:
     """Undoes `collate_texts`. The tokens that have a label are the reply."""
     rows = zip(batch["input_ids"], batch["labels"] != IGNORED, strict=True)
-    return [
-        (ids[: int(reply.byte().argmax())].tolist(), ids[reply].tolist()) for ids, reply in rows
-    ]
+    return [(ids[: int(mask.byte().argmax())].tolist(), ids[mask].tolist()) for ids, mask in rows]
 
 
 def collate_texts(texts: list[Text]) -> dict[str, Tensor]:

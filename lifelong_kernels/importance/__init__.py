@@ -4,5 +4,3 @@ from .ewc_mas import ewc, mas
 from .kronecker import kronecker
 from .likelihoods import declared_likelihood, resolve_likelihood
 from .scp import scp
-
-__all__ = ["declared_likelihood", "ewc", "kronecker", "mas", "resolve_likelihood", "scp"]

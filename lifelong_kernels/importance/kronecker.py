@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._checks import check_count, check_number
 from .._compat import peft
 from ..distributed import sharding
 from ..execution.readers import Forward
@@ -74,10 +75,7 @@ def kronecker(
         >>> curvature["0"]["inputs"].shape
         torch.Size([2, 4])
     """
-    if not isinstance(rank, int) or rank < 1:
-        raise ValueError(f"rank must be a whole number of at least 1, not {rank!r}")
-    if not 0 <= damping < torch.inf:
-        raise ValueError(f"damping must be finite and >= 0, not {damping}")
+    rank, damping = check_count("rank", rank), check_number("damping", damping)
     log_likelihood = LogLikelihood(declared_likelihood(model, likelihood), labels, generator)
     layers = _lora_layers(model, [skip] if isinstance(skip, str) else [*skip])
     factors = {name: _LayerFactors(layer, rank) for name, layer in layers.items()}

@@ -7,7 +7,7 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
-from ..distributed import sharding
+from .._compat.modules import unwrap
 from ..execution.packing import IGNORED
 from ..execution.predictions import PUT_CLASSES_LAST, Prediction, masked
 from ..execution.readers import config_value
@@ -50,7 +50,7 @@ def declared_likelihood(model: nn.Module, likelihood: str | None) -> str | None:
     """The likelihood that the user names, or else the model's configuration. None if neither."""
     if likelihood not in LIKELIHOODS:
         raise ValueError(f"likelihood must be one of {LIKELIHOODS}, not {likelihood!r}")
-    problem = config_value(sharding.unwrap(model), "problem_type")
+    problem = config_value(unwrap(model), "problem_type")
     return likelihood or ("bernoulli" if problem == "multi_label_classification" else None)
 
 

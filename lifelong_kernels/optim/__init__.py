@@ -2,5 +2,3 @@
 
 from .adam import Adam, AdamW
 from .sgd import SGD
-
-__all__ = ["SGD", "Adam", "AdamW"]

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from .._compat.compiler import uncompiled
 from .._compat.optimizers import is_state_init_step, steps_in_ddp_hook, unwrap_optimizer
-from .._native import quantization
+from .._native.quantization import dequantize
 from .._native.table import Table
 from ..checkpoint.optimizer_state import StateDict
 from ..distributed import sharding
@@ -98,9 +98,7 @@ def _max_importance(terms: Terms, params: list[Tensor]) -> float:
     """The largest importance of these parameters, over all ranks."""
     entries, largest = [terms[param] for param in params if param in terms], 0.0
     for group, positions in sharding.by_shard_group(entry["anchor"] for entry in entries).items():
-        values = (
-            quantization.dequantize(entries[i]["importance"], "importance") for i in positions
-        )
+        values = (dequantize(entries[i]["importance"], "importance") for i in positions)
         maxima = [part.real.max().double() for part in map(sharding.local, values) if part.numel()]
         zero = torch.zeros((), dtype=torch.float64, device=group.device)
         largest = max(largest, group.reduce(torch.stack([zero, *maxima]).max(), "MAX").item())

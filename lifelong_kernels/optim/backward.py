@@ -149,9 +149,8 @@ class StepInBackward:
         rows = ((number, param) for number, group in groups for param in group["params"])
         self._group_and_seed = {}
         for row, (number, param) in enumerate(rows):
-            self._group_and_seed.setdefault(
-                param, (number, seeds[row] if row < len(seeds) else row)
-            )
+            seed = seeds[row] if row < len(seeds) else row
+            self._group_and_seed.setdefault(param, (number, seed))
 
     def _add_hooks(self) -> None:
         """Hooks the parameters that are new or were unfrozen."""

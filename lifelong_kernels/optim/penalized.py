@@ -104,9 +104,8 @@ class PenalizedOptimizer(Optimizer):
         names = None
         if penalty is not None and self._saves_penalty:
             names = [*map(penalty.parameter_names().get, params)]
-        rest, seeds, saved, had_terms, is_current = decode(
-            state_dict, names, any(map(sharding.is_sharded, params))
-        )
+        sharded = any(map(sharding.is_sharded, params))
+        rest, seeds, saved, had_terms, is_current = decode(state_dict, names, sharded)
         if names is not None:
             rest["param_groups"][0][HEADER_KEY] = None
         if saved is None and had_terms:

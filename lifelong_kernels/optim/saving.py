@@ -102,11 +102,8 @@ def _merged_group(optimizer: FusedOptimizerLike, live: Group, saved: Group) -> G
 def _is_all_zeros(entry: Mapping[str, Any]) -> bool:
     """Whether `entry` holds only the zeros that `complete_state_dict` makes for a new optimizer."""
     values = [entry.get(STEP), *(t for v in entry.values() for t in quantization.tensors_of(v))]
-    return all(
-        value is None
-        or (isinstance(value, Tensor) and not (sharding.is_sharded(value) or value.any()))
-        for value in values
-    )
+    values = [value for value in values if value is not None]
+    return all(isinstance(v, Tensor) and not (sharding.is_sharded(v) or v.any()) for v in values)
 
 
 def _check_entry(

@@ -6,9 +6,7 @@ from .state import Needs
 
 _PLAIN = Needs((), step=False)
 _MOMENTUM = Needs(("momentum_buffer",), step=False)
-_DAMPED = Needs(
-    ("momentum_buffer",), step=True
-)  # the count tells the first step, which is undamped
+_DAMPED = Needs(("momentum_buffer",), step=True)  # the first step is not damped
 
 
 class SGD(FusedOptimizer, torch.optim.SGD):

@@ -1,5 +1,3 @@
 """`Penalty`, and a module for each kind of term that it holds."""
 
 from .core import Penalty
-
-__all__ = ["Penalty"]

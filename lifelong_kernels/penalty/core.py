@@ -334,9 +334,8 @@ class Penalty:
         terms = self.term_set()
         if not terms.kronecker:
             return terms.diagonal
-        return terms.diagonal | kronecker_math.as_diagonal_terms(
-            self, self.model, terms, bound_curvature
-        )
+        lora = kronecker_math.as_diagonal_terms(self, self.model, terms, bound_curvature)
+        return terms.diagonal | lora
 
     def step_strength(self) -> float | Tensor:
         """Internal. The strength for a step's kernel: a device tensor during CUDA graph capture."""
@@ -390,10 +389,8 @@ class Penalty:
     def export(self) -> SavedPenalty:
         """Internal. Everything that is saved, by name. The tensors are not copied."""
         terms = self.term_set()
-        saved = {
-            term.location.name: SavedTerm(tensors, term.constant)
-            for _, term, tensors in diagonal.readable(terms.diagonal, self.compact)
-        }
+        rows = diagonal.readable(terms.diagonal, self.compact)
+        saved = {term.location.name: SavedTerm(tensors, term.constant) for _, term, tensors in rows}
         layers = {term.location.name: term.export() for term in terms.kronecker.values()}
         extras = Extras(self._statistics.export(), self._statistics.held, self.usage.budget_steps)
         return SavedPenalty(self.strength, self.tasks, saved, layers, extras)

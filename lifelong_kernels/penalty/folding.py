@@ -37,9 +37,8 @@ def read_importance(
                 f"importance[{name!r}] has shape {tuple(value.shape)} but the parameter has "
                 f"{tuple(param.shape)}"
             )
-        shards[param] = sharding.matching_shard(
-            value.to_dense() if value.is_sparse else value, param
-        )
+        dense = value.to_dense() if value.is_sparse else value
+        shards[param] = sharding.matching_shard(dense, param)
         if len(shards) + len(factors) < count:
             raise ValueError(f"importance names one parameter twice, once as {name!r}")
     return shards, factors
@@ -91,9 +90,7 @@ class Fold:
         if seed:
             table.rounding_seeds = [(seed << 20) + row & 0xFFFFFFFF for row in range(len(terms))]
         staged = {p: b for p, b in additions.items() if b is not None and not _is_readable(b, p)}
-        direct = (
-            {p: b for p, b in additions.items() if p not in staged} if staged else {**additions}
-        )
+        direct = {p: b for p, b in additions.items() if not staged or p not in staged}
         for param in [*staged]:
             # For a weight with gaps, the table would copy the scratch tensor before it is filled.
             if (weight := sharding.local(param)).stride() != buffers.dense_strides(weight):
@@ -107,11 +104,10 @@ class Fold:
         scratch: dict[torch.device, Tensor] = {}
         for param in sorted(staged, key=Tensor.numel, reverse=True):
             weight, dtype = sharding.local(param), buffers.state_dtype(param, compact=False)
-            if (size := weight.numel() * dtype.itemsize) >= len(scratch.get(weight.device, ())):
-                scratch[weight.device] = buffers.allocate_bytes(
-                    size + 16 - size % 16, weight.device
-                )
-            view = scratch[weight.device].view(dtype).as_strided(weight.shape, weight.stride())
+            device, size = weight.device, weight.numel() * dtype.itemsize
+            if size >= len(scratch.get(device, ())):
+                scratch[device] = buffers.allocate_bytes(size + 16 - size % 16, device)
+            view = scratch[device].view(dtype).as_strided(weight.shape, weight.stride())
             single = Table("Fold", TERM_STREAMS)
             single.rounding_seeds = [first - len(self._calls) for first in table.rounding_seeds[:1]]
             groups = [{"params": [param]}]

@@ -91,18 +91,15 @@ def read_saved(
     """Checks saved terms, and copies those of their tensors that are not the `live` ones."""
     terms = {}
     for name, (rewriting, saved_parts) in saved.items():
-        layer, label = (
-            names.find_layer(name, "the saved penalty"),
-            f"the saved curvature of {name!r}",
-        )
+        layer = names.find_layer(name, "the saved penalty")
+        label = f"the saved curvature of {name!r}"
         peft.check_lora_layer(layer, name)
         kept = [t for part in live[layer].parts for t in part.tensors] if layer in live else []
         parts = []
         for part in saved_parts:
             tensors = _checked_copies(part, layer, label, PART_KEYS, kept)
-            parts.append(
-                Part.from_tensors(tensors, check_number("a saved floor", part.get("floor")))
-            )
+            floor = check_number("a saved floor", part.get("floor"))
+            parts.append(Part.from_tensors(tensors, floor))
         if not parts or any(len(part.up) != len(part.down) for part in parts):
             raise ValueError(f"{label} is incomplete")
         terms[layer] = KroneckerTerm(parts, rewriting, names.modules[layer])

@@ -163,9 +163,8 @@ def as_diagonal_terms(
             for (params, grad, scale, now), bound in zip(factors, bounds, strict=True):
                 if not scale or not any(param.requires_grad for param in params):
                     continue
-                bound = (bound if bound_curvature else bound * 2.0**-16).clamp(min=1e-30)[
-                    :, None, None
-                ]
+                bound = bound if bound_curvature else bound * 2.0**-16
+                bound = bound.clamp(min=1e-30)[:, None, None]
                 anchors = torch.addcdiv(now, grad, bound, value=-1, out=now.new_empty(now.shape))
                 if scale != 1:
                     anchors /= scale

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .._compat import peft
-from .._compat.modules import module_members
+from .._compat.modules import WRAPPERS, module_members, strip_wrappers, unwrap
 from ..distributed import sharding
 
 # The way from the root to a parameter or module: each module on it, and the key that is followed.
@@ -40,7 +40,7 @@ class Names:
             raise AttributeError(name)
         sharding.reshard(self.model)
         self.locations, self.params, self.modules = {}, {}, {}
-        self._visit(sharding.unwrap(self.model), "", ())
+        self._visit(unwrap(self.model), "", ())
         return getattr(self, name)
 
     def _visit(self, module: nn.Module, prefix: str, path: Path) -> None:
@@ -53,7 +53,7 @@ class Names:
                 location.paths.append((*path, (module, key)))
         for key, child in children.items():
             if child is not None:
-                inner = prefix if key in sharding.WRAPPERS else f"{prefix}{key}."
+                inner = prefix if key in WRAPPERS else f"{prefix}{key}."
                 self._visit(child, inner, (*path, (module, key)))
 
     @cached_property
@@ -71,7 +71,7 @@ class Names:
         """The parameter that a user's `argument` calls `given`, with or without a prefix."""
         if given in self._known:
             return self._known[given]
-        name = given if given in self.params else sharding.strip_wrappers(str(given))
+        name = given if given in self.params else strip_wrappers(str(given))
         while name not in self.params and name.startswith(_PREFIXES):
             name = name.removeprefix(next(filter(name.startswith, _PREFIXES)))
         if name in self.params:

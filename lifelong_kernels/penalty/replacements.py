@@ -11,13 +11,14 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from .._compat.modules import module_members
+from .._compat.modules import module_members, strip_wrappers
 from .._native import buffers
 from ..distributed import sharding
 from .names import Location, Names, Path
 
 # For `modules_to_save`, PEFT freezes the original module and trains a copy for each adapter.
 _ORIGINAL, _COPIES = "original_module", "modules_to_save"
+_PARAMETRIZED = "parametrizations"  # the child in which torch keeps a parametrized weight
 
 
 def replacement_params(
@@ -38,9 +39,7 @@ def replacement_params(
         copies = {copy for path in paths for copy in _peft_copies(path) if copy not in protected}
         equal_copies = {copy for copy in copies if _starts_with(copy, candidate)}
         newly_copied = _count(paths, _ORIGINAL) > _count(location.paths, _ORIGINAL)
-        parametrized = _count(paths, "parametrizations") > _count(
-            location.paths, "parametrizations"
-        )
+        parametrized = _count(paths, _PARAMETRIZED) > _count(location.paths, _PARAMETRIZED)
         if newly_copied and equal_copies != copies:
             return []
         if parametrized and any(map(_changes_coordinates, paths)):
@@ -61,15 +60,15 @@ def _params_now_at(path: Path, names: Names) -> Iterator[tuple[Tensor, bool]]:
     if owner in names.modules:
         children, params = module_members(owner)
         found = [params.get(attribute), params.get(f"{attribute}_orig")]  # pruning renames it
-        if "parametrizations" in children and attribute in children["parametrizations"]:
-            found.append(getattr(children["parametrizations"][attribute], "original", None))
+        if _PARAMETRIZED in children and attribute in children[_PARAMETRIZED]:
+            found.append(getattr(children[_PARAMETRIZED][attribute], "original", None))
         yield from ((param, False) for param in found if param is not None)
     for depth, ((parent, key), (child, _)) in enumerate(pairwise(path), 1):
         siblings = module_members(parent)[0]
         module = siblings.get(key) if parent in names.modules else None
         if module is None or module is child or (key.isdigit() and child in siblings.values()):
             continue  # nothing has replaced the child, or a list has only shifted
-        prefix = sharding.strip_wrappers("".join(f"{key}." for _, key in path[depth:-1]))
+        prefix = strip_wrappers("".join(f"{key}." for _, key in path[depth:-1]))
         new, old = _params_without_peft(module), owner.named_parameters(recurse=False)
         if (param := new.get(prefix + attribute)) is None:
             continue
@@ -81,7 +80,7 @@ def _params_now_at(path: Path, names: Names) -> Iterator[tuple[Tensor, bool]]:
 def _params_without_peft(module: nn.Module) -> dict[str, Tensor]:
     """A module's parameters, by the names that they would have without PEFT's wrappers."""
     named = module.named_parameters(remove_duplicate=False)
-    return {sharding.strip_wrappers(name, "base_layer", _ORIGINAL): param for name, param in named}
+    return {strip_wrappers(name, "base_layer", _ORIGINAL): param for name, param in named}
 
 
 def _peft_copies(path: Path) -> Iterator[Tensor]:

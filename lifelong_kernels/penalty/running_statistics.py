@@ -54,9 +54,8 @@ class RunningStatistics:
         for layer, record in records.items() if held else ():
             for live, value in zip(_buffers(layer), record.values, strict=True):
                 live.data[: len(value)] = value  # `data`, as autograd may have saved this version
-            vars(layer).update(
-                train=partial(_train_only_children, layer), reset_running_stats=_keep
-            )
+            vars(layer)["train"] = partial(_train_only_children, layer)
+            vars(layer)["reset_running_stats"] = _keep
             layer.training = False
 
     def relocate(self, names: Names) -> None:
@@ -87,9 +86,7 @@ class RunningStatistics:
         records = {}
         for name, by_key in saved.items():
             layer = names.find_layer(name, "the saved penalty")
-            values = [
-                torch.as_tensor(by_key[key], dtype=torch.float64, device="cpu") for key in _KEYS
-            ]
+            values = [torch.as_tensor(by_key[k], dtype=torch.float64, device="cpu") for k in _KEYS]
             pairs = [*zip(values, _buffers(layer), strict=False)]
             if not (pairs and all(fits(value.shape, live.shape) for value, live in pairs)):
                 raise ValueError(f"the saved running statistics of {name!r} do not fit that layer")

@@ -38,9 +38,8 @@ def summarize(
     """Takes the results of `diagonal.readable` and `kronecker_math.totals`."""
     totals: list[Any] = [*layer_totals]
     for param, term, tensors in terms:
-        weight, importance, anchor = map(
-            sharding.local, (param, tensors.importance, tensors.anchor)
-        )
+        weight, anchor = sharding.local(param), sharding.local(tensors.anchor)
+        importance = sharding.local(tensors.importance)
         protected = importance != 0
         gap = (weight.to(torch.promote_types(anchor.dtype, torch.float32)) - anchor).abs()
         summands = (importance.real, protected, gap.mul_(protected).square_())

@@ -14,7 +14,7 @@ try:
 except ImportError as error:
     raise ImportError("the Triton back end needs Triton: pip install triton") from error
 
-from .. import _C
+from .._native.extension import _C
 from . import kernels
 from .rules import RULES
 from .storage import BFLOAT16, FLOAT64, format_of, has_quantized

@@ -8,7 +8,7 @@ skipped step), the state of its rounding noise, and its rule's coefficients.
 import triton
 import triton.language as tl
 
-from .. import _C
+from .._native.extension import _C
 from .storage import GROUP_SIZE, NUM_VALUES, has_quantized, load, noise_at, noise_of, store
 
 # The sizes of the two structs and the offsets of their fields, in units of int64.

@@ -12,7 +12,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from .. import _C
+from .._native.extension import _C
 from .storage import ABSENT, ANCHOR, FLOAT16, GRAD, IMPORTANCE, WEIGHT, format_of
 
 MAX_STIFFNESS, SATURATION = tl.constexpr(2.0**50), tl.constexpr(2.0**126)

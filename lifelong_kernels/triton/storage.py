@@ -8,7 +8,7 @@ and mask. Both masks are None for a full block.
 import triton
 import triton.language as tl
 
-from .. import _C
+from .._native.extension import _C
 
 WEIGHT, GRAD, MOMENTUM, VARIANCE, IMPORTANCE, ANCHOR, CORRECTION = (
     tl.constexpr(_C.streams.index(name))

@@ -118,11 +118,8 @@ def _strided(edge: Edge) -> Traced:
         base = base.next_functions[0][0]
     result = torch.empty_strided(edge.result, edge.node._saved_stride, device="meta")
     reshapes = result.is_contiguous() and result.numel() == prod(edge.operand)
-    return (
-        edge.sample_index
-        if reshapes and _op_name(base.__class__) in ("Addmm", "Mm", "Mean")
-        else LOST
-    )
+    is_contiguous = _op_name(base.__class__) in ("Addmm", "Mm", "Mean")
+    return edge.sample_index if reshapes and is_contiguous else LOST
 
 
 @_by_dimension
@@ -227,9 +224,8 @@ def _on_other_dim(edge: Edge, dim: int) -> Traced | None:
     batch_dim, change = edge.sample_index.dim(edge.result), len(edge.operand) - len(edge.result)
     if batch_dim is None or (batch_dim == dim and change <= 0):
         return None
-    return edge.sample_index.moved(
-        edge.result, batch_dim, edge.operand, batch_dim + change * (batch_dim >= dim)
-    )
+    source = batch_dim + change * (batch_dim >= dim)
+    return edge.sample_index.moved(edge.result, batch_dim, edge.operand, source)
 
 
 def _scattered(edge: Edge, dim: int, positions: np.ndarray, ids: np.ndarray | None) -> Traced:
@@ -262,9 +258,8 @@ def _slice_positions(edge: Edge) -> np.ndarray:
 
 
 def _split_positions(edge: Edge) -> np.ndarray:
-    sizes = [
-        autograd.result_shape(edge.node, n)[edge.operand_dim] for n in range(edge.result_nr + 1)
-    ]
+    shapes = [autograd.result_shape(edge.node, n) for n in range(edge.result_nr + 1)]
+    sizes = [shape[edge.operand_dim] for shape in shapes]
     return np.arange(sum(sizes[:-1]), sum(sizes))
 
 
@@ -324,9 +319,7 @@ def _index(edge: Edge) -> Traced:
     after = len(edge.operand) - first - len(given)
     end, batch_dim = len(edge.result) - after, edge.sample_index.dim(edge.result)
     if batch_dim is not None and not first <= batch_dim < end:
-        source = (
-            batch_dim if batch_dim < first else batch_dim + len(edge.operand) - len(edge.result)
-        )
+        source = batch_dim + (0 if batch_dim < first else len(edge.operand) - len(edge.result))
         return edge.sample_index.moved(edge.result, batch_dim, edge.operand, source)
     picked = edge.result[first:end]
     flat = (*edge.result[:first], prod(picked), *edge.result[end:])
