@@ -41,7 +41,7 @@ def device(request):
 
 
 @pytest.fixture
-def looped(monkeypatch):
+def general_path_params(monkeypatch):
     """The parameters that took the general path."""
     seen, add = set(), general_path.add
     monkeypatch.setattr(general_path, "add", lambda *args: (seen.update(args[-1]), add(*args)))

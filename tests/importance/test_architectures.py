@@ -45,13 +45,13 @@ def by_loop(model, batch, method):
 
 @pytest.mark.parametrize("method", [lk.ewc, lk.mas], ids=["ewc", "mas"])
 @pytest.mark.parametrize("build", architectures.ALL)
-def test_equals_the_loop(device, build, method, looped):
+def test_equals_the_loop(device, build, method, general_path_params):
     model, batch, forward, general = build()
     model.to(device, torch.float64)
     actual = method(model, [batch, batch], forward=forward)
     # Some of these models take a softmax or a norm in float32 whatever their dtype.
     assert_importance_close(actual, by_loop(model, batch, method), 1e-5)
-    slow = {name for name, param in model.named_parameters() if param in looped}
+    slow = {name for name, param in model.named_parameters() if param in general_path_params}
     assert slow <= {name for name in actual if general and re.search(general, name)}
 
 
@@ -66,7 +66,7 @@ def test_tiles_smaller_than_the_weights(build, monkeypatch):
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16", "autocast"])
 @pytest.mark.parametrize("build", [architectures.llama, architectures.gpt2, architectures.vit])
-def test_lower_precision_stays_on_the_fast_path(device, build, precision, looped):
+def test_lower_precision_stays_on_the_fast_path(device, build, precision, general_path_params):
     model, batch, forward, _ = build()
     model.to(device, getattr(torch, precision.replace("autocast", "float32")))
     with torch.autocast(device, torch.bfloat16, enabled=precision == "autocast"):
@@ -75,36 +75,41 @@ def test_lower_precision_stays_on_the_fast_path(device, build, precision, looped
     assert_importance_close(
         actual, by_loop(model, batch, lk.ewc), 5e-3 if precision == "float32" else 0.1
     )
-    assert not looped
+    assert not general_path_params
 
 
 @pytest.mark.parametrize("checkpointing", [None, "reentrant", "not reentrant"])
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
 @pytest.mark.parametrize("build", [architectures.mixtral, architectures.qwen_moe])
-def test_routed_experts_take_the_fast_path(device, build, implementation, checkpointing, looped):
+def test_routed_experts_take_the_fast_path(
+    device, build, implementation, checkpointing, general_path_params
+):
     model, batch, forward, _ = build(implementation)
     if checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
     actual = lk.ewc(model.to(device), [batch], forward=forward)
     model.set_experts_implementation("eager")  # as grouped_mm has no float64
     assert_importance_close(actual, by_loop(model, batch, lk.ewc), 1e-3)
-    assert not looped
+    assert not general_path_params
 
 
 @pytest.mark.parametrize("method", [lk.ewc, lk.mas, lk.scp], ids=["ewc", "mas", "scp"])
-def test_hugging_face_checkpointing_stays_on_and_dropout_off(method, looped):
+def test_hugging_face_checkpointing_stays_on_and_dropout_off(method, general_path_params):
     model, batch, forward, _ = architectures.gpt2()
     expected, calls = method(model.double(), [batch], forward=forward), []
     model.activation_checkpointing_enable()
     block = model.transformer.h[0]
     block.ln_1.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
     assert_importance_close(method(model, [batch], forward=forward), expected, 1e-9)
-    assert sum(calls) == 2 * (architectures.VOCABULARY if method is lk.scp else 1) and not looped
+    assert (
+        sum(calls) == 2 * (architectures.VOCABULARY if method is lk.scp else 1)
+        and not general_path_params
+    )
     assert block.gradient_checkpointing and block.training and "forward" not in vars(block)
     assert model.config.use_cache
 
 
-def test_qlora_takes_the_fast_path(looped):
+def test_qlora_takes_the_fast_path(general_path_params):
     import bitsandbytes as bnb
 
     def function(m, x):
@@ -120,7 +125,7 @@ def test_qlora_takes_the_fast_path(looped):
     samples = single_samples((batch["x"], batch["labels"]))
     expected = reference_importance(lk.ewc, model, samples, training=True)
     assert_importance_close(lk.ewc(model.eval(), [batch]), expected, 1e-3)
-    assert not looped
+    assert not general_path_params
     assert_importance_close(
         reference_importance(lk.ewc, model, samples, training=True), expected
     )  # it can still train

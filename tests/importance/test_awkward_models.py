@@ -214,9 +214,9 @@ def check(method, names, sizes=(SIZE, 3)):
 
 
 @pytest.mark.parametrize("name", PARTS)
-def test_each_part_equals_the_oracle_and_takes_its_expected_path(name, looped):
+def test_each_part_equals_the_oracle_and_takes_its_expected_path(name, general_path_params):
     check(lk.ewc, [name])
-    assert bool(looped) == (name not in FAST)
+    assert bool(general_path_params) == (name not in FAST)
 
 
 @each_estimator

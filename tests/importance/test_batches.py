@@ -79,7 +79,7 @@ COLLATED = {
 
 @pytest.mark.parametrize("name", COLLATED)
 @pytest.mark.parametrize("build", [llama_model, gpt2_model])
-def test_texts_with_masked_prompts(name, build, looped):
+def test_texts_with_masked_prompts(name, build, general_path_params):
     model, batch = build().double(), COLLATED[name]()
     expected = reference_importance(lk.ewc, model, EXAMPLES, next_tokens)
     for forward in (lk.causal_lm, lambda model, batch: lk.causal_lm(model, batch)):
@@ -127,13 +127,13 @@ def unshifted_tokens(model, example):
 
 @each_estimator
 @pytest.mark.parametrize("kind", [hf.BertForTokenClassification, hf.BertForMaskedLM])
-def test_a_label_for_each_token(method, kind, looped):
+def test_a_label_for_each_token(method, kind, general_path_params):
     model = kind(hf.BertConfig(**TINY, num_labels=10)).double()
     expected = reference_importance(method, model, EXAMPLES, unshifted_tokens)
     batch = pad(EXAMPLES, "left")
     batch["labels"][batch["attention_mask"] == 0] = 0  # which must not count either
     assert_importance_close(method(model, [batch]), expected, 1e-6)
-    assert not looped
+    assert not general_path_params
     assert_importance_close(method(model, [flattened()]), expected, 1e-6)
 
 
@@ -188,7 +188,7 @@ def segmenter(classes):
 
 @each_estimator
 @pytest.mark.parametrize("forward", [None, lambda m, b: (m(b[0]), b[1][:, None])])
-def test_segmentation(method, forward, looped):
+def test_segmentation(method, forward, general_path_params):
     def pixels(model, sample):
         x, y = sample
         return model(x).movedim(1, -1)[y != -100], y[y != -100]
@@ -199,7 +199,7 @@ def test_segmentation(method, forward, looped):
         method(model, [data], forward=forward),
         reference_importance(method, model, single_samples(data), pixels),
     )
-    assert not looped
+    assert not general_path_params
 
 
 @pytest.mark.parametrize("forward", [None, lambda m, b: (m(b[0]), *b[1:], None)[:2]])

@@ -56,7 +56,9 @@ def test_every_scp_epoch_has_the_same_samples_from_persistent_workers(options, m
     assert_same(importance[1:], importance[:2])  # a row for each pass
 
 
-def test_noise_in_the_backward_pass_keeps_a_model_on_the_fast_path(monkeypatch, looped):
+def test_noise_in_the_backward_pass_keeps_a_model_on_the_fast_path(
+    monkeypatch, general_path_params
+):
     """As that of attention's atomics."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -73,7 +75,7 @@ def test_noise_in_the_backward_pass_keeps_a_model_on_the_fast_path(monkeypatch, 
     model, data, forward, _ = llama()
     with Noisy():
         lk.ewc(model, [data], forward=forward)
-    assert Noisy.calls == 2 and not looped
+    assert Noisy.calls == 2 and not general_path_params
 
 
 def test_only_contiguous_tensors_on_the_gpu_reach_nccl(monkeypatch):

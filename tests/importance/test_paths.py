@@ -103,7 +103,7 @@ def test_a_layer_whose_rows_all_samples_share_is_named(name, named, logged):
     assert any(named in each and "do not each belong to one sample" in each for each in messages)
 
 
-def test_the_rule_that_the_docstring_of_layer_rules_shows(logged, looped, monkeypatch):
+def test_the_rule_that_the_docstring_of_layer_rules_shows(logged, general_path_params, monkeypatch):
     model = nn.Sequential(nn.Linear(5, 6), nn.PReLU(6), nn.Linear(6, 3)).double()
     (message,) = logged("EWC", model, data := batch(5))
     assert "'1.weight'" in message
@@ -111,7 +111,7 @@ def test_the_rule_that_the_docstring_of_layer_rules_shows(logged, looped, monkey
 
     rule = partial(layer_rules._elementwise, lambda n: saved(n, "self").clamp(max=0))
     monkeypatch.setitem(layer_rules.LAYER_RULES, ("PreluKernelBackward0", 1), rule)
-    looped.clear()
+    general_path_params.clear()
     expected = reference_importance(lk.ewc, model, single_samples(data))
     assert_importance_close(lk.ewc(model, [data]), expected)
-    assert not looped
+    assert not general_path_params
