@@ -24,7 +24,10 @@ _originals = WeakIdKeyDictionary()
 
 
 def guard() -> Callable[[Any], Any]:
-    """Returns the function for each live tensor, or dict of them, that goes into a state dict."""
+    """Returns a function that makes aliases of tensors, which DCP's loads cannot write through.
+
+    Apply it to each live tensor, or dict of them, that goes into a state dict.
+    """
     if "torch.distributed.checkpoint" not in sys.modules:  # importing it would take a second
         return lambda value: value
     # With full_state_dict=True, DCP's `set_state_dict` copies in place without a planner.

@@ -14,7 +14,7 @@ _NEGLIGIBLE = 1e-3  # of the mean importance. Any useful floor is higher.
 LEARNING_RATE = "the learning rate is too high for any strength to hold the weights; lower it"
 
 
-def in_the_penalty(penalty: Penalty, off_anchor: bool) -> Iterator[str]:
+def penalty_problems(penalty: Penalty, off_anchor: bool) -> Iterator[str]:
     """Describes each flaw of the penalty that lets the KL grow. All ranks must call it."""
     if not penalty.usage.applied:
         yield "no optimizer applies the penalty; pass it as penalty=, or attach it"

@@ -131,7 +131,7 @@ class Budget:
         if penalty.tasks != self.tasks:
             self._start_task()
         if not penalty.tasks:
-            raise ValueError("the penalty is empty, so no strength protects; consolidate first")
+            raise ValueError("the penalty is empty; call penalty.consolidate before budget.step")
         self.steps += 1
         if self.kl is not None:
             penalty.record_budget(self.steps)
@@ -233,14 +233,14 @@ class Budget:
         if not self.steps and self._off_anchor and self.penalty.tasks == 1:
             warnings.warn(
                 "the model had left the loaded penalty's anchor when this Budget took its "
-                "reference, so what it forgot before does not count. To resume, call "
-                "budget.load_state_dict; if it is meant, pass restart=True",
+                "reference, so only later forgetting is measured. To resume, call "
+                "budget.load_state_dict; if that is intended, pass restart=True",
                 RuntimeWarning,
                 stacklevel=4,
             )
 
     def _causes(self) -> list[str]:
-        return [*causes.in_the_penalty(self.penalty, self._off_anchor)]
+        return [*causes.penalty_problems(self.penalty, self._off_anchor)]
 
     def _warn_if_out_of_reach(self) -> None:
         stalled, kl = self._control.judge.stalled, self.history[-1].kl

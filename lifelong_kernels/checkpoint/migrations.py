@@ -15,7 +15,7 @@ BUDGET_WITH_DIGESTS = 4  # the format of a budget that leaves its batches out
 def check_format(version: Any, what: str, newest: int = FORMAT) -> int:
     """Returns `version`, if this release can read a saved `what` of that format."""
     if not isinstance(version, int) or version < 1:
-        raise ValueError(f"this is no saved {what}: it has no format version")
+        raise ValueError(f"this is no saved {what}: it lacks the format key of a state_dict()")
     if version > newest:
         raise ValueError(
             f"the {what} was saved in format {version}, and this release reads up to {newest}; "

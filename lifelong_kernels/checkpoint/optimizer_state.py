@@ -12,6 +12,10 @@ answers a habit of torch.optim or torch.distributed.checkpoint (DCP):
   one of our optimizers has, tells whether a penalty was saved.
 - torch.optim keeps keys that it does not know, and writes "params" last in a group. So a header
   that comes before "params" has passed through an optimizer that did not apply the penalty.
+
+The header's "constants" is that JSON string. It has the state dict's "format" and "constants",
+the "names" and rounding seeds ("ids") of the optimizer's parameters, the floors of "kronecker"
+terms, and the names ("whose") of the diagonal terms in the header's tuple of tensors ("others").
 """
 
 import json
@@ -27,7 +31,7 @@ from .._compat import dcp
 from .._native import quantization
 from ..distributed import sharding
 from .migrations import FORMAT, check_format, upgrade_header
-from .schema import PART_KEYS, TERM_KEYS, SavedPenalty, from_state_dict, to_state_dict
+from .schema import PART_KEYS, TERM_KEYS, SavedPenalty, from_state_dict, has_terms, to_state_dict
 
 StateDict = dict[str, Any]
 Names = list[str | None]  # of an optimizer's parameters, by position; None outside the model
@@ -92,8 +96,9 @@ def encode(
     header["constants"] = json.dumps(manifest, default=Tensor.tolist)
 
     first_group = state_dict["param_groups"][0]
-    if manifest["constants"]:
-        header["format"] = ()  # an empty penalty lacks this key, so DCP refuses to load one
+    if saved.terms or saved.layers:
+        # Only the key's presence counts: an empty penalty lacks it, so DCP refuses to load one.
+        header["format"] = ()
         if FORMAT_KEY in first_group:
             first_group[FORMAT_KEY] = f"{FORMAT}{_WITH_PENALTY}"
     first_group.pop(HEADER_KEY, None)
@@ -118,7 +123,7 @@ def decode(state_dict: StateDict, names: Names | None, sharded: bool) -> Decoded
     if header is not None:
         header = upgrade_header(header, names)
         in_order = group_keys.index(HEADER_KEY) > group_keys.index("params")
-        had_terms, is_current = bool(header["constants"]), header.get("is_current", in_order)
+        had_terms, is_current = has_terms(header["constants"]), header.get("is_current", in_order)
         terms = _terms_in_header(header, sharded)
         if names is not None:
             names, seeds = _match_by_name(state, groups, names, header)

@@ -1,8 +1,12 @@
 """What a saved penalty holds, and its layout in `penalty.state_dict()`.
 
-To save one more value, add a field with a default to `Extras`. Then set the field in
-`Penalty.export` and read it in `Penalty.prepare_load`. Every kind of checkpoint carries the field,
-and older ones open with the default. Any other change needs a new format; see `migrations`.
+To save one more value:
+
+1. Add a field with a default to `Extras`, and the matching attribute to `Penalty.__init__`.
+2. Set the field in `Penalty.export`, and read it in `Penalty.prepare_load`.
+
+Every kind of checkpoint then carries the field, and older ones open with the default. Any other
+change needs a new format; see `migrations`.
 """
 
 from collections.abc import Mapping
@@ -21,6 +25,7 @@ PART_KEYS = ("inputs", "input_diagonal", "outputs", "output_diagonal", "anchor_u
 # key that the loading side has. It loads a tuple whole, though. So the extras are one more item of
 # the tuple "constants", under a name that no parameter can have.
 _EXTRAS_NAME = "."
+_WITHOUT_TERMS: Any = {"statistics": {}, "held": False, "budget_steps": None}
 
 
 class SavedTerm(NamedTuple):
@@ -39,7 +44,7 @@ class SavedLayer(NamedTuple):
 
 class Extras(NamedTuple):
     """What a penalty saves besides its terms. Each value must survive a round trip through JSON,
-    in which tensors and tuples become lists. An empty penalty saves no extras."""
+    in which tensors and tuples become lists."""
 
     statistics: Mapping[str, Mapping[str, Any]] = {}  # each layer's running mean and variance
     held: bool = False  # whether `hold_statistics` is on
@@ -60,8 +65,10 @@ def to_state_dict(saved: SavedPenalty) -> dict[str, Any]:
     """The result of `penalty.state_dict()`. It shares memory with `saved`."""
     constants: list[Any] = [(name, term.constant) for name, term in saved.terms.items()]
     constants += [(name, 0.0) for name in saved.layers]
-    if constants and saved.extras != Extras():
-        constants.append((_EXTRAS_NAME, saved.extras._asdict()))
+    # Statistics and a budget's steps belong to the terms, so an empty penalty does not save them.
+    extras = saved.extras if constants else saved.extras._replace(**_WITHOUT_TERMS)
+    if extras != Extras():
+        constants.append((_EXTRAS_NAME, extras._asdict()))
     state: dict[str, Any] = {"format": FORMAT, "strength": saved.strength, "tasks": saved.tasks}
     state["constants"], guard = tuple(constants), dcp.guard()
     for key in TERM_KEYS:
@@ -71,12 +78,19 @@ def to_state_dict(saved: SavedPenalty) -> dict[str, Any]:
     return state
 
 
+def has_terms(constants: Any) -> bool:
+    """Whether the "constants" of a state dict list any term."""
+    return any(name != _EXTRAS_NAME for name, _ in constants)
+
+
 def from_state_dict(state: Any) -> SavedPenalty:
     """Reads any format. Whether the tensors fit a model is for `Penalty.prepare_load` to check."""
     state = upgrade_penalty(state)
     if missing := [k for k in ("strength", "tasks", "constants", *TERM_KEYS) if k not in state]:
         raise ValueError(f"the saved penalty is incomplete: it has no {missing[0]!r}")
-    if state["anchor"] and not state["constants"]:  # as a partial distributed load leaves it
+    if state["anchor"] and not has_terms(
+        state["constants"]
+    ):  # as a partial distributed load leaves it
         raise empty_checkpoint_error()
     # "constants" lists what was saved. A partial distributed load leaves other keys around it.
     constants = dict(state["constants"])

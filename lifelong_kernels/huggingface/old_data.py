@@ -53,14 +53,14 @@ class OldData:
         self._streamed: list[Any] = []  # the start of a stream, which may be readable only once
         if data is None and not causal:
             raise ValueError(
-                f"a {type(base).__name__} cannot write its own old data, as a causal language "
+                f"a {type(base).__name__} cannot generate its own old data, as a causal language "
                 "model can; pass old_data"
             )
         self._writer = Writer(trainer, prompts, tokens) if data is None else None
         if data is None:
             return
         if prompts is not None:
-            raise ValueError("prompts are for writing old data; pass them or old_data, not both")
+            raise ValueError("prompts are to generate old data; pass them or old_data, not both")
         if peft.class_names(trainer, "trl") and not trainers.is_sft_trainer(trainer):
             raise ValueError(
                 f"a {type(trainer).__name__}'s data is no plain text; pass prompts, not old_data"

@@ -41,16 +41,16 @@ def protect(
 
     Args:
         trainer: A `Trainer`, `Seq2SeqTrainer` or `SFTTrainer`.
-        old_data: A data set like `train_dataset`. A causal language model can write its own.
+        old_data: A data set like `train_dataset`. A causal language model can generate one.
         budget: The KL by which predictions on old data may change, in nats for each token or
             sample. It is 0.1 unless a strength is given.
         strength: A fixed strength. With a budget, it is only the strength of the first step.
-        prompts: What the model writes its old data after: texts, lists of messages or token ids.
+        prompts: Prompts from which the model generates old data: texts, chats or token ids.
         forward: `(model, batch) -> logits`, as in `lk.ewc`, for a model with unusual outputs.
         compact: True or "8bit" stores the penalty and AdamW's state in 16 or 8 bits.
         hold_statistics: Whether BatchNorm keeps the running statistics that it has now.
         samples: How much old data is used. The default is 256 texts, or 1,536 other samples.
-        tokens: The most tokens that the model writes in each text.
+        tokens: The most tokens that the model generates in each text.
 
     Returns:
         The penalty. It is empty until `train()`, unless you `load` an earlier one into it.

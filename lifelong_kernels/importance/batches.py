@@ -38,7 +38,7 @@ class Batch:
                 if not run.graph.root:
                     break
                 retained = index + 1 < grad_outputs.passes and run.graph.reusable
-                run.index, run.weight = index, grad_outputs.weight
+                run.index, run.scale = index, grad_outputs.scale
                 run.set_grad_output(grad_outputs.tensors, retained)
                 yield run
 

@@ -1,6 +1,5 @@
 """What all estimators share: the loop over batches on all ranks, and the checks of the result."""
 
-import logging
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -21,8 +20,7 @@ from .opaque_check import check_opaque_batch
 from .passes import Runner
 from .paths import Requirement, choose_path
 from .single_sample_check import Fingerprint, SingleSampleCheck, tolerance_of
-
-log = logging.getLogger("lifelong_kernels")
+from .timeline import log
 
 # A batch, the outputs that `check_opaque_batch` must reproduce in it, and to what tolerance.
 _Started = tuple[Batch, dict[int, Fingerprint], float]
@@ -37,6 +35,14 @@ class Estimation:
         self._runner, self._check = runner, SingleSampleCheck(runner)
         self._checks_opaque_batches = True
         self._last_batch: list[Any] = []
+        self._logged: set[tuple[str, str]] = set()
+
+    def log_general_path(self, subject: str, reason: str) -> None:
+        """Logs why a batch or some parameters are slow. Each message comes once in a call."""
+        if (subject, reason) not in self._logged:
+            self._logged.add((subject, reason))
+            message = "%s: %s the general path, with a backward pass for each sample: %s"
+            log.info(message, self.name, subject, reason)
 
     def rounds(
         self, batches: Iterable[Any], max_samples: int | None, needs: Requirement = lambda _: ""
@@ -94,7 +100,7 @@ class Estimation:
         splits = claimed == size and check.compare(alone, run)
         path = choose_path(run, splits, check.interaction, needs)
         if not path.fast and size > 1:
-            log.info("%s: a batch of %d takes the general path: %s", self.name, size, path.reason)
+            self.log_general_path(f"a batch of {size} takes", path.reason)
 
         positions = [1] * size
         if counted is not None and size:

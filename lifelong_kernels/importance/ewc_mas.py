@@ -15,7 +15,7 @@ from ..execution.predictions import masked
 from ..execution.readers import Forward
 from . import general_path
 from .batches import Batch
-from .estimation import Estimation, estimating, log
+from .estimation import Estimation, estimating
 from .likelihoods import LogLikelihood, declared_likelihood
 from .passes import ForwardPass, GradOutputs, Objective
 from .per_sample import fast_path
@@ -37,8 +37,8 @@ def ewc(
     """Elastic Weight Consolidation's importance: the diagonal of the Fisher information.
 
     That is `mean_n (d log p(y_n | x_n) / d theta)**2`, as if each sample ran alone. The model runs
-    in evaluation mode, and is left as it was. If the call is slow, set the `lifelong_kernels`
-    logger to level INFO, and it tells why.
+    in evaluation mode, and is left as it was. Most models need one backward pass for each batch,
+    and some one for each sample. After `logging.basicConfig(level="INFO")`, the log tells why.
 
     Args:
         model: The model. It may be wrapped by DDP, FSDP2, PEFT or `torch.compile`.
@@ -149,8 +149,7 @@ def _log_left_out(estimation: Estimation, left_out: dict[Tensor, str]) -> None:
         names[reason].append(estimation.weights.names[param])
     for reason, group in names.items():
         listed = ", ".join(map(repr, group[:3])) + ", ..." * (len(group) > 3)
-        message = "%s: %d parameter(s) take the general path (%s): %s"
-        log.info(message, estimation.name, len(group), listed, reason)
+        estimation.log_general_path(f"{len(group)} parameter(s) ({listed}) take", reason)
 
 
 def _squared_norm(run: ForwardPass) -> GradOutputs:
@@ -160,7 +159,7 @@ def _squared_norm(run: ForwardPass) -> GradOutputs:
         return GradOutputs.single(output.mul_(2))
     # The gradients of large outputs would overflow float16, so we scale the output to about 1.
     scale = 2.0 ** max(int(output.norm(torch.inf).frexp().exponent), 0)
-    return GradOutputs.single(output.div_(scale), weight=2 * scale)
+    return GradOutputs.single(output.div_(scale), scale=2 * scale)
 
 
 def _output_itself(run: ForwardPass) -> GradOutputs:

@@ -16,9 +16,9 @@ def add(
 ) -> None:
     """Adds `|gradient| ** power` of each sample to the sums of these parameters."""
 
-    def consume(weight: float, param: Tensor, grad: Tensor) -> None:
+    def consume(scale: float, param: Tensor, grad: Tensor) -> None:
         total = sums[param]
-        add_power(total, grad.abs() if grad.is_complex() else grad.to(total.dtype), power, weight)
+        add_power(total, grad.abs() if grad.is_complex() else grad.to(total.dtype), power, scale)
 
     for run in batch.backward_passes(objective, whole=False):
-        run.backward_to_params(params, partial(consume, run.weight))
+        run.backward_to_params(params, partial(consume, run.scale))

@@ -134,11 +134,11 @@ class _LayerFactors:
         self.outputs = Sketch(layer.out_features, rank, like.dtype, like.device)
 
     @torch.no_grad()
-    def add(self, call: LayerCall, padding: Padding | None, weight: float, grads: Any) -> None:
+    def add(self, call: LayerCall, padding: Padding | None, scale: float, grads: Any) -> None:
         """A backward hook on the layer's output. With no `padding`, the inputs are not added."""
         if (grad := grads[0]) is None:
             return
-        self.outputs.add(grad.reshape(-1, grad.shape[-1]), weight)
+        self.outputs.add(grad.reshape(-1, grad.shape[-1]), scale)
         if padding is not None:
             inputs, real = call.inputs(), padding.real_rows(grad.any(-1), call.masks)
             rows = inputs.reshape(-1, inputs.shape[-1])
@@ -168,7 +168,7 @@ def _add_batch(factors: dict[str, _LayerFactors], batch: Batch, objective: Objec
     for run in batch.backward_passes(noting_padding, whole=batch.path.fast):
         padding = paddings[0] if run.index == 0 else None  # the inputs count once
         hooks = {
-            node: partial(factors[call.name].add, call, padding, run.weight)
+            node: partial(factors[call.name].add, call, padding, run.scale)
             for node, call in calls_in(run).items()
         }
         if hooks:

@@ -61,7 +61,7 @@ def check_opaque_batch(batch: Batch, sample: int, expected: Fingerprint, toleran
     if harmless and all(probe(harmless)[:2]):
         return True
     if _may_hold_a_graph(batch.data, size):
-        return _give_up("they seem to, but the batch may describe a graph that links them")
+        return _give_up("they affect each other, as is expected if the batch describes a graph")
     if not uniform and _may_be_ragged(batch.data, size):
         return _give_up("the tensors that are as long as the batch may each be a single sample")
     raise interaction_error(f"the output of sample {sample} changes with the other samples' inputs")

@@ -20,16 +20,17 @@ from ..execution.readers import Reader
 from ..execution.sandbox import Sandbox
 from ..execution.weights import OnComplete, suspend_gradient
 from .per_sample.graph import Graph, Trace
+from .timeline import Timeline
 
 
 class GradOutputs(NamedTuple):
     passes: int
     tensors: Iterator[Tensor]  # one for each backward pass
-    weight: float = 1.0  # with which each pass's result enters the sum
+    scale: float = 1.0  # the factor on each pass's result in the sum
 
     @classmethod
-    def single(cls, tensor: Tensor, weight: float = 1.0) -> "GradOutputs":
-        return cls(1, map(list.pop, [[tensor]]), weight)  # keeps no reference once it is used
+    def single(cls, tensor: Tensor, scale: float = 1.0) -> "GradOutputs":
+        return cls(1, map(list.pop, [[tensor]]), scale)  # keeps no reference once it is used
 
 
 class Runner:
@@ -56,12 +57,13 @@ class Runner:
             return self.reader.predict(batch)
 
     def run(self, batch: Any, prepare: Callable[[], Any] = lambda: None) -> "ForwardPass":
-        first_hook = next_hook_id()
-        prediction = self.predict(batch, prepare)
+        with ExitStack() as undo:
+            timeline, first_hook = Timeline(self.sandbox.model, undo), next_hook_id()
+            prediction = self.predict(batch, prepare)
         new_hooks = set(range(first_hook, next_hook_id()))
         for module in self.sandbox.model.modules() if new_hooks else ():
             new_hooks.difference_update(*forward_hooks(module))  # which leaves those on tensors
-        graph = Graph(prediction.output, has_hooks=bool(new_hooks))
+        graph = Graph(prediction.output, new_hooks, timeline)
         param_of = self.sandbox.weights.param_of_leaf
         self.used_params.update(param_of[leaf] for leaf in graph.leaves if leaf in param_of)
         self._latest = ForwardPass(self, prediction, graph)
@@ -90,7 +92,7 @@ class ForwardPass:
     samples: Sequence[int] = ()  # the samples of the batch that this pass stands for
     mask: Tensor | None = None  # False at the positions that do not count; None if all count
     index = 0  # of the next backward pass, among those that the objective asked for
-    weight = 1.0  # of that backward pass, from `GradOutputs`
+    scale = 1.0  # of that backward pass, from `GradOutputs`
 
     def __init__(self, runner: Runner, prediction: Prediction, graph: Graph) -> None:
         self.graph, self._runner, self._weights = graph, runner, runner.sandbox.weights

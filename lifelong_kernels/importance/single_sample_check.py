@@ -121,5 +121,8 @@ class SingleSampleCheck:
         if len(pairs) < len(alone) or not all(a.has_shape_of(b) for a, b in pairs):
             return False
         if not all(a.matches(b, tolerance_of(run)) for a, b in pairs):
-            self.interaction = self.interaction or "a sample's output changes when it is run alone"
+            self.interaction = self.interaction or (
+                "a sample's output changes when it is run alone; look for a statistic of the batch "
+                "in the input, in frozen layers or behind detach(), or for unmasked padding"
+            )
         return True

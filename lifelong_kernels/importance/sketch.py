@@ -27,13 +27,13 @@ class Sketch:
         self._product = torch.zeros(min(size, width), width, dtype=dtype, device=device)
         self._diagonal = torch.zeros(width, dtype=torch.float64, device=device)
 
-    def add(self, rows: Tensor, weight: float = 1.0) -> None:
+    def add(self, rows: Tensor, scale: float = 1.0) -> None:
         self.rows += len(rows)
         for chunk in rows.split(max(_CHUNK // rows.shape[1], 1)):
             chunk = chunk.to(self._product.dtype)
             along = chunk if self._basis is None else chunk @ self._basis.T
-            self._product.addmm_(along.T, chunk, alpha=weight)
-            self._diagonal.add_(chunk.square().sum(0), alpha=weight)
+            self._product.addmm_(along.T, chunk, alpha=scale)
+            self._diagonal.add_(chunk.square().sum(0), alpha=scale)
 
     def refine_basis(self, ranks: Ranks) -> None:
         """Ends the first epoch, and starts the second."""

@@ -11,7 +11,8 @@ class Adam(FusedOptimizer, torch.optim.Adam):
     """`torch.optim.Adam` with a penalty's gradient added in the same pass over memory.
 
     Args:
-        params: The parameters or groups. All other arguments of `torch.optim.Adam` are taken too.
+        params: The parameters, or groups of them.
+        *args, **kwargs: Those of `torch.optim.Adam`: `lr`, `betas`, `weight_decay` and so on.
         penalty: An `lk.Penalty`. Its gradient joins each step, after clipping and weight decay.
         max_grad_norm: Clips the loss's gradient as `clip_grad_norm_` would, without writing to it.
             `optimizer.grad_norm` is then the norm before clipping.
@@ -51,7 +52,8 @@ class AdamW(Adam, torch.optim.AdamW):
     Weight decay is decoupled. The penalty is not: it enters the moments, like a term of the loss.
 
     Args:
-        params: The parameters or groups. All other arguments of `torch.optim.AdamW` are taken too.
+        params: The parameters, or groups of them.
+        *args, **kwargs: Those of `torch.optim.AdamW`: `lr`, `betas`, `weight_decay` and so on.
         penalty: An `lk.Penalty`. Its gradient joins each step, after clipping.
         max_grad_norm: Clips the loss's gradient as `clip_grad_norm_` would, without writing to it.
             `optimizer.grad_norm` is then the norm before clipping.

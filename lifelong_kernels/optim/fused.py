@@ -46,11 +46,11 @@ class FusedOptimizer(UnscalesGradients, PenalizedOptimizer):
     required_state: ClassVar[tuple[str, ...]] = ()  # the keys that a saved entry must have
 
     def needs(self, group: Group) -> Needs:
-        """The state that the parameters of `group` need."""
+        """Internal. The state that the parameters of `group` need."""
         raise NotImplementedError
 
     def settings(self, group: Group) -> Group:
-        """The settings of `group`, by the names that the rule has for them."""
+        """Internal. The settings of `group`, by the names that the rule has for them."""
         return group
 
     def __init__(
@@ -79,7 +79,7 @@ class FusedOptimizer(UnscalesGradients, PenalizedOptimizer):
             penalty.attach(self)
 
     def check_options(self, group: Group) -> None:
-        """Raises if `group` turns on an option of torch's that the kernels do not have."""
+        """Internal. Raises if `group` turns on an option of torch's that the kernels lack."""
         for option in self.unsupported:
             if group.get(option):
                 raise ValueError(f"lk.{type(self).__name__} does not support {option}=True")
@@ -153,7 +153,7 @@ class FusedOptimizer(UnscalesGradients, PenalizedOptimizer):
         return self._in_backward is not None and self._in_backward.pending
 
     def update(self, table: Table, groups: list[Group], terms: Terms, dry_run: bool) -> None:
-        """Runs the rule on `groups`. With `dry_run`, it only creates their state."""
+        """Internal. Runs the rule on `groups`. With `dry_run`, it only creates their state."""
         streams = [_used_streams(self.needs(group), self.compact) for group in groups]
         prepare = partial(self._prepare_rows, groups)
         work = table.collect_work(groups, (self.state, terms), prepare, streams)

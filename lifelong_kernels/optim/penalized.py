@@ -43,13 +43,13 @@ class PenalizedOptimizer(Optimizer):
     _checked_revision: int | None = None  # of the penalty, when it last covered some parameter
 
     def set_penalty(self, penalty: PenaltyLike, save: bool) -> None:
-        """The optimizer's side of `penalty.attach`."""
+        """Internal. The optimizer's side of `penalty.attach`."""
         self.penalty, self._saves_penalty = penalty, save
         # Some loaders keep only the keys that they find in the live group.
         self.param_groups[0][HEADER_KEY] = None
 
     def step_terms(self) -> Terms:
-        """The terms for the step that begins now."""
+        """Internal. The terms for the step that begins now."""
         self._has_stepped = True
         if (penalty := self.penalty) is None:
             return {}
@@ -65,7 +65,7 @@ class PenalizedOptimizer(Optimizer):
         return terms
 
     def params_with_terms(self, state_dict: StateDict) -> dict[Any, Tensor]:
-        """The parameters whose entries in `state_dict` get an importance and an anchor.
+        """Internal. The parameters whose entries in `state_dict` get an importance and an anchor.
 
         A new optimizer has none: its terms go into the header. So nothing is allocated when
         accelerate saves and reloads the optimizer at once.
@@ -81,7 +81,7 @@ class PenalizedOptimizer(Optimizer):
     def add_penalty_to(
         self, state_dict: StateDict, params: dict[Any, Tensor], seeds: list[int]
     ) -> None:
-        """Encodes the penalty into a new state dict, given `params_with_terms` and the seeds."""
+        """Internal. Encodes the penalty into a new state dict, given `params_with_terms`."""
         if self.penalty is None or not self._saves_penalty:
             return
         saved, names = self.penalty.export(), self.penalty.parameter_names()
@@ -94,7 +94,7 @@ class PenalizedOptimizer(Optimizer):
     def take_penalty_from(
         self, state_dict: StateDict
     ) -> tuple[StateDict, list[int], Callable[[], None]]:
-        """Checks and copies the penalty in a saved state dict. Nothing changes yet.
+        """Internal. Checks and copies the penalty in a saved state dict. Nothing changes yet.
 
         Returns the rest of the state dict, the rounding seeds, and the function that puts the
         saved penalty in place of the live one.
@@ -113,7 +113,8 @@ class PenalizedOptimizer(Optimizer):
                 "the checkpoint carries a penalty, which would be lost; "
                 "make the optimizer with penalty=lk.Penalty(model, 0.0) to receive it"
             )
-        # A penalty that another optimizer has only carried along may fill an empty one, no more.
+        # If the saving optimizer did not apply the penalty, the saved one may be out of date. It is
+        # then loaded only if the live one is empty.
         if (
             penalty is None
             or saved is None

@@ -13,7 +13,8 @@ class SGD(FusedOptimizer, torch.optim.SGD):
     """`torch.optim.SGD` with a penalty's gradient added in the same pass, stable at any strength.
 
     Args:
-        params: The parameters or groups. All other arguments of `torch.optim.SGD` are taken too.
+        params: The parameters, or groups of them.
+        *args, **kwargs: Those of `torch.optim.SGD`: `lr`, `momentum`, `nesterov` and so on.
         penalty: An `lk.Penalty`. Its gradient joins each step, after clipping and weight decay.
         max_grad_norm: Clips the loss's gradient as `clip_grad_norm_` would, without writing to it.
             `optimizer.grad_norm` is then the norm before clipping.

@@ -273,7 +273,11 @@ class Penalty:
         return self._statistics.held
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the terms and the strength, uncopied. An optimizer's state includes them too."""
+        """Returns the terms and the strength, without copying them.
+
+        An optimizer's state includes them too. With torch.distributed.checkpoint, save the
+        optimizer instead: that loader fills only tensors that exist, and an empty penalty has none.
+        """
         return to_state_dict(self.export())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -392,7 +396,11 @@ class Penalty:
         rows = diagonal.readable(terms.diagonal, self.compact)
         saved = {term.location.name: SavedTerm(tensors, term.constant) for _, term, tensors in rows}
         layers = {term.location.name: term.export() for term in terms.kronecker.values()}
-        extras = Extras(self._statistics.export(), self._statistics.held, self.usage.budget_steps)
+        extras = Extras(
+            statistics=self._statistics.export(),
+            held=self._statistics.held,
+            budget_steps=self.usage.budget_steps,
+        )
         return SavedPenalty(self.strength, self.tasks, saved, layers, extras)
 
     def prepare_load(self, saved: SavedPenalty, may_have_grown: bool = True) -> Callable[[], None]:

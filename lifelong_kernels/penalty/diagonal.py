@@ -127,9 +127,9 @@ def _problem_with(key: str, value: Any, param: Tensor, fits: Callable[..., bool]
     quantized = key == "importance" and quantization.is_quantized(value)
     if not all(isinstance(t, Tensor) for t in (value.values() if quantized else [value])):
         return (
-            "is missing. With torch.distributed.checkpoint, load the penalty in its optimizer's "
-            "state, with the same frozen parameters and compact= as when it was saved, and without "
-            "flatten_optimizer_state_dict, or broadcast_from_rank0 on an unsharded model"
+            "is missing. With torch.distributed.checkpoint, load the penalty as part of its "
+            "optimizer, with the same frozen parameters and compact= as when it was saved. Do not "
+            "use flatten_optimizer_state_dict, nor broadcast_from_rank0 on an unsharded model"
         )
     if (shape := quantization.shape_of(value)) is None:
         return "has scales that do not belong to its codes"

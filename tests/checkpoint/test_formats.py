@@ -1,5 +1,7 @@
 """Checkpoints that earlier releases wrote still load. The fixtures must never be regenerated."""
 
+from collections import namedtuple
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -7,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import lifelong_kernels as lk
+from lifelong_kernels.checkpoint import schema
 from tests.support.checkpoints import FIXTURES, dcp_resume
 from tests.support.lora import with_lora
 from tests.support.oracle import assert_same
@@ -87,3 +90,21 @@ def test_format_1_opens_as_a_distributed_checkpoint(consolidated, tmp_path):
         penalty.consolidate(1.0)
     dcp_resume(model, attached_optimizer(lk.AdamW, model, penalty), tmp_path)
     assert penalty.value().item() == pytest.approx(saved["value"], rel=1e-12)
+
+
+@pytest.mark.parametrize("consolidated", [False, True])
+def test_a_new_field_of_extras_passes_through_an_optimizers_state(consolidated, monkeypatch):
+    """As the docstring of checkpoint/schema.py promises, and for an empty penalty too."""
+    defaults = {**schema.Extras._field_defaults, "note": ""}
+    monkeypatch.setattr(
+        schema, "Extras", namedtuple("Extras", defaults, defaults=defaults.values())
+    )
+    penalty = lk.Penalty(model := torch.nn.Linear(2, 2), 1.0)
+    if consolidated:
+        penalty.consolidate(1.0)
+    saved, loaded = penalty.export()._replace(extras=schema.Extras(note="kept")), []
+    monkeypatch.setattr(penalty, "export", lambda: saved)
+    monkeypatch.setattr(penalty, "prepare_load", lambda state: lambda: loaded.append(state))
+    optimizer = lk.AdamW(model.parameters(), penalty=penalty)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert loaded[0].extras.note == "kept" and len(loaded[0].terms) == 2 * consolidated

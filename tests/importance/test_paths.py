@@ -75,6 +75,39 @@ def test_every_estimator_logs_why_a_batch_is_slow(name, function, reason, logged
     assert message.startswith(f"{name}: a batch of 4 takes the general path") and reason in message
 
 
+def with_backward_hook():
+    layer = nn.Linear(5, 5)
+    layer.register_full_backward_hook(lambda *_: None)
+    return layer
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Net(lambda _, x: x.softmax(0)),
+        lambda: Net(lambda _, x: x - x.mean(0)),
+        lambda: Net(lambda _, x: torch.fft.fft(x).real),
+        lambda: Net(lambda _, x: Doubling.apply(x)),
+        lambda: Net(lambda _, x: with_hook(x + 1)),
+        with_backward_hook,
+    ],
+    ids=["softmax", "mean", "no rule", "custom function", "tensor hook", "module hook"],
+)
+def test_the_log_names_the_module_at_fault_once(make, caplog):
+    blocks = [nn.Sequential(nn.Linear(5, 5), nn.Softmax(-1)) for _ in range(4)]
+    blocks[2].insert(1, make())
+    with caplog.at_level(logging.INFO, "lifelong_kernels"):
+        lk.ewc(nn.Sequential(*blocks).double(), [batch(5)] * 3)
+    (message,) = caplog.messages
+    assert "in the module '2.1'" in message
+
+
+def test_a_rule_that_declines_names_the_setting(logged):
+    shift = nn.Parameter(torch.ones(5).double())
+    (message,) = logged("EWC", Net(lambda m, x: x.add(m.shift, alpha=2), shift=shift), batch(5))
+    assert "AddBackward0 does not cover alpha=2" in message
+
+
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_a_batch_norm_with_no_statistics_is_named(name, logged):
     norm = nn.BatchNorm1d(2, track_running_stats=False)

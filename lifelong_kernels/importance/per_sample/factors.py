@@ -40,10 +40,10 @@ def _has_mixed_matmul(tensor: Tensor) -> bool:
 
 
 class Outer(NamedTuple):
-    """Sample n's gradient is `left[n].T @ right[n]`, as in a linear layer."""
+    """Sample n's gradient is `left[n].T @ right[n]`, as in a linear layer. The weight is 2-D."""
 
-    left: Tensor
-    right: Tensor
+    left: Tensor  # [samples, rows of a sample, the weight's dimension 0]
+    right: Tensor  # [samples, rows of a sample, the weight's dimension 1]
 
     def tile(self, samples: slice, rows: slice, total: Tensor) -> Tensor:
         left, right = self.left[samples, :, rows].mT, self.right[samples]
@@ -68,7 +68,7 @@ class Rows(NamedTuple):
 class Dense(NamedTuple):
     """The gradients themselves, for weights that are no larger than their layer's output."""
 
-    values: Tensor
+    values: Tensor  # [samples, ...], with the weight's elements for each sample
 
     def tile(self, samples: slice, rows: slice, total: Tensor) -> Tensor:
         return self.values[samples].reshape(-1, *total.shape)[:, rows].clone()
@@ -101,8 +101,8 @@ Product = Outer | Dense | Convolved  # the factors that have `tile`
 Factor = Product | Rows
 
 
-def accumulate(total: Tensor, factors: Sequence[Factor], power: int, weight: float) -> None:
-    """`total += weight * sum_n |sum of the factors' gradients for sample n| ** power`"""
+def accumulate(total: Tensor, factors: Sequence[Factor], power: int, scale: float) -> None:
+    """`total += scale * sum_n |sum of the factors' gradients for sample n| ** power`"""
     if total.numel() == 0:
         return
     total = torch.atleast_1d(total)
@@ -112,21 +112,21 @@ def accumulate(total: Tensor, factors: Sequence[Factor], power: int, weight: flo
     outer, lookup = _concatenated(outers), _concatenated(lookups)
     products = [outer, *others] if outer else others
     if not products:
-        _accumulate_rows(total, lookup, power, weight)
+        _accumulate_rows(total, lookup, power, scale)
     elif lookup is None and len(products) == 1:
-        _accumulate_one(total, products[0], power, weight)
+        _accumulate_one(total, products[0], power, scale)
     elif not others:
-        _accumulate_tied(total, outer, lookup, power, weight)
+        _accumulate_tied(total, outer, lookup, power, scale)
     else:
-        _accumulate_tiles(total, products, lookup, power, weight)
+        _accumulate_tiles(total, products, lookup, power, scale)
 
 
-def add_power(total: Tensor, grad: Tensor, power: int, weight: float) -> None:
-    """`total += weight * |grad| ** power`, for one sample. It may overwrite `grad`."""
+def add_power(total: Tensor, grad: Tensor, power: int, scale: float) -> None:
+    """`total += scale * |grad| ** power`, for one sample. It may overwrite `grad`."""
     if power == 1:
-        total.add_(grad.abs_(), alpha=weight)
+        total.add_(grad.abs_(), alpha=scale)
     else:
-        total.addcmul_(grad, grad, value=weight)
+        total.addcmul_(grad, grad, value=scale)
 
 
 def _concatenated(factors: Sequence[Any]) -> Any:
@@ -141,37 +141,37 @@ def _to_power(tensor: Tensor, power: int, *, in_place: bool = False) -> Tensor:
     return torch.abs(tensor, out=out) if power == 1 else torch.mul(tensor, tensor, out=out)
 
 
-def _accumulate_one(total: Tensor, factor: Product, power: int, weight: float) -> None:
+def _accumulate_one(total: Tensor, factor: Product, power: int, scale: float) -> None:
     if isinstance(factor, Dense):
         grads = factor.values.reshape(-1, *total.shape).to(total.dtype)
-        total.add_(_to_power(grads, power).sum(0), alpha=weight)
+        total.add_(_to_power(grads, power).sum(0), alpha=scale)
     elif isinstance(factor, Outer) and factor.left.shape[1] == 1:
-        _accumulate_vectors(total, factor, power, weight)
+        _accumulate_vectors(total, factor, power, scale)
     elif _suits_kernel(total, factor):
-        _accumulate_in_kernel(total, factor, power, weight)
+        _accumulate_in_kernel(total, factor, power, scale)
     else:
-        _accumulate_tiles(total, [factor], None, power, weight)
+        _accumulate_tiles(total, [factor], None, power, scale)
 
 
-def _accumulate_vectors(total: Tensor, outer: Outer, power: int, weight: float) -> None:
+def _accumulate_vectors(total: Tensor, outer: Outer, power: int, scale: float) -> None:
     """One row for each sample: the power of an outer product is the product of the powers."""
     # So we pass the powers on as the rows of one sample, whose gradient is never negative.
     stacked = Outer(*(_to_power(t.transpose(0, 1).to(total.dtype), power) for t in outer))
     if _suits_kernel(total, stacked):
-        _accumulate_in_kernel(total, stacked, 1, weight)
+        _accumulate_in_kernel(total, stacked, 1, scale)
     else:
-        total.addmm_(stacked.left[0].T, stacked.right[0], alpha=weight)
+        total.addmm_(stacked.left[0].T, stacked.right[0], alpha=scale)
 
 
-def _accumulate_tied(total: Tensor, outer: Outer, lookup: Rows, power: int, weight: float) -> None:
+def _accumulate_tied(total: Tensor, outer: Outer, lookup: Rows, power: int, scale: float) -> None:
     """An embedding tied to a linear layer. Rows that no sample looked up see that layer alone."""
     rows, indices = lookup.indices.unique(return_inverse=True)
     if 4 * len(rows) > len(total):  # too many to compute twice
-        return _accumulate_tiles(total, [outer], lookup, power, weight)
+        return _accumulate_tiles(total, [outer], lookup, power, scale)
     shared = total[rows]
     narrowed = Outer(outer.left[:, :, rows], outer.right)
-    _accumulate_tiles(shared, [narrowed], Rows(indices, lookup.values), power, weight)
-    _accumulate_one(total, outer, power, weight)
+    _accumulate_tiles(shared, [narrowed], Rows(indices, lookup.values), power, scale)
+    _accumulate_one(total, outer, power, scale)
     total[rows] = shared
 
 
@@ -192,7 +192,7 @@ def _suits_kernel(total: Tensor, factor: Outer | Convolved) -> bool:
 
 
 def _accumulate_in_kernel(
-    total: Tensor, factor: Outer | Convolved, power: int, weight: float
+    total: Tensor, factor: Outer | Convolved, power: int, scale: float
 ) -> None:
     """The kernel knows only convolutions. A sample's rows become one more spatial dimension,
     along which the filter has size 1."""
@@ -208,20 +208,20 @@ def _accumulate_in_kernel(
     depth = max(_TILE["cpu"] // copied if copied else len(left), 1)
     for first in range(0, len(left), depth):
         sides = (widen(t[first : first + depth]).transpose(1, 2) for t in (left, right))
-        torch.ops.lifelong_kernels.add_powers_(total[:, :, None], *sides, *geometry, power, weight)
+        torch.ops.lifelong_kernels.add_powers_(total[:, :, None], *sides, *geometry, power, scale)
 
 
-def _accumulate_rows(total: Tensor, lookup: Rows, power: int, weight: float) -> None:
+def _accumulate_rows(total: Tensor, lookup: Rows, power: int, scale: float) -> None:
     """Touches only the rows that were looked up. A sample's repeats of a row are summed first."""
     samples = torch.arange(len(lookup.indices), device=total.device)[:, None]
     pairs, inverse = (samples * len(total) + lookup.indices).flatten().unique(return_inverse=True)
     sums = total.new_zeros(len(pairs), total.shape[1])
     sums.index_add_(0, inverse, lookup.values.flatten(0, 1).to(total.dtype))
-    total.index_add_(0, pairs % len(total), _to_power(sums, power, in_place=True), alpha=weight)
+    total.index_add_(0, pairs % len(total), _to_power(sums, power, in_place=True), alpha=scale)
 
 
 def _accumulate_tiles(
-    total: Tensor, factors: Sequence[Product], lookup: Rows | None, power: int, weight: float
+    total: Tensor, factors: Sequence[Product], lookup: Rows | None, power: int, scale: float
 ) -> None:
     """The general case. A tile has `depth` samples and `height` rows of the weight."""
     size = _TILE.get(total.device.type, _GPU_TILE)
@@ -238,6 +238,6 @@ def _accumulate_tiles(
             if lookup is not None:
                 lookup.add_to(tile, samples, rows)
             if len(tile) > 1:
-                total[rows].add_(_to_power(tile, power, in_place=True).sum(0), alpha=weight)
+                total[rows].add_(_to_power(tile, power, in_place=True).sum(0), alpha=scale)
             else:
-                add_power(total[rows], tile[0], power, weight)
+                add_power(total[rows], tile[0], power, scale)

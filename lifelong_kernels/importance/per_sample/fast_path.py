@@ -14,7 +14,8 @@ from ...execution.weights import Sums, Weights
 from ..batches import Batch
 from ..passes import ForwardPass, Objective
 from .factors import Factor, accumulate
-from .weight_uses import UncoveredError, Use, Views, uses_of
+from .layer_rules import UncoveredError
+from .weight_uses import Use, Views, uses_of
 
 
 def add(sums: Sums, power: int, batch: Batch, objective: Objective) -> dict[Tensor, str]:
@@ -77,7 +78,10 @@ class _Plan:
     def _apply_rule(self, param: Tensor, use: Use, grad: Tensor) -> None:
         rows = self._trace.rows(use.node, use.rule.rows)
         if rows is None:
-            self._failed[param] = f"the rows of {use.node.name()} do not each belong to one sample"
+            self._failed[param] = (
+                f"the rows of {use.node.name()} do not each belong to one sample, as when a layer "
+                "runs once for the whole batch"
+            )
             return
         operands: list[tuple[Views, slice | None]] = [(use.views, None)]
         if use.rule.stacked:
@@ -101,4 +105,4 @@ class _Plan:
                 total = self._sums[param]
                 for method, *arguments in views:
                     total = getattr(total, method)(*arguments)
-                accumulate(total, factors, self._power, self.run.weight)
+                accumulate(total, factors, self._power, self.run.scale)

@@ -16,6 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from ..._compat import autograd
 from ..._compat.autograd import Node
+from ..timeline import Timeline
 from .batch_dim_rules import Edge, follow, is_quantized_matmul, reads_indices
 from .sample_index import NoIndex, RowSamples, SampleIndex, Traced, merge
 
@@ -28,11 +29,13 @@ class Graph:
     Attributes:
         sources: For each operation, the nodes that made its arguments.
         leaves: The node of each leaf tensor.
+        describe: Names a node, and the module that made it if the log is on.
         unsafe: Why the backward pass may do more than the graph shows, or "" if it cannot.
     """
 
-    def __init__(self, output: Tensor, has_hooks: bool) -> None:
-        """`has_hooks` says that the forward pass has registered hooks on tensors."""
+    def __init__(self, output: Tensor, hook_ids: set[int], timeline: Timeline) -> None:
+        """`hook_ids` are those of the hooks that the forward pass has registered on tensors."""
+        self.describe = timeline.describe_node
         self.root = get_gradient_edge(output) if output.requires_grad else None
         self.shape = tuple(output.shape)
         pending: list[Node] = [self.root.node] if self.root else []
@@ -56,12 +59,15 @@ class Graph:
                 "the model calls an op that has no derivative, so gradients would be lost; if a "
                 "layer has converted itself for inference, load the model again"
             )
-        self._builtin = not (has_hooks or custom)
+        self._builtin = not (hook_ids or custom)
         # A custom function may use weights that are not its arguments, or run its own backward.
-        names = sorted(kind.__name__ for kind in custom if not is_quantized_matmul(kind))
-        self.unsafe = "the forward pass registers a gradient hook" if has_hooks else ""
-        if names:
-            self.unsafe = f"the model calls the custom autograd function {', '.join(names)}"
+        self.unsafe = ""
+        if unknown := {kind for kind in custom if not is_quantized_matmul(kind)}:
+            first = min((n for n in self.sources if type(n) in unknown), key=autograd.sequence_nr)
+            self.unsafe = f"the model calls the custom autograd function {self.describe(first)}"
+            self.unsafe += ", for a backward hook" * first.name().startswith("BackwardHook")
+        elif hook_ids:
+            self.unsafe = f"the forward pass registers {timeline.describe_hook(min(hook_ids))}"
 
     @cached_property
     def reusable(self) -> bool:
@@ -93,7 +99,7 @@ class Trace:
     def __init__(self, graph: Graph) -> None:
         self._sources, self._samples = graph.sources, graph.shape[0]
         self._traced: dict[Node, dict[int, Traced]] = {node: {} for node in graph.sources}
-        self._shape = cache(autograd.result_shape)
+        self._shape, self._describe = cache(autograd.result_shape), graph.describe
         self.mixed_at, self.surely_mixed, self.lost_at = "", False, ""
         # After indexing, a sample index may claim elements that get no gradient. That is safe, but
         # two such claims can overlap although the samples do not interact.
@@ -146,12 +152,12 @@ class Trace:
     def _record(self, consumer: Node, source: tuple[Node, int], traced: Traced) -> None:
         node, result_nr = source
         if traced is NoIndex.LOST:
-            self.lost_at = self.lost_at or consumer.name()
+            self.lost_at = self.lost_at or self._describe(consumer)
         merged = traced
         if (results := self._traced.get(node)) is not None:  # a leaf needs no index
             if result_nr in results:
                 merged = merge(results[result_nr], traced, self._shape(*source))
             results[result_nr] = merged
         if traced is NoIndex.MIXED or merged is NoIndex.MIXED:
-            self.mixed_at = self.mixed_at or consumer.name()
+            self.mixed_at = self.mixed_at or self._describe(consumer)
             self.surely_mixed |= not self._approximate

@@ -3,16 +3,22 @@
 A rule belongs to an operation of the autograd graph, not to a module class. So it also covers
 functional calls and tied weights. To add a rule:
 
-1. Run `lk.ewc` with the `lifelong_kernels` logger at level INFO. The log names what is missing, as
-   in "no per-sample rule covers argument 1 of PreluKernelBackward0".
-2. Write a function from the `Operand` to a `LayerRule`. For a weight that multiplies some tensor
-   element by element, `_elementwise` does the work. Otherwise see `_embedding` for an example.
-3. Register the function in `LAYER_RULES`, at the end of this file. For PReLU that is all of it:
+1. Call `logging.basicConfig(level="INFO")`, and run `lk.ewc`. The log names what is missing.
+   - "no batch-dimension rule": first add the operation to `batch_dim_rules`, and run again.
+   - "no per-sample rule covers argument 1 of PreluKernelBackward0": go on below. If the operation
+     only rearranges the weight, as `Permute` does in an einsum, extend `weight_uses` instead.
+2. See what the operation saves: `[n for n in dir(output.grad_fn) if n.startswith("_saved_")]`.
+   Read its tensors with `saved`. Your rule must honour every setting, such as addcmul's `value`,
+   or else list it in `_USUAL_SETTINGS`. A setting that is ignored gives wrong importances.
+3. Write a function from the `Operand` to a `LayerRule`. For a weight that multiplies some tensor
+   element by element, `_elementwise` does the work. Otherwise follow `_linear`, and return one of
+   the types in `factors`. `Dense` fits any weight, but holds every sample's gradient at once.
+4. Register the function in `LAYER_RULES`, at the end of this file. For PReLU that is all of it:
 
        ("PreluKernelBackward0", 1): partial(_elementwise, lambda n: saved(n, "self").clamp(max=0)),
 
-If the log then says "no batch-dimension rule", add the operation to `batch_dim_rules` too. A model
-with the layer in tests/support/architectures.py is compared with a loop over samples.
+5. Test it as tests/importance/test_paths.py tests that rule: against a loop over samples, and with
+   the fixture `looped`, which lists the parameters that took the general path.
 """
 
 from collections.abc import Callable
@@ -53,14 +59,21 @@ class LayerRule(NamedTuple):
     stacked: bool = False
 
 
-def rule_for(operand: Operand, argument: int) -> LayerRule | None:
-    """The rule for a weight in that argument of its operation, if there is one."""
-    node = operand.node
-    make = LAYER_RULES.get((type(node).__name__, argument))
-    usual = all(getattr(node, name, value) == value for name, value in _USUAL_SETTINGS.items())
-    if not (make and usual and operand.result):
-        return None
-    return None if operand.transposed and make not in (_linear, _experts) else make(operand)
+class UncoveredError(Exception):
+    """The fast path does not cover a parameter. The message says why."""
+
+
+def rule_for(operand: Operand, argument: int) -> LayerRule:
+    """The rule for a weight in that argument of its operation. Raises `UncoveredError`."""
+    name = type(operand.node).__name__
+    if (make := LAYER_RULES.get((name, argument))) is None:
+        raise UncoveredError(f"no per-sample rule covers argument {argument} of {name}")
+    for setting, usual in _USUAL_SETTINGS.items():
+        if (value := getattr(operand.node, f"_saved_{setting}", usual)) != usual:
+            raise UncoveredError(f"the rule for {name} does not cover {setting}={value}")
+    if not operand.result or (operand.transposed and make not in (_linear, _experts)):
+        raise UncoveredError(f"the rule for {name} covers no transposed weight or 0-dim result")
+    return make(operand)
 
 
 def _linear(operand: Operand) -> LayerRule:
@@ -73,10 +86,11 @@ def _linear(operand: Operand) -> LayerRule:
     return LayerRule(operand.result[0], factor)
 
 
-def _experts(operand: Operand) -> LayerRule | None:
+def _experts(operand: Operand) -> LayerRule:
     """`grouped_mm`, which is a linear layer for each range of rows."""
-    fits = (len(operand.shape), len(operand.result)) == (3, 2)
-    return _linear(operand)._replace(stacked=True) if fits else None
+    if (len(operand.shape), len(operand.result)) != (3, 2):
+        raise UncoveredError("the rule for grouped_mm covers only 3-D weights and 2-D inputs")
+    return _linear(operand)._replace(stacked=True)
 
 
 def _embedding(operand: Operand) -> LayerRule:
@@ -147,13 +161,12 @@ def _batch_normalized(node: Node) -> Tensor:
 
 
 # No rule covers an operation that has one of these settings at another value.
-_USUAL_SETTINGS = {"_saved_alpha": 1, "_saved_beta": 1}
-_USUAL_SETTINGS |= {"_saved_training": False, "_saved_scale_grad_by_freq": False}
+_USUAL_SETTINGS = {"alpha": 1, "beta": 1, "training": False, "scale_grad_by_freq": False}
 _BATCH_NORMS = [f"{backend}BatchNormBackward0" for backend in ("Native", "Cudnn", "Miopen")]
 _bias, _channel_bias = partial(_elementwise, None), partial(_per_channel, None)
 
 # By the name of the autograd node, and the weight's place in the node's `next_functions`.
-LAYER_RULES: dict[tuple[str, int], Callable[[Operand], LayerRule | None]] = {
+LAYER_RULES: dict[tuple[str, int], Callable[[Operand], LayerRule]] = {
     ("MmBackward0", 1): _linear,
     ("AddmmBackward0", 2): _linear,
     ("AddmmBackward0", 0): _bias,

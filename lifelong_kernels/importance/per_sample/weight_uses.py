@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..._compat.autograd import Node, Shape, result_count, result_dtype, result_shape
 from .batch_dim_rules import signed
 from .graph import Consumers
-from .layer_rules import LayerRule, Operand, rule_for
+from .layer_rules import LayerRule, Operand, UncoveredError, rule_for
 
 Views = tuple[tuple[Any, ...], ...]  # a chain of Tensor methods, each a name and its arguments
 
@@ -25,10 +25,6 @@ class Use(NamedTuple):
     node: Node
     rule: LayerRule
     views: Views  # from the parameter to the part of it that the operation takes
-
-
-class UncoveredError(Exception):
-    """The fast path does not cover a parameter. The message says why."""
 
 
 def uses_of(graph: Consumers, leaves: Iterable[Node]) -> list[Use]:
@@ -81,8 +77,6 @@ def _follow(
         else:
             end = _broadcaster(graph, node) if name == "EmbeddingBackward0" else node
             rule = rule_for(Operand(node, shape, result_shape(end), transposed), argument)
-            if rule is None:
-                raise UncoveredError(f"no per-sample rule covers argument {argument} of {name}")
             yield Use(end, rule, views)
 
 
