@@ -30,7 +30,7 @@ def compiled(source, csrc, folder):
     return result
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def emulate(tmp_path_factory):
     shared = tmp_path_factory.mktemp("emulation")
     objects = [

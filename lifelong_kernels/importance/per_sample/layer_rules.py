@@ -18,7 +18,7 @@ functional calls and tied weights. To add a rule:
        ("PreluKernelBackward0", 1): partial(_elementwise, lambda n: saved(n, "self").clamp(max=0)),
 
 5. Test it as tests/importance/test_paths.py tests that rule: against a loop over samples, and with
-   the fixture `looped`, which lists the parameters that took the general path.
+   the fixture `general_path_params`, which must stay empty.
 """
 
 from collections.abc import Callable
