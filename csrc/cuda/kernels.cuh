@@ -67,7 +67,7 @@ struct TailPack : ScalarPack<T>, GroupThreads<1> {};
 // 8 bytes for 8-bit codes. `count` must be N or 0.
 //
 // __ldca and __stwb are plain global-memory accesses. They are spelled out because the compiler
-// cannot infer the address space of a pointer that was read from memory. Streaming hints lose 3%.
+// cannot infer the address space of a pointer that was read from memory.
 template <class T, int N>
 struct VectorPack : GroupThreads<N> {
   using Real = T;

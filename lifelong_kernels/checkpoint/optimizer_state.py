@@ -180,7 +180,10 @@ def _match_by_name(
     if indices and isinstance(indices[0], str):  # DCP has matched the entries by name already
         return names, seeds
     if len(saved_names) != len(names):
-        raise ValueError("the checkpoint's parameters were edited, so its penalty cannot be placed")
+        raise ValueError(
+            f"the checkpoint lists {len(names)} parameters but its penalty names "
+            f"{len(saved_names)}, so they cannot be matched; load a state dict that was not edited"
+        )
     if not is_permutation:
         return saved_names, seeds
     source = dict(zip(indices, (indices[at] for at in order), strict=True))

@@ -3,10 +3,11 @@
 To save one more value:
 
 1. Add a field with a default to `Extras`, and the matching attribute to `Penalty.__init__`.
-2. Set the field in `Penalty.export`, and read it in `Penalty.prepare_load`.
+2. Set the field in `Penalty.export`, and assign it inside `commit` in `Penalty.prepare_load`.
+3. If the value means nothing without terms, list it in `_RESET_WHEN_EMPTY` too.
 
-Every kind of checkpoint then carries the field, and older ones open with the default. Any other
-change needs a new format; see `migrations`.
+Every kind of checkpoint then carries the field, and older ones open with the default. (`save` still
+refuses a penalty with no terms.) Any other change needs a new format; see `migrations`.
 """
 
 from collections.abc import Mapping
@@ -25,7 +26,7 @@ PART_KEYS = ("inputs", "input_diagonal", "outputs", "output_diagonal", "anchor_u
 # key that the loading side has. It loads a tuple whole, though. So the extras are one more item of
 # the tuple "constants", under a name that no parameter can have.
 _EXTRAS_NAME = "."
-_WITHOUT_TERMS: Any = {"statistics": {}, "held": False, "budget_steps": None}
+_RESET_WHEN_EMPTY: Any = {"statistics": {}, "held": False, "budget_steps": None}
 
 
 class SavedTerm(NamedTuple):
@@ -66,7 +67,7 @@ def to_state_dict(saved: SavedPenalty) -> dict[str, Any]:
     constants: list[Any] = [(name, term.constant) for name, term in saved.terms.items()]
     constants += [(name, 0.0) for name in saved.layers]
     # Statistics and a budget's steps belong to the terms, so an empty penalty does not save them.
-    extras = saved.extras if constants else saved.extras._replace(**_WITHOUT_TERMS)
+    extras = saved.extras if constants else saved.extras._replace(**_RESET_WHEN_EMPTY)
     if extras != Extras():
         constants.append((_EXTRAS_NAME, extras._asdict()))
     state: dict[str, Any] = {"format": FORMAT, "strength": saved.strength, "tasks": saved.tasks}

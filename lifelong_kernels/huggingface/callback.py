@@ -130,7 +130,8 @@ class Protection(TrainerCallback):
                 "resume_from_checkpoint",
                 stacklevel=1,
             )
-        # A loaded penalty must not pull the weights back to before what they have learnt since.
+        # If the weights have left a loaded penalty's anchor, it would undo that training. So the
+        # curvature is estimated again, which also moves the anchor.
         estimates = is_empty or any(ranks.gather_numbers(int(penalty.distance() > 0)))
         if not estimates and (free := unprotected_names(penalty)):
             message = f"the loaded penalty leaves {free[0]!r} unprotected ({len(free)} in all)"

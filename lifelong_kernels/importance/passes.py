@@ -61,8 +61,9 @@ class Runner:
             timeline, first_hook = Timeline(self.sandbox.model, undo), next_hook_id()
             prediction = self.predict(batch, prepare)
         new_hooks = set(range(first_hook, next_hook_id()))
+        # Without the modules' forward hooks, the remaining ids are gradient hooks on tensors.
         for module in self.sandbox.model.modules() if new_hooks else ():
-            new_hooks.difference_update(*forward_hooks(module))  # which leaves those on tensors
+            new_hooks.difference_update(*forward_hooks(module))
         graph = Graph(prediction.output, new_hooks, timeline)
         param_of = self.sandbox.weights.param_of_leaf
         self.used_params.update(param_of[leaf] for leaf in graph.leaves if leaf in param_of)

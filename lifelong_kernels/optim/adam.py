@@ -1,3 +1,5 @@
+"""`Adam` and `AdamW`."""
+
 import torch
 
 from .fused import FusedOptimizer

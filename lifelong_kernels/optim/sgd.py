@@ -1,3 +1,5 @@
+"""`SGD`, with momentum or Nesterov momentum."""
+
 import torch
 
 from .fused import FusedOptimizer

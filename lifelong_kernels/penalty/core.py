@@ -245,7 +245,7 @@ class Penalty:
         Every step raises while there is one. To drop them, call `release(*penalty.lost)`.
         """
         self._follow_model()  # always, as a parameter can shrink in place
-        return [*self.terms][: len(self._terms.lost)]
+        return [*self.terms][: len(self._terms.lost)]  # lost terms come first
 
     def release(self, *names: str) -> None:
         """Stops protecting these parameters or LoRA layers, and frees their terms.

@@ -28,7 +28,8 @@ def replacement_params(
     found = {param} & names.locations.keys()
     for path in location.paths:
         for other, in_new_module in _params_now_at(path, names):
-            # The place proves nothing if the old Parameter is still used, or the new one is tied.
+            # An equal path does not prove a replacement if the old Parameter is still in the model,
+            # or if the new one is tied to more weights.
             tied = len(names.locations[other].paths) > len(location.paths)
             certain = not (in_new_module or param in names.locations or tied)
             if other not in protected and (certain or _starts_with(other, param)):

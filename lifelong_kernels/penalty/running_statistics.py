@@ -41,7 +41,7 @@ class RunningStatistics:
 
     def hold(self, held: bool, has_terms: bool) -> None:
         """Implements `penalty.hold_statistics`."""
-        if not held:  # whichever penalty has held them
+        if not held:  # release every layer, even one that another Penalty holds
             self._release(self._model.modules())
         missing = held and has_terms and not self._records  # a loaded penalty may have none
         self.replace(self.current(Names(self._model)) if missing else self._records, held)

@@ -185,7 +185,8 @@ def _layer_norm(edge: Edge, dim: int) -> int | NoIndex:
 def _batch_norm(edge: Edge, dim: int) -> int | NoIndex:
     if edge.argument:
         return SHARED
-    return MIXED if edge.node._saved_training and dim != 1 else dim  # 1 in InstanceNorm
+    # InstanceNorm runs as BatchNorm with the samples along dimension 1, where they do not mix.
+    return MIXED if edge.node._saved_training and dim != 1 else dim
 
 
 def _matmul(left: int, edge: Edge, dim: int) -> int | NoIndex:

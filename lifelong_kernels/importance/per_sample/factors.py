@@ -4,7 +4,7 @@ A *factor* holds the small tensors from which each sample's gradient of one weig
 such as a linear layer's inputs and output gradients. A *tile* is those gradients for a few samples
 and a range of the weight's rows. Tiles are formed, raised to the power and summed one at a time.
 
-No tensor here is as large as samples x weights. Every factor has samples along dimension 0. On the
+Only `Dense` is as large as samples x weights. Every factor has samples along dimension 0. On the
 CPU, linear layers and convolutions go to the kernel in csrc/per_sample, whose tiles stay in
 registers. Everything else is plain torch.
 """

@@ -8,17 +8,18 @@ functional calls and tied weights. To add a rule:
    - "no per-sample rule covers argument 1 of PreluKernelBackward0": go on below. If the operation
      only rearranges the weight, as `Permute` does in an einsum, extend `weight_uses` instead.
 2. See what the operation saves: `[n for n in dir(output.grad_fn) if n.startswith("_saved_")]`.
-   Read its tensors with `saved`. Your rule must honour every setting, such as addcmul's `value`,
-   or else list it in `_USUAL_SETTINGS`. A setting that is ignored gives wrong importances.
+   Read tensors with `saved(node, name)`, and settings as attributes. Your rule must honour every
+   setting, such as addcmul's `_saved_value`: one that is ignored gives wrong importances. Or list
+   the setting in `_USUAL_SETTINGS`, which applies to all operations.
 3. Write a function from the `Operand` to a `LayerRule`. For a weight that multiplies some tensor
-   element by element, `_elementwise` does the work. Otherwise follow `_linear`, and return one of
-   the types in `factors`. `Dense` fits any weight, but holds every sample's gradient at once.
+   element by element, `_elementwise` does the work. For a 2-D weight, follow `_linear`. For any
+   other, return `Dense` as `_elementwise` does: `widen` to float32, and sum each sample's rows.
 4. Register the function in `LAYER_RULES`, at the end of this file. For PReLU that is all of it:
 
        ("PreluKernelBackward0", 1): partial(_elementwise, lambda n: saved(n, "self").clamp(max=0)),
 
 5. Test it as tests/importance/test_paths.py tests that rule: against a loop over samples, and with
-   the fixture `general_path_params`, which must stay empty.
+   the fixture `general_path_params` of tests/conftest.py, which must stay empty.
 """
 
 from collections.abc import Callable
@@ -48,7 +49,7 @@ class LayerRule(NamedTuple):
     """How to get one operand's per-sample gradients.
 
     Attributes:
-        rows: The result, taken as this many rows, must have rows that each belong to one sample.
+        rows: How many rows the result is flattened into. Each must belong to one sample.
         factor: Called in the backward pass as `factor(grad, by_sample)`, with the gradient of the
             result. `by_sample` turns any `[rows, ...]` into `[samples, rows of a sample, ...]`.
         stacked: Whether dimension 0 of the weight holds experts, each with its own range of rows.
@@ -72,7 +73,8 @@ def rule_for(operand: Operand, argument: int) -> LayerRule:
         if (value := getattr(operand.node, f"_saved_{setting}", usual)) != usual:
             raise UncoveredError(f"the rule for {name} does not cover {setting}={value}")
     if not operand.result or (operand.transposed and make not in (_linear, _experts)):
-        raise UncoveredError(f"the rule for {name} covers no transposed weight or 0-dim result")
+        problem = "transposed weight" if operand.result else "scalar result"
+        raise UncoveredError(f"the rule for {name} does not cover a {problem}")
     return make(operand)
 
 

@@ -59,7 +59,7 @@ def _follow(
         if node is not None and node.next_functions[argument][1] != result_nr:
             continue  # the node takes another of the source's results
         if node is None or result_dtype(node).is_complex:
-            raise UncoveredError("the weight is the model's output, or gives complex numbers")
+            raise UncoveredError(f"{name} is complex" if node else "the model returns the weight")
         if name in _SPLITS and not transposed:
             dim, start = signed(node._saved_dim) % len(shape), 0
             for nr in range(result_count(node)):
