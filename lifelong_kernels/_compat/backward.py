@@ -1,73 +1,72 @@
 """Detects DDP and loss scaling, which an optimizer that steps in backward must refuse.
 
-torch shows neither to an optimizer until the backward pass is over. So DDP wrappers are recorded
-as they are made, and `GradScaler.scale` is wrapped to mark the backward pass of a scaled loss.
-Neither changes what torch computes.
+torch shows neither to an optimizer until the backward pass is over. So methods of both classes are
+wrapped to note that they were called. That changes nothing that torch computes.
 """
 
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 from weakref import WeakSet
 
-import torch
-from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
 from .compiler import uncompiled
 
 ddp_wrappers: WeakSet[DistributedDataParallel] = WeakSet()
-# A callback for each running backward pass of a scaled loss. Autograd holds the only reference to
-# the callback, so the entry disappears when the pass ends, even by an exception.
-scaled_passes: WeakSet[Callable[[], None]] = WeakSet()
+_wrapped: set[tuple[type, str]] = set()
+_loss_is_scaled = False  # a plain flag, which torch.compile can set without a graph break
 
 
-def _record_ddp(module: nn.Module, *_: Any) -> None:
-    if isinstance(module, DistributedDataParallel):
-        ddp_wrappers.add(module)
+def _call_first(cls: type, name: str, note: Callable[[Any], None]) -> None:
+    """Has the class's own method `name`, if it has one, begin with `note(self)`."""
+    if (cls, name) in _wrapped or (method := vars(cls).get(name)) is None:
+        return
+
+    @wraps(method)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        note(self)
+        return method(self, *args, **kwargs)
+
+    _wrapped.add((cls, name))
+    setattr(cls, name, wrapper)
 
 
-register_module_module_registration_hook(_record_ddp)
+def _record_ddp(wrapper: DistributedDataParallel) -> None:
+    ddp_wrappers.add(wrapper)
 
 
-@cache
+_call_first(DistributedDataParallel, "__init__", _record_ddp)
+
+
 def watch_ddp_forward() -> None:
     """Also records a DDP wrapper that was made before this package was imported, when it runs."""
-    pre_forward, record = DistributedDataParallel._pre_forward, uncompiled(_record_ddp)
-
-    @wraps(pre_forward)
-    def wrapper(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
-        record(self)
-        return pre_forward(self, *args, **kwargs)
-
-    DistributedDataParallel._pre_forward = wrapper  # type: ignore[method-assign]
+    _call_first(DistributedDataParallel, "_pre_forward", uncompiled(_record_ddp))
 
 
-def _mark_scaled_pass(_grad: Tensor) -> None:
-    def callback() -> None:
-        """Only its lifetime matters."""
+def watch_loss_scaling(cls: type = GradScaler) -> None:
+    """Wraps `GradScaler`, and those of its subclasses that exist by now."""
+    # A subclass that is defined later may replace `scale`, yet needs the third method.
+    for name in ("scale", "get_scale", "_lazy_init_scale_growth_tracker"):
+        _call_first(cls, name, _note_scaling)
+    _call_first(cls, "update", forget_loss_scaling)
+    for subclass in cls.__subclasses__():
+        watch_loss_scaling(subclass)
 
-    scaled_passes.add(callback)
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+def loss_is_scaled() -> bool:
+    """Whether an enabled scaler's factor has been used, and its `update` has not come since."""
+    return _loss_is_scaled
 
 
-@cache
-def watch_loss_scaling() -> None:
-    """From now on, `scaled_passes` is not empty during the backward pass of a scaled loss."""
-    scale = torch.amp.GradScaler.scale
+def _note_scaling(scaler: GradScaler) -> None:
+    global _loss_is_scaled
+    if scaler.is_enabled():
+        _loss_is_scaled = True
 
-    def marked(scaled: Any) -> Any:
-        if not isinstance(scaled, Tensor):
-            each = map(marked, scaled)
-            return type(scaled)(each) if isinstance(scaled, list | tuple) else each
-        if scaled.requires_grad:
-            scaled.register_hook(_mark_scaled_pass)
-        return scaled
 
-    @wraps(scale)
-    def wrapper(self: torch.amp.GradScaler, outputs: Any) -> Any:
-        scaled = scale(self, outputs)
-        return marked(scaled) if self.is_enabled() and not torch.compiler.is_compiling() else scaled
-
-    torch.amp.GradScaler.scale = wrapper  # type: ignore[method-assign]
+def forget_loss_scaling(scaler: GradScaler | None = None) -> None:
+    global _loss_is_scaled
+    if scaler is None or scaler.is_enabled():
+        _loss_is_scaled = False

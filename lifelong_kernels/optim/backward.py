@@ -8,7 +8,7 @@ from weakref import WeakSet
 from torch import Tensor
 
 from .._checks import is_trainable
-from .._compat.backward import ddp_wrappers, scaled_passes, watch_ddp_forward
+from .._compat import backward
 from .._compat.optimizers import is_state_init_step
 from .._native.table import Table
 from ..distributed import sharding
@@ -50,7 +50,8 @@ class StepInBackward:
         addresses = [shard.data_ptr() for shard in shards if shard.numel()]
         if len({*addresses}) < len(addresses):
             raise _refusal("parameters that share memory; tie them as one Parameter")
-        watch_ddp_forward()
+        backward.watch_ddp_forward()
+        backward.watch_loss_scaling()
         self._refuse_ddp()
         self._add_hooks()
         _active_handles.add(self)
@@ -58,6 +59,7 @@ class StepInBackward:
     def remove(self) -> None:
         """Stops stepping in backward. The next `step()` skips parameters that have moved."""
         _active_handles.discard(self)
+        backward.forget_loss_scaling()  # a refused scaler never reaches its `update`
         while self._hooks:
             self._hooks.popitem()[1].remove()
         self._tables.clear()
@@ -95,11 +97,11 @@ class StepInBackward:
 
     def _on_gradient(self, param: Tensor) -> None:
         with self._lock:
-            if scaled_passes or param in self._stepped:
+            if backward.loss_is_scaled() or param in self._stepped:
                 param.grad = None
                 raise _refusal(
                     _SCALER
-                    if scaled_passes
+                    if backward.loss_is_scaled()
                     else "a second gradient for a parameter before step(), as from gradient "
                     "accumulation, reentrant checkpointing or a backward pass that raised"
                 )
@@ -118,6 +120,7 @@ class StepInBackward:
         """A Kronecker term depends on several weights, so terms are taken before any has moved."""
         penalty = self._optimizer.penalty
         self._read_groups()
+        backward.watch_loss_scaling()  # for a subclass that is new
         self._refuse_ddp()  # a model is often wrapped after its optimizer is made
         if penalty and any(map(sharding.is_sharded, self._group_and_seed)):
             if penalty.has_kronecker_terms():
@@ -161,5 +164,6 @@ class StepInBackward:
                 self._hooks[param] = param.register_post_accumulate_grad_hook(self._on_gradient)
 
     def _refuse_ddp(self) -> None:
-        if any(p in self._group_and_seed for ddp in ddp_wrappers for p in ddp.parameters()):
+        wrappers = (ddp for ddp in backward.ddp_wrappers if hasattr(ddp, "module"))
+        if any(param in self._group_and_seed for ddp in wrappers for param in ddp.parameters()):
             raise _refusal("DistributedDataParallel (DDP), which averages gradients after the pass")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import ops
 from .._checks import check_number
-from .._compat.backward import watch_loss_scaling
+from .._compat.backward import forget_loss_scaling, watch_loss_scaling
 from .._compat.optimizers import UnscalesGradients, is_state_init_step, low_overhead_step
 from .._native import buffers, quantization
 from .._native.table import StateEntry, Table, stream_set, sum_all_rows
@@ -75,6 +75,7 @@ class FusedOptimizer(UnscalesGradients, PenalizedOptimizer):
         self.table = Table(self.rule, keys, TERM_STREAMS)
         super().__init__(params, *args, **kwargs)
         watch_loss_scaling()  # now, as a loss may be scaled before `step_in_backward` is called
+        forget_loss_scaling()  # of an earlier run
         if penalty is not None:
             penalty.attach(self)
 

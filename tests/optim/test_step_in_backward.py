@@ -179,19 +179,54 @@ def test_a_scaled_loss_is_refused_whenever_its_scaler_was_made(made, several):
         with pytest.raises(RuntimeError, match="GradScaler"):
             (loss / 2).backward()
         assert_same(weights(model), before)
-        train(model, optimizer, [1])  # the refusal ends with its backward pass
+    with optimizer.step_in_backward():  # the refusal ends with its handle
+        train(model, optimizer, [1])
     assert not torch.equal(weights(model)[0], before[0])
 
 
+class OwnScale(torch.amp.GradScaler):
+    """Like FSDP's ShardedGradScaler, it does not call the `scale` that it replaces."""
+
+    def scale(self, outputs):
+        return outputs * self._init_scale
+
+
+SCALED_LOSSES = {
+    "by a subclass": lambda model, _: OwnScale("cpu").scale(model(0)),
+    "compiled": lambda model, scaler: torch.compile(scaler.scale, backend="eager")(model(0)),
+    "in part": lambda model, scaler: scaler.scale(model(0)) + model.idle.weight.sum(),
+    "by hand": lambda model, scaler: model(0) * scaler.get_scale(),
+}
+
+
+@pytest.mark.parametrize("name", SCALED_LOSSES)
+def test_a_loss_is_refused_however_it_was_scaled(name):
+    model, optimizer = model_and_optimizer()
+    before = weights(model)
+    with optimizer.step_in_backward(), pytest.raises(RuntimeError, match="GradScaler"):
+        SCALED_LOSSES[name](model, torch.amp.GradScaler("cpu")).backward()
+    assert_same(weights(model), before)
+
+
+def test_compiled_autograd_works_beside_the_detection_of_scalers_and_ddp():
+    model, scaler = torch.nn.Linear(4, 2), torch.amp.GradScaler("cpu", init_scale=8.0)
+    lk.SGD(model.parameters())
+    loss = scaler.scale(model(torch.ones(4)).sum())
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(loss.backward, backend="eager")()
+    assert model.bias.grad.tolist() == [8.0, 8.0]
+
+
 def test_a_disabled_scaler_or_one_of_another_model_is_allowed():
-    (model, optimizer), (reference_model, ordinary_optimizer), (other_model, _) = (
+    (model, optimizer), (reference_model, ordinary_optimizer), (other_model, other_optimizer) = (
         model_and_optimizer(),
         model_and_optimizer(),
         model_and_optimizer(),
     )
     with optimizer.step_in_backward():
-        scaled = torch.amp.GradScaler("cpu").scale(other_model(0))
-        scaled.backward()
+        scaler = torch.amp.GradScaler("cpu")
+        scaler.scale(other_model(0)).backward()
+        scaler.step(other_optimizer), scaler.update()
         torch.amp.GradScaler("cpu", enabled=False).scale(model(0)).backward()
         optimizer.step()
     reference_model(0).backward(), ordinary_optimizer.step()
