@@ -109,32 +109,37 @@ def _written_arguments(op: Any) -> list[tuple[int, str]]:
     return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
 
 
-@cache
-def write_watcher() -> type:
-    """A context manager class that takes `before_write`, a function.
+def write_watcher(before_write: Callable[[Tensor], None]) -> Any:
+    """A context that passes on each tensor that an op is about to write to, even by `.data`."""
 
-    It calls that function on each tensor that an op is about to write to, even through `.data`.
-    """
+    def before_op(op: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        for index, name in _written_arguments(op):
+            written = args[index] if index < len(args) else kwargs.get(name)
+            for tensor in written if isinstance(written, list | tuple) else [written]:
+                if isinstance(tensor, Tensor):
+                    before_write(tensor)
+
+    return dispatch_watcher()(before_op)
+
+
+@cache
+def dispatch_watcher() -> type:
+    """A context manager class. It takes a function to call as `(op, args, kwargs)` first."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    class WriteWatcher(TorchDispatchMode):
+    class DispatchWatcher(TorchDispatchMode):
         supports_higher_order_operators = True
 
-        def __init__(self, before_write: Callable[[Tensor], None]) -> None:
+        def __init__(self, before_op: Callable[..., None]) -> None:
             super().__init__()
-            self.before_write = before_write
+            self.before_op = before_op
 
         @classmethod
         def _should_skip_dynamo(cls) -> bool:
             return False  # or the first op imports Dynamo, which takes seconds
 
         def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            kwargs = kwargs or {}
-            for index, name in _written_arguments(op):
-                written = args[index] if index < len(args) else kwargs.get(name)
-                for tensor in written if isinstance(written, list | tuple) else [written]:
-                    if isinstance(tensor, Tensor):
-                        self.before_write(tensor)
-            return op(*args, **kwargs)
+            self.before_op(op, args, kwargs or {})
+            return op(*args, **kwargs or {})
 
-    return WriteWatcher
+    return DispatchWatcher

@@ -45,7 +45,7 @@ def watch_ddp_forward() -> None:
     _call_first(DistributedDataParallel, "_pre_forward", uncompiled(_record_ddp))
 
 
-def watch_loss_scaling(cls: type = GradScaler) -> None:
+def watch_loss_scaling(cls: type[GradScaler] = GradScaler) -> None:
     """Wraps `GradScaler`, and those of its subclasses that exist by now."""
     # A subclass that is defined later may replace `scale`, yet needs the third method.
     for name in ("scale", "get_scale", "_lazy_init_scale_growth_tracker"):

@@ -1,6 +1,6 @@
 """Snapshots of what a forward pass may write to: the batch, attributes, weights and buffers."""
 
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from operator import is_
@@ -15,7 +15,7 @@ from .._compat import autograd
 from ..distributed.sharding import is_sharded, local, sum_scalars
 from . import trees
 
-_CONTAINERS = {dict, OrderedDict, defaultdict, list, set}
+_CONTAINERS = {dict, OrderedDict, defaultdict, list, deque, set}
 _SMALL_BYTES = 1 << 18  # a buffer up to this size is copied without waiting for a write
 
 
@@ -33,7 +33,7 @@ class ContainerSnapshot:
         for container, items in self._filled:
             if not _same_items(container, items):
                 container.clear()
-                (container.extend if isinstance(container, list) else container.update)(items)
+                (container.update if isinstance(items, dict | set) else container.extend)(items)
 
 
 def _same_items(a: Any, b: Any) -> bool:
@@ -103,8 +103,11 @@ class TensorSnapshot:
         self._named = dict([*model.named_parameters(), *model.named_buffers()])
         weights: list[Any] = list(model.parameters())
         weights += [item for weight in weights for item in vars(weight).values()]  # such as scales
-        attributes = (item for module in model.modules() for item in vars(module).values())
-        buffers = [*filter(_is_plain, (*model.buffers(), *attributes))]
+        attributes = [item for module in model.modules() for item in vars(module).values()]
+        for item in [item for item in attributes if type(item) in _CONTAINERS and item]:
+            members = item.values() if isinstance(item, dict) else item
+            attributes += [member for member in members if not isinstance(member, nn.Parameter)]
+        buffers = [*dict.fromkeys(filter(_is_plain, (*model.buffers(), *attributes)))]
         self._tensors = [(t, t.detach()) for t in (*filter(_is_plain, weights), *buffers)]
         self._uncopied = {tensor.untyped_storage() for tensor, _ in self._tensors}
         self._copies: list[tuple[Tensor, Tensor]] = []
@@ -117,9 +120,11 @@ class TensorSnapshot:
     def watching(self) -> AbstractContextManager[Any]:
         """A context for each forward and backward pass."""
         if self.watched:
-            return autograd.write_watcher()(self._before_write)
+            return autograd.write_watcher(self._before_write)
         if self._checksums is None:
-            plain = [(name, local(t)) for name, t in self._named.items() if _is_plain(local(t))]
+            shards = ((name, local(tensor)) for name, tensor in self._named.items())
+            # Detached, as the model may point a tensor at other memory, which `restore` undoes.
+            plain = [(name, shard.detach()) for name, shard in shards if _is_plain(shard)]
             # Weights can share one flat storage, which is summed once.
             storages = {t.untyped_storage(): (name, t) for name, t in reversed(plain)}
             for memory, _ in self._copies:

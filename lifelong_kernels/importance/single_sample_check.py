@@ -79,6 +79,16 @@ def tolerance_of(run: ForwardPass) -> float:
     return max(torch.finfo(dtype).eps for dtype in dtypes) ** 0.5
 
 
+def try_sample(runner: Runner, data: Any, size: int = 1, row: int = 0) -> Fingerprint | None:
+    """One row of the output. None if the model fails on `data`, or does not give `size` rows."""
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            prediction = runner.predict(data)
+            return Fingerprint.of(prediction, row) if len(prediction.output) == size else None
+    except Exception:  # of any type. An error that is not about the size recurs in the batch.
+        return None
+
+
 class SingleSampleCheck:
     """The check over all batches of one call.
 
@@ -107,13 +117,7 @@ class SingleSampleCheck:
     def run_alone(self, batch: Any, sample: int) -> Fingerprint | None:
         """The sample's output. None if the model cannot run a batch of one."""
         self._runner.close()
-        alone = self._runner.reader.take_sample(batch, sample)
-        try:
-            with warnings.catch_warnings(action="ignore"), torch.no_grad():
-                prediction = self._runner.predict(alone)
-        except Exception:  # of any type. An error that is not about the size recurs in the batch.
-            return None
-        return Fingerprint.of(prediction, 0) if len(prediction.output) == 1 else None
+        return try_sample(self._runner, self._runner.reader.take_sample(batch, sample))
 
     def compare(self, alone: dict[int, Fingerprint | None], run: ForwardPass) -> bool:
         """Notes whether samples interact. Returns False if they could not be run alone."""

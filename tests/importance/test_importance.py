@@ -125,7 +125,6 @@ def test_a_time_first_model_whose_first_batch_has_one_step(data):
     assert_close(lk.ewc(model, batches), lk.ewc(model, singles))
 
 
-@pytest.mark.filterwarnings("ignore:cannot check")
 def test_ragged_samples_whose_first_batch_has_equal_lengths(data):
     model, x, y = mlp(), data[0][:8], data[1][:2]
 

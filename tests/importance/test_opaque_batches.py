@@ -1,4 +1,4 @@
-"""The check for interaction in batches that cannot be cut into samples."""
+"""The check for interaction in batches that do not say how to take a sample out of them."""
 
 import numpy as np
 import pytest
@@ -8,11 +8,11 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lifelong_kernels as lk
+from lifelong_kernels._compat.indexing import checked_indices
 from tests.support.architectures import Net
 from tests.support.importance_oracle import assert_importance_close, each_estimator
 from tests.support.training import mlp
 
-pytestmark = pytest.mark.filterwarnings("error:cannot check")
 aten = torch.ops.aten
 
 
@@ -58,31 +58,30 @@ class MessagePassing(nn.Module):
 
 @pytest.mark.parametrize("forward", [None, lambda m, b: (m(b["x"], b["edges"]), b["labels"])])
 def test_no_bad_index_reaches_an_op_from_a_graph(forward):
-    """On CUDA a bad index would end the process. The nodes interact, so there is one warning."""
+    """On CUDA a bad index would end the process."""
     model = MessagePassing().double()
     edges = torch.tensor([[0, 1, 2, 3, 4, 5, 5], [1, 2, 3, 4, 5, 0, 2]])
     batch = {"x": torch.randn(6, 5).double(), "edges": edges, "labels": torch.randint(3, (6,))}
-    with RecordIndices() as recorded, pytest.warns(RuntimeWarning, match="a graph") as warned:
+    with RecordIndices() as recorded:
         actual = lk.ewc(model, [batch, batch], forward=forward)
-    assert recorded.in_range and all(recorded.in_range) and len(warned) == 1
+    assert recorded.in_range and all(recorded.in_range)
     log_probs = log_likelihoods(model(batch["x"], edges), batch["labels"])
     assert_importance_close(actual, gradients_within_the_batch(model, log_probs))
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float64])
 def test_no_bad_index_reaches_an_op_from_counts(dtype):
-    """The counts have a row for each sample, yet copying one to all rows would overrun `x`."""
+    """The counts have a row for each sample, yet copying the last to all rows would overrun `x`."""
 
     def log_prob(model, batch):
         last_rows = batch["counts"].cumsum(0).long() - 1
         return model(batch["x"][last_rows])[:, 0]
 
     model = mlp()
-    batch = {"x": torch.randn(8, 5).double(), "counts": torch.tensor([5, 1, 2], dtype=dtype)}
-    with RecordIndices() as recorded:
-        actual = lk.ewc(model, [batch], log_prob=log_prob)
+    batch = {"x": torch.randn(8, 5).double(), "counts": torch.tensor([1, 2, 5], dtype=dtype)}
+    with RecordIndices() as recorded, pytest.raises(ValueError, match="interact"):
+        lk.ewc(model, [batch], log_prob=log_prob)
     assert recorded.in_range and all(recorded.in_range)
-    assert_importance_close(actual, gradients_within_the_batch(model, log_prob(model, batch)))
 
 
 def centred(x, dim=0):
@@ -109,12 +108,13 @@ INPUTS = {
     "numpy": (lambda: np.random.randn(4, 5), lambda m, b, mix: mix(torch.from_numpy(b))),
     "tokens": (ids, lambda m, b, mix: mix(m.frozen(b)).mean(1)),
     "time first": (ids, lambda m, b, mix: mix(m.frozen(b.T), 1).mean(0)),
-    "flat tokens": (ids, lambda m, b, mix: mix(m.frozen(b.flatten()).view(4, 6, 5)).mean(1)),
+    "flat tokens": (ids, lambda m, b, mix: mix(m.frozen(b.flatten()).view(-1, 6, 5)).mean(1)),
     "strings": (
         lambda: ["abc", "hij", "xez", "poi"],
         lambda m, b, mix: mix(m.frozen(torch.tensor([*map(words, b)]))).mean(1),
     ),
     "a list of tensors": (lambda: [*floats(5)], lambda m, b, mix: mix(torch.stack(b))),
+    "integers": (lambda: ids()[:, :5], lambda m, b, mix: mix(b.double())),
     "two inputs": (lambda: (floats(5), floats(5)), lambda m, b, mix: mix(b[0]) + b[1]),
     "a shared tensor": (lambda: (floats(5), floats(5)[:3]), lambda m, b, mix: mix(b[0]) + b[1][0]),
 }
@@ -177,17 +177,57 @@ def test_a_length_that_equals_the_batch_size_is_no_interaction(name):
 def test_a_list_of_three_images_with_three_channels_is_not_refused():
     model = nn.Sequential(nn.Conv2d(3, 2, 2), nn.Flatten()).double()
     images = torch.randn(3, 3, 2, 2).double()
-    with pytest.warns(RuntimeWarning, match="may each be a single sample"):
-        actual = lk.mas(model, [[*images]], forward=lambda m, b: m(torch.stack(b)))
+    actual = lk.mas(model, [[*images]], forward=lambda m, b: m(torch.stack(b)))
     assert_importance_close(actual, lk.mas(model, [images]))
 
 
-def test_a_batch_that_cannot_be_checked_gives_a_warning():
+def test_a_model_that_draws_random_numbers_is_not_refused():
     x, noise = floats(5), torch.Generator().manual_seed(0)
-    with pytest.warns(RuntimeWarning, match="no tensor with a row for each sample"):
-        lk.mas(mlp(), ["a file name"], forward=lambda m, _: m(x))
-    with pytest.warns(RuntimeWarning, match="changes from run to run"):
-        lk.mas(mlp(), [x], forward=lambda m, x: m(x + torch.randn(4, 5, generator=noise)))
+    importance = lk.mas(
+        mlp(), [x], forward=lambda m, x: m(x + torch.randn(x.shape, generator=noise))
+    )
+    assert all(each.any() for each in importance.values())
+
+
+def test_sequences_that_are_packed_by_their_lengths_are_not_refused():
+    def logits(model, batch):
+        packed = nn.utils.rnn.pack_padded_sequence(*batch, batch_first=True, enforce_sorted=False)
+        return model(packed)[1][0]
+
+    model, y = nn.GRU(5, 3).double(), torch.arange(4) % 3
+    batch = floats(6, 5), torch.tensor([3, 6, 2, 5])
+    actual = lk.ewc(model, [batch], forward=lambda m, b: (logits(m, b), y[: len(b[0])]))
+    log_probs = log_likelihoods(logits(model, batch), y)
+    assert_importance_close(actual, gradients_within_the_batch(model, log_probs))
+
+
+# Each is safe for a table of 3 by 3 with the index 2, and reads past the table with the index 3.
+INDEXING = {
+    "index": lambda table, i: table[:, i],
+    "after a mask": lambda table, i: table.expand(4, 5, 3, 3)[torch.ones(4, 5).bool(), i],
+    "index_put": lambda table, i: table.index_put((i,), table[0]),
+    "gather": lambda table, i: table.gather(1, i[None]),
+    "index_add": lambda table, i: table.index_add(0, i, table[:1]),
+    "embedding": lambda table, i: F.embedding(i, table),
+    "bag": lambda table, i: F.embedding_bag(i[None], table),
+    "offsets": lambda table, i: F.embedding_bag(torch.arange(2), table, torch.cat([i * 0, i])),
+    "loss": lambda table, i: F.cross_entropy(table[:2], torch.cat([i, torch.tensor([-100])])),
+    "masked_scatter": lambda table, i: table.masked_scatter(torch.arange(3) < i, table[:2]),
+    "assertion": lambda table, i: torch._assert_async(i < len(table)),
+}
+
+
+@pytest.mark.parametrize("name", INDEXING)
+def test_an_index_is_checked_before_its_op_runs(name):
+    with checked_indices():
+        INDEXING[name](torch.ones(3, 3), torch.tensor([2]))
+        with pytest.raises(IndexError, match="aten"):
+            INDEXING[name](torch.ones(3, 3), torch.tensor([3]))
+
+
+def test_an_op_whose_range_is_unknown_does_not_run():
+    with checked_indices(), pytest.raises(IndexError, match="not known"):
+        torch.ones(3).take(torch.tensor([0]))
 
 
 def test_a_loader_may_reuse_the_memory_of_its_batches():
