@@ -13,14 +13,19 @@ def is_sft_trainer(trainer: Any) -> bool:
 
 def new_collator(trainer: Any) -> Callable[[list[Any]], Any]:
     """The collator that training uses. It is a copy, as a collator may start a random generator."""
-    return trainer._get_collator_with_removed_columns(copy(trainer.data_collator))
+    collator = copy(trainer.data_collator)
+    if hasattr(collator, "create_rng"):
+        collator.generator = None  # it starts again from its seed, whatever it has collated
+    return trainer._get_collator_with_removed_columns(collator)
 
 
-def prepare_rows(trainer: Any, rows: list[Any]) -> list[Any]:
+def prepare_rows(trainer: Any, rows: list[Any], seed: int) -> list[Any]:
     """Formats and tokenizes raw rows, if the trainer does that for its training data."""
     if not rows or not is_sft_trainer(trainer) or trainer._skip_prepare_dataset:
         return rows
     from datasets import Dataset  # TRL depends on it
 
-    settings = trainer.processing_class, trainer.args, False, trainer._formatting_func, "old"
+    args = copy(trainer.args)
+    args.seed = seed  # for `shuffle_dataset`
+    settings = trainer.processing_class, args, False, trainer._formatting_func, "old"
     return [*trainer._prepare_dataset(Dataset.from_list(rows), *settings)]

@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 from .._compat.optimizers import unwrap_optimizer
 from ..budget import Budget
 from ..budget.causes import unprotected_names
-from ..budget.digests import find_batches
+from ..budget.digests import digest, find_batches
 from ..distributed import sharding
 from ..distributed.ranks import Ranks
 from ..execution import seeded
@@ -43,6 +43,7 @@ class Protection(TrainerCallback):
         self.penalty, self._trainer, self._old_data = penalty, trainer, old_data
         self.budget: Any = None
         self._hold_statistics = hold_statistics
+        penalty.ignore_saved_hold()  # or a loaded penalty would bring back older running statistics
         self._overrides_checkpoint = kl is not None or has_strength
         self._kl = kl if self._overrides_checkpoint else DEFAULT_BUDGET
         self._given_strength = self._last_strength = penalty.strength
@@ -70,6 +71,13 @@ class Protection(TrainerCallback):
         saved = torch.load(folder / BUDGET_FILE, map_location="cpu", weights_only=True)
         if not (recipe := saved.get("old_data")):
             batches = saved["reference"]["batches"]
+        elif "file" in recipe:
+            if not (path := folder.resolve().parent / recipe["file"]).is_file():
+                raise ValueError(
+                    f"the checkpoint {str(folder)!r} needs the budget's batches; copy {path.name} "
+                    f"from its run's output_dir into {str(path.parent)!r}"
+                )
+            batches = torch.load(path, map_location="cpu", weights_only=True)
         elif not (batches := self._rebuild(recipe, saved)):
             argument = "prompts" if "replies" in recipe else "old_data"
             raise ValueError(
@@ -119,6 +127,10 @@ class Protection(TrainerCallback):
         if writes:
             state = self.budget.state_dict(batches=self._recipe is None)
             torch.save(state | {"old_data": self._recipe}, folder / BUDGET_FILE)
+            name = (self._recipe or {}).get("file")
+            if name and not (path := folder.parent / name).is_file():
+                torch.save(self._batches(), unfinished := path.with_suffix(".tmp"))
+                unfinished.replace(path)
 
     def _start(self, ranks: Ranks, group: Any) -> None:
         penalty, forward, is_empty = self.penalty, self._old_data.forward, not self.penalty.terms
@@ -130,9 +142,10 @@ class Protection(TrainerCallback):
                 "resume_from_checkpoint",
                 stacklevel=1,
             )
-        # If the weights have left a loaded penalty's anchor, it would undo that training. So the
-        # curvature is estimated again, which also moves the anchor.
-        estimates = is_empty or any(ranks.gather_numbers(int(penalty.distance() > 0)))
+        # If the model has left a loaded penalty's anchor, the penalty would undo that training. So
+        # the curvature is estimated again, which also moves the anchor.
+        moved = is_empty or any(row.drift for row in penalty.summary().values())
+        estimates = any(ranks.gather_numbers(int(moved)))
         if not estimates and (free := unprotected_names(penalty)):
             message = f"the loaded penalty leaves {free[0]!r} unprotected ({len(free)} in all)"
             warnings.warn(message, stacklevel=1)
@@ -144,7 +157,7 @@ class Protection(TrainerCallback):
             penalty.strength = self._given_strength
         penalty.hold_statistics(self._hold_statistics)
         self.budget = Budget(penalty, held_out, kl=self._kl, forward=forward, restart=True)
-        self._make_recipe(estimates)
+        self._adopt(self._old_data.recipe(self._batches(), estimates))
 
     def _resume(
         self, folder: Path, saved: dict[str, Any], batches: list[Any], ranks: Ranks
@@ -160,16 +173,24 @@ class Protection(TrainerCallback):
                 self.penalty.record_budget(None)
         self.budget, self._recipe = budget, saved.get("old_data")
         if "old_data" not in saved:  # an older checkpoint, whose batches may be the user's
-            self._make_recipe(estimated=True)
+            self._adopt(self._old_data.recipe(self._batches(), estimated=True) or {})
 
-    def _make_recipe(self, estimated: bool) -> None:
-        batches = self.budget.state_dict()["reference"]["batches"]
-        self._recipe = self._old_data.recipe(batches, estimated)
-        if self._recipe and not self._rebuild(self._recipe, self.budget.state_dict(batches=False)):
+    def _batches(self) -> list[Any]:
+        return self.budget.state_dict()["reference"]["batches"]
+
+    def _adopt(self, recipe: Recipe | None) -> None:
+        """Takes the recipe if it gives the budget's batches. Otherwise a file must keep them."""
+        self._recipe, state = recipe, self.budget.state_dict(batches=False)
+        if recipe is None or (recipe and self._rebuild(recipe, state)):
+            return
+        # Trainer uploads no file whose name starts with an underscore.
+        name = f"_budget_batches_{digest(state['reference']['digests'])[:16]}.pt"
+        self._recipe, args = {"file": name}, self._trainer.args
+        if args.should_save and args.save_strategy != "no":
             warnings.warn(
-                "the budget's batches cannot be made again from old_data or prompts, and no "
-                "checkpoint holds your data, so this run's checkpoints cannot be resumed. Pass "
-                "old_data that gives the same samples each time it is read",
+                "the budget's batches cannot be made again from old_data or prompts, so they are "
+                f"saved in {Path(args.output_dir, name)}, which a resume needs. That file may "
+                "hold your data: Trainer does not upload it, and you should not publish it",
                 stacklevel=1,
             )
 

@@ -27,6 +27,7 @@ _FOR_TEXTS, _FOR_OTHERS = (256, 32), (1536, 512)
 # How to make the budget's batches again from the user's data, which no checkpoint may hold. For
 # `old_data` it has the "seed" that chose "count" samples, the most that were "held" out (None for
 # all), and the "batch_size". For `prompts` it has "replies": each text's prompt number and reply.
+# For batches that cannot be made again, it has only the name of the "file" that holds them.
 Recipe = dict[str, Any]
 
 
@@ -123,7 +124,7 @@ class OldData:
             data = self._streamed[:count]
         with _seeded(recipe["seed"]):
             rows = [data[index] for index in torch.randperm(len(data))[:count].tolist()]
-        return trainers.prepare_rows(self._trainer, rows)
+        return trainers.prepare_rows(self._trainer, rows, recipe["seed"])
 
     def _collate(self, batches: list[list[Any]], seed: int) -> list[Any]:
         collate = collate_texts if self._writer else trainers.new_collator(self._trainer)

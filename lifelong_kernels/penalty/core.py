@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from .. import ops
 from .._checks import check_number, is_trainable
+from .._compat import rwkv
 from .._compat.compiler import uncompiled
 from .._native import buffers, quantization
 from .._native.extension import _C
@@ -79,6 +80,7 @@ class Penalty:
         self.backend = ops.check_backend(backend)
         self._set_terms(TermSet({}, {}))
         self._statistics = RunningStatistics(model)
+        self._follows_saved_hold = True
         self._optimizers: Any = ()  # a WeakSet once there is one
         self._value_table = Table("PenaltyValue", TERM_STREAMS, TERM_STREAMS)
         self._grad_table = Table("PenaltyGrad", TERM_STREAMS)
@@ -130,6 +132,7 @@ class Penalty:
         """
         floor = check_number("floor", floor, _MAX_IMPORTANCE)
         decay = check_number("decay", decay, _MAX_IMPORTANCE)
+        rwkv.restore_training_scale(self.model)
         terms = self.term_set()
         names = Names(self.model, terms.params_by_name)
         additions: Mapping[Tensor, Tensor | None]
@@ -357,6 +360,10 @@ class Penalty:
         """Internal. Notes that a Budget has set the strength for `steps` steps, or none does."""
         self.usage = self.usage._replace(budget_steps=steps, loaded=False)
 
+    def ignore_saved_hold(self) -> None:
+        """Internal. From now on, a load does not switch `hold_statistics` on."""
+        self._follows_saved_hold = False
+
     def distance(self, strength: float = 1.0) -> Tensor:
         """Internal. The value at this strength, less the constant that folding tasks leaves."""
         terms, values = self.term_set(), []
@@ -411,7 +418,7 @@ class Penalty:
         loaded = diagonal.read_saved(saved.terms, names, self._terms.diagonal, self.compact, fits)
 
         def commit() -> None:
-            held = saved.extras.held or self._statistics.held
+            held = self._statistics.held or (saved.extras.held and self._follows_saved_hold)
             self._set_terms(TermSet(loaded, layers))
             self.strength, self.tasks = saved.strength, saved.tasks
             self.usage = self.usage._replace(budget_steps=saved.extras.budget_steps, loaded=True)

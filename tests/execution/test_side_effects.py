@@ -1,6 +1,7 @@
 """Every call that runs a model leaves it as it was, even a model that writes to its weights."""
 
 import copy
+from collections import deque
 
 import pytest
 import torch
@@ -148,6 +149,15 @@ def test_protect_keeps_the_frozen_weights_of_rwkv(tmp_path):
     assert all(model.get_parameter(name).equal(weight) for name, weight in frozen.items())
 
 
+def test_rwkv_is_anchored_at_the_weights_that_it_trains_with():
+    model, ids = rwkv(), token_batches()[0]
+    model.eval()(ids)
+    penalty = lk.Penalty(model, 1.0)
+    penalty.consolidate(1.0)
+    model.train()(ids)
+    assert penalty.value() == 0
+
+
 class Writer(nn.Module):
     """A language model that calls `write(self, ids)` before each forward pass."""
 
@@ -184,6 +194,20 @@ def test_weights_buffers_and_quantization_scales_are_restored(call):
     CALLS[call](model, token_batches())
     assert_unchanged(model, before)
     assert model.head.weight.scale == 1
+
+
+@pytest.mark.parametrize("call", WITHOUT_LORA)
+def test_replaced_data_and_the_contents_of_containers_are_restored(call):
+    def write(model, _):
+        model.head.weight.data = model.head.weight.data / 2
+        model.queue.append(1), model.table["count"].add_(1)
+
+    model = Writer(write)
+    model.queue, model.table = deque([0]), {"count": torch.zeros(())}
+    before = state_of(model)
+    CALLS[call](model, token_batches())
+    assert_unchanged(model, before)
+    assert [*model.queue] == [0] and model.table["count"] == 0
 
 
 def is_late(ids):

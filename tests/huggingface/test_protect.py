@@ -194,6 +194,19 @@ def test_running_statistics_are_held_unless_told_not_to(hold, tmp_path):
         assert len(drifts) == 6 and any(drifts) != hold
 
 
+@pytest.mark.filterwarnings("ignore:the budget")
+def test_a_loaded_penalty_brings_back_no_older_running_statistics(tmp_path):
+    images = [{"pixel_values": x + 1, "labels": 1} for x in torch.randn(16, 3, 8, 8)]
+    published, model = lk.Penalty(resnet(), 1.0), resnet()
+    published.consolidate(1.0), published.hold_statistics(), published.save(tmp_path / "file")
+    model.train()(torch.randn(8, 3, 8, 8) + 3)  # moves the statistics, and no weight
+    before = [buffer.clone() for buffer in model.buffers()]
+    trainer = hf.Trainer(model, training_arguments(tmp_path), train_dataset=images)
+    protect(trainer, images).load(tmp_path / "file")
+    trainer.train()
+    assert_same([*model.cpu().buffers()], before)
+
+
 def test_seq2seq(tmp_path):
     sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
     model = hf.T5ForConditionalGeneration(

@@ -142,7 +142,7 @@ def test_a_checkpoint_in_format_3_resumes_and_later_ones_drop_the_data(case, tmp
     assert run(9, True).steps == 9
 
 
-def test_old_data_that_differs_on_each_read_warns_before_training(tmp_path):
+def test_old_data_that_differs_on_each_read_resumes_from_a_file_beside_the_checkpoints(tmp_path):
     class Unseeded(NoisyRows):
         generator = random.Random(0)
 
@@ -150,5 +150,28 @@ def test_old_data_that_differs_on_each_read_warns_before_training(tmp_path):
             ids = torch.tensor(self.generator.choices(range(5, 20), k=6))
             return {"input_ids": ids, "labels": ids}
 
-    with pytest.warns(UserWarning, match="cannot be resumed"):
-        protected_trainer(tmp_path, protection={"old_data": Unseeded()}, max_steps=1)[0].train()
+    def trainer_in(folder):
+        return protected_trainer(tmp_path / folder, protection={"old_data": Unseeded()})[0]
+
+    uninterrupted, resumed = trainer_in("a"), trainer_in("b")
+    with pytest.warns(UserWarning, match="_budget_batches_"):
+        uninterrupted.train()
+    assert "batches" not in torch.load(tmp_path / "a/checkpoint-3/budget.pt")["reference"]
+    resumed.train(str(tmp_path / "a/checkpoint-3"))
+    assert_same(weights(resumed.model), weights(uninterrupted.model))
+    (file,) = (tmp_path / "b").glob("_*")  # the resumed run has its own copy
+    file.unlink()
+    with pytest.raises(ValueError, match=file.name):
+        trainer_in("b").train(True)
+
+
+def test_a_checkpoint_in_format_3_that_resumes_without_old_data_passes_no_data_on(tmp_path):
+    first, _ = protected_trainer(tmp_path, protection=USERS_DATA["a list"](), max_steps=3)
+    first.train()
+    torch.save(first.protection.budget.state_dict(), tmp_path / "checkpoint-3/budget.pt")
+    with pytest.warns(UserWarning, match="_budget_batches_"):
+        protected_trainer(tmp_path)[0].train(True)
+    assert not holds_the_secret(tmp_path / "checkpoint-6")
+    last, _ = protected_trainer(tmp_path, max_steps=9)
+    last.train(True)
+    assert last.protection.budget.steps == 9
