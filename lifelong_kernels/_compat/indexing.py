@@ -5,6 +5,8 @@ aten's schemas. An integer tensor in an argument that is not known here stops th
 """
 
 from collections.abc import Iterator
+from functools import cache
+from itertools import count
 from typing import Any
 
 import torch
@@ -25,10 +27,8 @@ def checked_indices() -> Any:
 
 
 def _check(op: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    is_aten = getattr(op, "namespace", "") == "aten"
-    names = [argument.name for argument in op._schema.arguments] if is_aten else range(len(args))
-    named: dict[Any, Any] = dict(zip(names, args, strict=False)) | kwargs
-    operation = op.overloadpacket.__name__.strip("_") if is_aten else ""
+    operation, names = _signature(op)
+    named: dict[Any, Any] = dict(zip(names or count(), args, strict=False)) | kwargs
     if operation == "assert_async" and not named["self"]:
         raise IndexError(f"{op} would fail")
     if operation == "masked_scatter":
@@ -36,11 +36,19 @@ def _check(op: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if filled > named["source"].numel():
             raise IndexError(f"{op} would read past its source")
     for name, value in named.items():
-        if (is_aten and name in _DATA) or not _has_integers(value):
+        if (operation and name in _DATA) or not _has_integers(value):
             continue
         for indices, low, high in _ranges(operation, name, named):
             if ((indices < low) | (indices >= high)).any():
                 raise IndexError(f"{name!r} of {op} is out of range")
+
+
+@cache
+def _signature(op: Any) -> tuple[str, list[str]]:
+    """An aten op's name and its arguments' names. Both are empty for any other op."""
+    if getattr(op, "namespace", "") != "aten":
+        return "", []
+    return op.overloadpacket.__name__.strip("_"), [each.name for each in op._schema.arguments]
 
 
 def _has_integers(value: Any) -> bool:

@@ -161,16 +161,18 @@ class Estimation:
     def _run_in_training_mode(self, data: Any) -> None:
         sandbox = self._runner.sandbox
 
-        def train() -> None:
+        @contextmanager
+        def training_mode() -> Iterator[None]:
             sandbox.model.train()
             for module in sandbox.model.modules():
                 # Noise could route rows to an idle expert, and BatchNorm refuses a batch of one.
                 if isinstance(module, nn.Dropout) or hasattr(module, "running_mean"):
                     module.training = False
+            yield
 
         sandbox.tensors.watched = True  # an adapter may unmerge itself in train()
         with RandomState(sandbox.devices).replayed():
-            run = self._runner.run(data, prepare=train)
+            run = self._runner.run(data, training_mode)
             if run.graph.root and run.graph.unsafe:  # only a backward pass shows what is used
                 run.set_grad_output(iter([run.scratch.zero_()]))
                 run.backward_to_params(self.weights.params, lambda *_: None)

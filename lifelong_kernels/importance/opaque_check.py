@@ -33,10 +33,10 @@ def check_opaque_batch(batch: Batch, sample: int, expected: Fingerprint, toleran
         """For a batch of copies of the sample. None if the model cannot run that batch."""
         runner.close()
         data = _take_rows(batch.data, size, cut, [sample] * copies)
-        with checked_indices():
-            output = try_sample(runner, data, copies, row)
-        comparable = output and expected.has_shape_of(output)
-        return expected.matches(output, tolerance) if output and comparable else None
+        output = try_sample(runner, data, copies, row, checked_indices)
+        if output is None or not expected.has_shape_of(output):
+            return None
+        return expected.matches(output, tolerance)
 
     items, some_cut_ran = range(len(trees.leaves(batch.data, partial(_has_rows, size)))), False
     cuts = (cut for number in range(len(items), 0, -1) for cut in combinations(items, number))

@@ -5,7 +5,7 @@ gradients to send back from the output. torch calls those `grad_outputs`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -33,6 +33,9 @@ class GradOutputs(NamedTuple):
         return cls(1, map(list.pop, [[tensor]]), scale)  # keeps no reference once it is used
 
 
+Around = Callable[[], AbstractContextManager[Any]]
+
+
 class Runner:
     """Makes forward passes in a sandbox. Only one pass's graph is alive at a time."""
 
@@ -48,18 +51,17 @@ class Runner:
         self._latest = None
         self.sandbox.restore_batch()
 
-    def predict(self, batch: Any, prepare: Callable[[], Any] = lambda: None) -> Prediction:
-        """`prepare` may change the model for this pass alone."""
+    def predict(self, batch: Any, around: Around = nullcontext) -> Prediction:
+        """`around()` is a context for the call of the model. Its changes last for one pass."""
         self.close()
         torch.clear_autocast_cache()  # a weight that was cast under no_grad would have no graph
-        with self.sandbox.forward_pass(batch):
-            prepare()
+        with self.sandbox.forward_pass(batch), around():
             return self.reader.predict(batch)
 
-    def run(self, batch: Any, prepare: Callable[[], Any] = lambda: None) -> "ForwardPass":
+    def run(self, batch: Any, around: Around = nullcontext) -> "ForwardPass":
         with ExitStack() as undo:
             timeline, first_hook = Timeline(self.sandbox.model, undo), next_hook_id()
-            prediction = self.predict(batch, prepare)
+            prediction = self.predict(batch, around)
         new_hooks = set(range(first_hook, next_hook_id()))
         # Without the modules' forward hooks, the remaining ids are gradient hooks on tensors.
         for module in self.sandbox.model.modules() if new_hooks else ():

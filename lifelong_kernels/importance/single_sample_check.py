@@ -6,6 +6,7 @@ feeds a zero-initialized layer, such as a new LoRA `B`, so BatchNorm is detected
 """
 
 import warnings
+from contextlib import nullcontext
 from functools import reduce
 from typing import Any, NamedTuple, cast
 
@@ -15,7 +16,7 @@ from torch.linalg import vector_norm
 
 from .._compat.autograd import result_dtype
 from ..execution.predictions import Prediction
-from .passes import ForwardPass, Runner
+from .passes import Around, ForwardPass, Runner
 
 _COMPARED = 1 << 16  # about this many of a sample's outputs are compared
 _FEW = 64  # outputs, below which a sample gives no reliable scale for rounding error
@@ -79,11 +80,13 @@ def tolerance_of(run: ForwardPass) -> float:
     return max(torch.finfo(dtype).eps for dtype in dtypes) ** 0.5
 
 
-def try_sample(runner: Runner, data: Any, size: int = 1, row: int = 0) -> Fingerprint | None:
+def try_sample(
+    runner: Runner, data: Any, size: int = 1, row: int = 0, around: Around = nullcontext
+) -> Fingerprint | None:
     """One row of the output. None if the model fails on `data`, or does not give `size` rows."""
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            prediction = runner.predict(data)
+            prediction = runner.predict(data, around)
             return Fingerprint.of(prediction, row) if len(prediction.output) == size else None
     except Exception:  # of any type. An error that is not about the size recurs in the batch.
         return None

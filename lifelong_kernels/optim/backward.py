@@ -120,7 +120,6 @@ class StepInBackward:
         """A Kronecker term depends on several weights, so terms are taken before any has moved."""
         penalty = self._optimizer.penalty
         self._read_groups()
-        backward.watch_loss_scaling()  # for a subclass that is new
         self._refuse_ddp()  # a model is often wrapped after its optimizer is made
         if penalty and any(map(sharding.is_sharded, self._group_and_seed)):
             if penalty.has_kronecker_terms():
