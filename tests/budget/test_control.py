@@ -139,7 +139,7 @@ BAD_CALLS = {
     r"pass \[batch\]": lambda p: lk.Budget(p, HELD_OUT[0][0], kl=1),
     "no classes": lambda p: lk.Budget(p, HELD_OUT, kl=1, forward=lambda m, b: m(b[0])[:, :1]),
     "lk.Penalty": lambda p: lk.Budget(p.model, HELD_OUT, kl=1),
-    "consolidate first": lambda p: lk.Budget(lk.Penalty(p.model, 1), HELD_OUT, kl=1).step(),
+    "penalty is empty": lambda p: lk.Budget(lk.Penalty(p.model, 1), HELD_OUT, kl=1).step(),
 }
 
 
