@@ -8,11 +8,14 @@
 #include <mutex>
 #include <numeric>
 
+#include "stand_in.h"
 #include "tensor_view.h"
 #include "triton.h"
 
 namespace lk {
 namespace {
+
+bool has_host_memory(Device device) { return device.is_cpu() || is_stand_in(device); }
 
 // Looked up at run time: a CPU build of torch has no libtorch_cuda to link against.
 void* current_cuda_stream(int32_t device_index) {
@@ -80,7 +83,7 @@ bool uses_triton(std::string_view backend, Device device) {
   if (backend != "auto" && backend != "native") {
     fail("backend must be 'auto', 'native' or 'triton', not '", backend, "'");
   }
-  if (device.is_cpu()) return false;
+  if (has_host_memory(device)) return false;
   const torch::stable::accelerator::DeviceGuard guard(device.index);
   const std::string reason = cuda_unavailable_reason(device.index);
   if (!reason.empty() && backend == "native") {
@@ -93,7 +96,7 @@ bool uses_triton(std::string_view backend, Device device) {
 std::optional<Tensor> run_rule(const RuleInfo& rule, std::span<Span> spans, const CallScalars& call,
                                Device device, std::string_view backend, Sum sum) {
   const bool triton = uses_triton(backend, device);
-  if (device.is_cpu() && !triton) return run_on_cpu(rule, spans, call, device, sum);
+  if (has_host_memory(device) && !triton) return run_on_cpu(rule, spans, call, device, sum);
 
   std::optional<torch::stable::accelerator::DeviceGuard> guard;
   if (device.is_cuda()) guard.emplace(device.index);

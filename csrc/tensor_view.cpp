@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "stand_in.h"
+
 namespace lk {
 namespace {
 
@@ -46,6 +48,7 @@ std::ostream& operator<<(std::ostream& out, ArgumentName name) {
 
 std::ostream& operator<<(std::ostream& out, Device device) {
   if (device.is_cuda()) return out << "cuda:" << device.index;
+  if (is_stand_in(device)) return out << "standin:" << device.index;
   return out << (device.is_cpu() ? "cpu" : "a device that is neither cpu nor cuda");
 }
 
@@ -71,7 +74,7 @@ TensorView::TensorView(Handle tensor, ArgumentName name)
   format = known->format;
   components = known->components;
   device = Device::of(tensor);
-  if (!device.is_cpu() && !device.is_cuda())
+  if (!device.is_cpu() && !device.is_cuda() && !is_stand_in(device))
     fail(name, " is on ", device, "; move it to the CPU or a CUDA device");
   const size_t dims = query(aoti_torch_get_dim, tensor);
   sizes = {query(aoti_torch_get_sizes, tensor), dims};

@@ -49,6 +49,7 @@ def sft_trainer(folder, peft=None, **changes):
 @pytest.mark.parametrize(
     "peft", [None, LoraConfig(r=2, target_modules="all-linear")], ids=["full", "lora"]
 )
+@pytest.mark.finds_its_device
 def test_a_chat_model_replies_to_turns_that_it_writes_itself(peft, tmp_path):
     trainer = sft_trainer(tmp_path, peft)
     penalty = protect(trainer, **FEW_TEXTS)

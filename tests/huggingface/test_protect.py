@@ -41,6 +41,7 @@ def test_protect_with_defaults_holds_the_kl_near_the_default_budget(model, tmp_p
     assert {hasattr(term, "parts") for term in penalty.terms.values()} == {model is lora_llama}
 
 
+@pytest.mark.finds_its_device
 def test_at_strength_zero_training_equals_an_unprotected_trainers(tmp_path):
     settings = {
         "weight_decay": 0.3, "adam_beta1": 0.8, "adam_beta2": 0.9, "adam_epsilon": 1e-4,
@@ -80,6 +81,7 @@ def test_a_second_train_keeps_the_anchor(tmp_path):
 
 
 @pytest.mark.parametrize("moved", [False, True])
+@pytest.mark.finds_its_device
 def test_a_loaded_penalty_is_anchored_where_its_round_starts(moved, tmp_path):
     trainer, penalty = protected_trainer(tmp_path)
     trainer.train()
@@ -131,6 +133,7 @@ def test_an_optimizer_given_to_the_trainer_is_kept(tmp_path):
 @pytest.mark.parametrize(
     "options", [{"modules_to_save": ["lm_head"], "bias": "all"}, {"use_dora": True}]
 )
+@pytest.mark.finds_its_device
 def test_every_trainable_parameter_of_a_peft_model_is_protected(options, tmp_path):
     trainer, penalty = protected_trainer(tmp_path, lora_llama(**options))
     trained = [name for name, p in trainer.model.named_parameters() if p.requires_grad]
@@ -184,6 +187,7 @@ def resnet():
 
 @pytest.mark.filterwarnings("ignore:the budget")
 @pytest.mark.parametrize("hold", [True, False])
+@pytest.mark.finds_its_device
 def test_running_statistics_are_held_unless_told_not_to(hold, tmp_path):
     images = [{"pixel_values": x + 1, "labels": 1} for x in torch.randn(16, 3, 8, 8)]
     for checkpoint in None, str(tmp_path / "checkpoint-3"):
@@ -207,6 +211,7 @@ def test_a_loaded_penalty_brings_back_no_older_running_statistics(tmp_path):
     assert_same([*model.cpu().buffers()], before)
 
 
+@pytest.mark.finds_its_device
 def test_seq2seq(tmp_path):
     sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
     model = hf.T5ForConditionalGeneration(

@@ -26,9 +26,11 @@ RESUME_CASES = {
     "bitsandbytes": (seeded_llama, {}, {"optim": "adamw_8bit"}),
     "fixed": (seeded_llama, {"strength": 3.0}, {}),
 }
+SLOW = {"bitsandbytes": pytest.mark.not_on_stand_in("its fallback for unknown devices is slow")}
 
 
-@pytest.mark.parametrize("case", RESUME_CASES)
+@pytest.mark.finds_its_device
+@pytest.mark.parametrize("case", [pytest.param(c, marks=SLOW.get(c, ())) for c in RESUME_CASES])
 def test_a_resume_is_bit_for_bit_and_estimates_nothing(case, tmp_path, monkeypatch):
     model, protection, settings = RESUME_CASES[case]
     uninterrupted, penalty = protected_trainer(tmp_path / "a", model(), protection, **settings)
@@ -108,6 +110,7 @@ def holds_the_secret(folder):
 
 @pytest.mark.filterwarnings("error:the budget's batches")
 @pytest.mark.parametrize("case", USERS_DATA)
+@pytest.mark.finds_its_device
 def test_a_checkpoint_holds_no_user_data_and_resumes_bit_for_bit(case, tmp_path):
     uninterrupted, _ = protected_trainer(tmp_path / "a", protection=USERS_DATA[case]())
     uninterrupted.train()

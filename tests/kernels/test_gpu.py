@@ -1,7 +1,5 @@
 """What only a real GPU can show: streams, graph capture, and no host synchronization."""
 
-import pickle
-
 import pytest
 import torch
 
@@ -67,30 +65,3 @@ def test_a_step_does_not_wait_for_the_device(backend):
     stall_gpu(1_000_000_000)
     optimizer.step(), optimizer.penalty.value()
     assert not torch.cuda.current_stream().query()
-
-
-def test_one_optimizer_spans_devices(backend):
-    params = [torch.ones(5, device=device, requires_grad=True) for device in ("cuda", "cpu")]
-    for param in params:
-        param.grad = torch.ones_like(param)
-    with pytest.raises(RuntimeError, match=r"grads\[0\] is on cpu"):
-        lk.ops.apply_momentum_(params[0], params[1], None, lr=1.0, momentum=0.0, backend=backend)
-    lk.SGD(params, lr=10**0.5, max_grad_norm=1.0).step()
-    assert max(param.abs().max().item() for param in params) < 1e-5
-
-
-@pytest.mark.parametrize("lr_device", ["cpu", "cuda"])
-def test_a_tensor_lr_reaches_every_device(backend, lr_device):
-    devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    params = [torch.ones(5, device=device, requires_grad=True) for device in devices]
-    for param in params:
-        param.grad = torch.ones_like(param)
-    lk.SGD(params, lr=torch.tensor(0.25, device=lr_device)).step()
-    assert all((param == 0.75).all() for param in params)
-
-
-def test_terms_that_a_distributed_checkpoint_pickles_lie_on_the_cpu(backend):
-    model, optimizer, _ = after_one_step(lk.AdamW, backend)
-    model[0].bias.requires_grad_(False)
-    others = optimizer.state_dict()["param_groups"][0]["penalty"]["others"]
-    assert [tensor.device.type for tensor in pickle.loads(pickle.dumps(others))] == ["cpu"] * 2

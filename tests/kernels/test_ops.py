@@ -49,6 +49,7 @@ def test_opcheck(device):
         }
 
 
+@pytest.mark.not_on_stand_in("Inductor writes no code for it")
 def test_the_ops_compile_whole_and_a_tensor_lr_does_not_recompile(target):
     def everything(lr, counts, params, grads, m, v, b, anchors):
         options = {"strength": 0.3, "backend": target.backend}

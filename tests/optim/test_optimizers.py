@@ -292,6 +292,7 @@ def test_channels_last_weights_with_contiguous_gradients(target):
     assert optimizer.state[conv.weight]["momentum_buffer"].stride() == conv.weight.stride()
 
 
+@pytest.mark.not_on_stand_in("it has no sparse tensors")
 def test_sparse_gradients(device):
     embedding = nn.Embedding(10, 4, sparse=True).to(device)
     models = embedding, copy.deepcopy(embedding)

@@ -61,3 +61,25 @@ def from_every_rank(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def train_under_a_budget(model, make, device, path):
+    """Trains with estimates and checkpoints, on the same data in every rank. Returns results."""
+    penalty = lk.Penalty(model, 2.0)
+    optimizer = make(model, penalty)
+    penalty.consolidate(0.1)
+    budget = lk.Budget(penalty, [random_batch(9)], kl=0.01, every=1)
+    for seed in range(6):
+        x, y = (tensor.to(device) for tensor in random_batch(seed))
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step(), optimizer.zero_grad(), budget.step()
+        if seed % 2:
+            penalty.consolidate(lk.ewc(model, [(x, y)]), floor=0.05)
+            optimizer.load_state_dict(optimizer.state_dict())
+    penalty.save(path), penalty.load(path), dist.barrier()
+    return [
+        penalty.value(),
+        budget.measure(),
+        dict(penalty.summary()),
+        gathered(model.parameters()),
+    ]

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+STAND_IN_VARIABLE = "LK_TEST_STAND_IN"  # if it is set, `targets` installs the stand-in device
 # The limits for torch's kernels and torch.compile, for oneDNN, and for MKL.
 AVX2_LIMITS = {
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -29,11 +30,18 @@ def pytest_addoption(parser):
         action="store_true",
         help="run this library, torch and all subprocesses as on a processor with only AVX2",
     )
+    parser.addoption(
+        "--stand-in",
+        action="store_true",
+        help="run only the tests that take a device, on the stand-in of tests/support/stand_in",
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config):
     prepend_to_pythonpath(ROOT)
+    if early_config.known_args_namespace.stand_in:
+        os.environ[STAND_IN_VARIABLE] = "1"
     if early_config.known_args_namespace.hide_avx512:
         folder = Path(__file__).parent / "hide_avx512"
         os.environ.update(AVX2_LIMITS)

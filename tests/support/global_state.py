@@ -187,3 +187,21 @@ def using(name, value):
 
 instruction_set = partial(using, "instruction set")
 thread_count = partial(using, "thread count")
+
+# torch's three ways to let CUDA's float32 matrix products round to TF32: a setting, and its value.
+TF32_SWITCHES = {
+    "precision": ("matmul precision", "high"),
+    "allow_tf32": ("torch.backends.cuda.matmul.allow_tf32", True),
+    "fp32_precision": ("torch.backends.cuda.matmul.fp32_precision", "tf32"),
+}
+
+
+@contextmanager
+def tf32_matmul(switch="precision"):
+    """Allows TF32 inside the block, which must leave all settings as it found them."""
+    with restoring(SETTINGS):
+        name, value = TF32_SWITCHES[switch]
+        SETTINGS[name].set(value)
+        with restoring(SETTINGS) as changes:
+            yield
+        assert not changes

@@ -1,4 +1,4 @@
-"""Runs a worker module as several ranks over gloo, on the CPU.
+"""Runs a worker module as several ranks over gloo, by default on the CPU.
 
 A test calls `run_ranks`. The worker module lists its checks in `CHECKS`, and calls `run_checks`
 when it is run as a script. Each check takes its rank, and a folder that all ranks share.
@@ -20,9 +20,10 @@ import torch.distributed as dist
 COLLECTIVE_TIMEOUT = timedelta(seconds=300)
 TOTAL_SECONDS = 1800
 GRACE_SECONDS = 2  # for the other ranks to report their own errors after one has failed
+_NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
-def run_ranks(module_name, world_size, folder, checks):
+def run_ranks(module_name, world_size, folder, checks, hide_gpus=True):
     """Fails the test, with every rank's output, unless every rank passes all of `checks`."""
     logs = [folder / f"rank_{rank}.log" for rank in range(world_size)]
     command = [sys.executable, "-u", "-m", module_name, folder, *(c.__name__ for c in checks)]
@@ -30,7 +31,8 @@ def run_ranks(module_name, world_size, folder, checks):
     try:
         for rank, log in enumerate(logs):
             with log.open("w") as output:
-                options = {"env": _environment(rank, world_size), "stderr": subprocess.STDOUT}
+                environment = _environment(rank, world_size) | (_NO_GPU if hide_gpus else {})
+                options = {"env": environment, "stderr": subprocess.STDOUT}
                 processes.append(subprocess.Popen(command, stdout=output, **options))
         _wait_for_success_or_first_failure(processes)
     finally:
@@ -52,7 +54,6 @@ def _environment(rank, world_size):
         "LOCAL_WORLD_SIZE": str(world_size),
         "MASTER_ADDR": "127.0.0.1",
         "OMP_NUM_THREADS": "1",
-        "CUDA_VISIBLE_DEVICES": "",
     }
 
 

@@ -2,10 +2,14 @@
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast, Trainer, TrainingArguments
+from transformers import PreTrainedTokenizerFast, Trainer, TrainingArguments, training_args
 
 from lifelong_kernels.huggingface import protect
 from tests.support.lora import WORDS, llama, with_lora
+from tests.support.targets import ACCELERATORS, ON_STAND_IN
+
+if ON_STAND_IN:
+    training_args.is_torch_bf16_gpu_available = lambda: True
 
 FEW_TEXTS = {"samples": 12, "tokens": 6}
 TEMPLATE = (
@@ -41,7 +45,7 @@ def training_arguments(folder, kind=TrainingArguments, **changes):
     settings = {
         "max_steps": 6, "save_steps": 3, "logging_steps": 1, "learning_rate": 1e-2, "bf16": False,
         "per_device_train_batch_size": 4, "disable_tqdm": True, "dataloader_pin_memory": False,
-        "use_cpu": not torch.cuda.is_available(),
+        "use_cpu": not ACCELERATORS,
     }  # fmt: skip
     return kind(str(folder), **settings | changes)
 
