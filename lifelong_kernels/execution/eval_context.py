@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from .._compat.activation_checkpointing import checkpoint_in_any_mode
 from .._compat.compiler import is_dynamo_imported
 from .._compat.modules import module_buffers, module_parameters
+from .precision import disable_tf32_convolutions
 from .snapshots import AttributeSnapshot
 
 
@@ -24,7 +25,7 @@ def eval_context(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
-        _disable_tf32_convolutions(undo)
+        disable_tf32_convolutions(undo)
         if is_dynamo_imported():  # a compiled graph would hide its layers
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         # The fused inference path of nn.Transformer skips adapters, and has no backward pass.
@@ -58,22 +59,3 @@ def _needs_training_mode(module: nn.Module) -> bool:
 
 def _refuse_lazy(name: str, *_: Any) -> NoReturn:
     raise ValueError(f"the lazy module {name!r} has no weights yet; run the model once first")
-
-
-def _disable_tf32_convolutions(undo: ExitStack) -> None:
-    """By default cuDNN rounds float32 to the 10 bits of TF32.
-
-    torch has an older and a newer setting for that. Reading the older raises unless the two agree,
-    so we set both.
-    """
-    cudnn: Any = torch.backends.cudnn
-    precisions = {op: op.fp32_precision for op in (cudnn.conv, cudnn.rnn)}
-    try:
-        allowed = cudnn.allow_tf32
-    except RuntimeError:
-        allowed = "tf32" not in precisions.values()  # the opposite of the newer setting
-    cudnn.allow_tf32 = False
-    for op, precision in precisions.items():
-        op.fp32_precision = "ieee"
-        undo.callback(setattr, op, "fp32_precision", precision)
-    undo.callback(setattr, cudnn, "allow_tf32", allowed)

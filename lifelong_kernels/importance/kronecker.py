@@ -141,12 +141,12 @@ class _LayerFactors:
         self.outputs.add(grad.reshape(-1, grad.shape[-1]), scale)
         if padding is not None:
             inputs, real = call.inputs(), padding.real_rows(grad.any(-1), call.masks)
-            rows = inputs.reshape(-1, inputs.shape[-1])
-            self.inputs.add(rows if real.all() else rows[real])
+            self.inputs.add(inputs.reshape(-1, inputs.shape[-1]), keep=real.to(inputs.device))
 
     def finish(self, name: str, estimation: Estimation, damping: float) -> dict[str, Tensor]:
         ranks = estimation.ranks
-        inputs = self.inputs.finish(ranks, max(sum(ranks.gather_numbers(self.inputs.rows)), 1))
+        rows = sum(ranks.gather_numbers(int(self.inputs.rows)))
+        inputs = self.inputs.finish(ranks, max(rows, 1))
         outputs = self.outputs.finish(ranks, estimation.samples)
         if inputs is None or outputs is None:
             raise ValueError(

@@ -9,6 +9,8 @@ from ..execution.readers import has_encoder
 from .batches import Batch
 from .passes import ForwardPass
 
+_WORST = torch.iinfo(torch.int64).max
+
 
 class Padding:
     """The attention masks of one forward pass.
@@ -30,6 +32,7 @@ class Padding:
         self._masks = [mask[[*run.samples]] if alone else mask for mask in masks]
         if has_encoder(batch.runner.sandbox.model) and given[1] is None:
             self._masks += [] if run.prediction.counted is None else [run.prediction.counted]
+        self._known: dict[tuple[object, ...], tuple[Tensor, Tensor] | None] = {}
 
     def real_rows(self, has_gradient: Tensor, model_masks: list[Tensor]) -> Tensor:
         """A flat mask of a layer's real rows.
@@ -39,15 +42,32 @@ class Padding:
                 rows that fit no mask, such as an expert's.
             model_masks: The attention masks that the models around the layer were given.
         """
-        counts, flat = self._counts, has_gradient.flatten()
+        flat = has_gradient.flatten()
+        # A recorded call keeps its masks alive for as long as this pass, so their ids are unique.
+        key = flat.device, len(flat), has_gradient.dim() > 1, *map(id, model_masks)
+        if key not in self._known:
+            self._known[key] = self._candidates(has_gradient, model_masks)
+        if (known := self._known[key]) is None:
+            return flat
+        # The choice is made on the device, so that the host need not wait for it.
+        candidates, ranking = known
+        misfits = (flat & ~candidates).any(1)
+        best = ranking.masked_fill(misfits, _WORST).argmin(0, keepdim=True)
+        return flat.where(misfits.all(), candidates.index_select(0, best)[0])
+
+    def _candidates(
+        self, has_gradient: Tensor, model_masks: list[Tensor]
+    ) -> tuple[Tensor, Tensor] | None:
+        """The flat masks that have a layer's size, and for each a rank. The lowest is preferred."""
+        counts, rows = self._counts.to(has_gradient.device), has_gradient.numel()
         given = [m for m in (*self._masks, *model_masks) if m.dim() == 2 and len(m) == len(counts)]
         padded = [(mask.to(counts.device) != 0) & counts for mask in given]
         # Failing those, each sample may have as many rows, all real. Flattened tokens do not.
-        each = len(flat) // len(counts)
+        each = rows // len(counts)
         unpadded = each == 1 or has_gradient.dim() > 1 or not padded
-        for masks in (padded, [counts.expand(-1, each)] if unpadded else []):
-            orders = (m for mask in masks if mask.numel() == len(flat) for m in (mask, mask.T))
-            candidates = (mask.flatten().to(flat.device) for mask in orders)
-            if fitting := [real for real in candidates if not (flat & ~real).any()]:
-                return min(fitting, key=lambda real: int(real.sum()))
-        return flat
+        candidates, ranking = [], []
+        for tier, masks in enumerate((padded, [counts.expand(-1, each)] if unpadded else [])):
+            for mask in (mask for mask in masks if mask.numel() == rows):
+                candidates += [mask.flatten(), mask.T.flatten()]
+                ranking += [mask.sum() + tier * (rows + 1)] * 2
+        return (torch.stack(candidates), torch.stack(ranking)) if candidates else None

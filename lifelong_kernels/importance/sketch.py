@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..distributed.ranks import Ranks
+from ..execution.precision import exact_matmul
 from .spectrum import Spectrum
 
 _CHUNK = 1 << 22  # elements that are cast to the sketch's dtype at a time
@@ -17,23 +18,33 @@ class Sketch:
     """
 
     def __init__(self, width: int, rank: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.rank, self.rows = rank, 0
+        self.rank = rank
         size = rank + max(rank // 2, 8)
         self.exact = size >= width  # the product is then the matrix, and one epoch is enough
         self._basis: Tensor | None = None
         if not self.exact:
-            drawn = torch.randn(size, width, generator=torch.Generator().manual_seed(width))
+            generator = torch.Generator().manual_seed(width)
+            drawn = torch.randn(size, width, generator=generator, device="cpu")
             self._basis = drawn.to(device, dtype)
         self._product = torch.zeros(min(size, width), width, dtype=dtype, device=device)
         self._diagonal = torch.zeros(width, dtype=torch.float64, device=device)
+        self.rows: Tensor | int = 0  # added in this epoch. A tensor spares a wait for the device.
 
-    def add(self, rows: Tensor, scale: float = 1.0) -> None:
-        self.rows += len(rows)
-        for chunk in rows.split(max(_CHUNK // rows.shape[1], 1)):
-            chunk = chunk.to(self._product.dtype)
-            along = chunk if self._basis is None else chunk @ self._basis.T
-            self._product.addmm_(along.T, chunk, alpha=scale)
-            self._diagonal.add_(chunk.square().sum(0), alpha=scale)
+    def add(self, rows: Tensor, scale: float = 1.0, keep: Tensor | None = None) -> None:
+        """Adds all rows, or those that the mask `keep` marks."""
+        device = self._product.device
+        if keep is not None and rows.is_cpu:
+            rows, keep = rows if keep.all() else rows[keep], None
+        if keep is not None:  # to select rows, the host would have to wait for their number
+            rows = rows.where(keep[:, None], 0)
+        self.rows += len(rows) if keep is None else keep.sum().to(device)
+        # `finish` inverts small eigenvalues, which would magnify the rounding error of TF32.
+        with exact_matmul:
+            for chunk in rows.split(max(_CHUNK // rows.shape[1], 1)):
+                chunk = chunk.to(self._product)
+                along = chunk if self._basis is None else chunk @ self._basis.T
+                self._product.addmm_(along.T, chunk, alpha=scale)
+                self._diagonal.add_(chunk.square().sum(0), alpha=scale)
 
     def refine_basis(self, ranks: Ranks) -> None:
         """Ends the first epoch, and starts the second."""

@@ -43,8 +43,17 @@ class KroneckerTerm:
     """A LoRA layer's term. A sum of Kronecker products is not one, so each task keeps its part."""
 
     def __init__(self, parts: Sequence[Part], rewriting: Iterable[str], location: Location) -> None:
-        self.parts, self.location = [*parts], location
+        self._set_parts(parts)
+        self.location = location
         self.rewriting = {*rewriting}  # the adapters that had rewritten the base weight already
+
+    def move_to(self, device: torch.device) -> None:
+        self._set_parts([part.to(device) for part in self.parts])
+
+    def _set_parts(self, parts: Sequence[Part]) -> None:
+        self.parts = [*parts]
+        # Each part's floor on its device, so that a step copies nothing from the host.
+        self.floors = [part.up.new_full((1,), part.floor, dtype=torch.float64) for part in parts]
 
     def export(self) -> SavedLayer:
         parts = (dict(zip(PART_KEYS, p.tensors, strict=True), floor=p.floor) for p in self.parts)

@@ -5,6 +5,7 @@ matrices. The value is then `sum((left G left.T) * (right C right.T))`, and D is
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from .._compat import peft
 from .._native.table import StateEntry
 from ..distributed import sharding
+from ..execution.precision import exact_matmul
 from ..optim.protocols import PenaltyLike
 from .diagonal import DiagonalTerm
 from .kronecker import KroneckerTerm, KroneckerTerms, Part
@@ -32,13 +34,14 @@ class _Stack(NamedTuple):
 
     def parts(self) -> Iterator[tuple[Part, Tensor, Tensor]]:
         """Each task's part, with its `left` and `right`. A floor is one more part."""
-        for parts in zip(*(term.parts for term in self.terms), strict=True):
+        for task, parts in enumerate(zip(*(term.parts for term in self.terms), strict=True)):
             by_key = zip(*(part.tensors for part in parts), strict=True)
             part = Part.from_tensors([_stacked([*tensors]).to(self.up) for tensors in by_key])
             sides = self._left_and_right(part)
             yield part, *sides
-            if any(floors := [each.floor for each in parts]):  # G = floor * I, and C = I
-                outputs = part.outputs.flat(self.up.new_tensor(floors)[:, None])
+            if any(each.floor for each in parts):  # G = floor * I, and C = I
+                floors = _stacked([term.floors[task] for term in self.terms])
+                outputs = part.outputs.flat(floors.to(self.up))
                 yield part._replace(inputs=part.inputs.flat(1.0), outputs=outputs), *sides
 
     def _left_and_right(self, part: Part) -> tuple[Tensor, Tensor]:
@@ -52,8 +55,10 @@ class _Stack(NamedTuple):
         )
         return torch.cat([up - up0, up0], 1), torch.cat([down, down - down0], 1)
 
-    def no_autocast(self) -> torch.autocast:
-        return torch.autocast(self.up.device.type, enabled=False)
+    @contextmanager
+    def full_precision(self) -> Iterator[None]:
+        with torch.autocast(self.up.device.type, enabled=False), exact_matmul:
+            yield
 
 
 def _stacked(tensors: list[Tensor]) -> Tensor:
@@ -110,7 +115,7 @@ def value(model: nn.Module, terms: KroneckerTerms) -> Tensor:
     """The sum of the terms, at a strength of 1."""
     values = []
     for stack in _stacks(model, terms):
-        with stack.no_autocast():
+        with stack.full_precision():
             values += [_layer_values(*_products(*each)[2:]).sum() for each in stack.parts()]
     return sharding.sum_scalars(values)
 
@@ -120,7 +125,7 @@ def totals(model: nn.Module, terms: KroneckerTerms) -> Iterator[tuple[Any, ...]]
     """For each layer: its name, its size, its total importance, how many of its weights have any
     importance, and `|D|^2`."""
     for stack in _stacks(model, terms):
-        with stack.no_autocast():
+        with stack.full_precision():
             parts = [*stack.parts()]
             diagonals = [(part.outputs.diagonal(), part.inputs.diagonal()) for part, _, _ in parts]
             traces = torch.stack([g.double().sum(1) * c.sum(1) for g, c in diagonals]).sum(0)
@@ -144,10 +149,10 @@ def as_diagonal_terms(
     """
     found: dict[Tensor, Any] = {}
     for stack in _stacks(model, terms.kronecker):
-        with stack.no_autocast():
+        with stack.full_precision():
             (up_grad, down_grad), bounds = _half_gradients(stack)
         for term in stack.terms if stack.terms[0].parts[0].up.device != stack.up.device else ():
-            term.parts = [part.to(stack.up.device) for part in term.parts]  # the model has moved
+            term.move_to(stack.up.device)  # the model has moved
         start = 0
         for adapter in stack.adapters:
             rows = slice(start, start := start + len(adapter[0].down))
