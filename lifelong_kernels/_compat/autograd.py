@@ -100,7 +100,7 @@ def owns_its_memory(tensor: Tensor) -> bool:
     def users(of: Tensor) -> int:
         return torch._C._storage_Use_Count(of.untyped_storage()._cdata)
 
-    return type(tensor) is Tensor and users(tensor) == users(torch.empty(1))
+    return type(tensor) is Tensor and users(tensor) == users(torch.empty(1, device="cpu"))
 
 
 @cache
@@ -124,7 +124,10 @@ def write_watcher(before_write: Callable[[Tensor], None]) -> Any:
 
 @cache
 def dispatch_watcher() -> type:
-    """A context manager class. It takes a function to call as `(op, args, kwargs)` first."""
+    """A context manager class. It takes a function to call as `(op, args, kwargs)` first.
+
+    That function may replace items of `args` and `kwargs`.
+    """
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class DispatchWatcher(TorchDispatchMode):
@@ -139,7 +142,7 @@ def dispatch_watcher() -> type:
             return False  # or the first op imports Dynamo, which takes seconds
 
         def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            self.before_op(op, args, kwargs or {})
-            return op(*args, **kwargs or {})
+            self.before_op(op, args := [*args], kwargs := kwargs or {})
+            return op(*args, **kwargs)
 
     return DispatchWatcher

@@ -2,7 +2,7 @@
 
 An item that is as long as the batch may have a row for each sample, or be shared by all of them.
 So the check tries several *cuts*, each a choice of the items that have rows. A wrong cut can leave
-an index out of range, so `checked_indices` stops each op before such an index reaches a kernel.
+an index out of range, which `checked_indices` keeps from the kernels.
 """
 
 from functools import partial

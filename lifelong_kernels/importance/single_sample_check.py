@@ -7,7 +7,7 @@ feeds a zero-initialized layer, such as a new LoRA `B`, so BatchNorm is detected
 
 import warnings
 from contextlib import nullcontext
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.linalg import vector_norm
 
 from .._compat.autograd import result_dtype
+from .._compat.indexing import checked_indices
+from ..execution.precision import float32_matmul_dtype
 from ..execution.predictions import Prediction
 from .passes import Around, ForwardPass, Runner
 
@@ -70,13 +72,12 @@ def _norm(*terms: Tensor) -> float:
 
 def tolerance_of(run: ForwardPass) -> float:
     """The relative error that rounding may cause: the root of the coarsest epsilon in the pass."""
-    output, backends = run.prediction.output, cast(Any, torch.backends)
+    output = run.prediction.output
     # Even float64 models take some steps in float32.
     dtypes = {torch.float32, output.dtype, *filter(None, map(result_dtype, run.graph.sources))}
     if torch.is_autocast_enabled(output.device.type):
         dtypes.add(torch.get_autocast_dtype(output.device.type))
-    matmul = (backends.mkldnn if output.is_cpu else backends.cuda).matmul.fp32_precision
-    dtypes.add({"tf32": torch.float16, "bf16": torch.bfloat16}.get(matmul, torch.float32))
+    dtypes.add(float32_matmul_dtype(output.device))
     return max(torch.finfo(dtype).eps for dtype in dtypes) ** 0.5
 
 
@@ -101,6 +102,9 @@ class SingleSampleCheck:
 
     def __init__(self, runner: Runner) -> None:
         self._runner, self._batches, self.interaction = runner, 0, ""
+        # A model may hold indices into the whole batch, such as a graph's edges. The CPU's kernels
+        # raise for those. The check slows every op, so it ends once samples have run alone.
+        self._checks_indices = torch.accelerator.is_available()
         for name, module in runner.sandbox.model.named_modules():
             if isinstance(module, _BATCH_NORMS) and module.running_mean is None:
                 self.interaction = f"the BatchNorm {name!r} has no running statistics"
@@ -120,13 +124,18 @@ class SingleSampleCheck:
     def run_alone(self, batch: Any, sample: int) -> Fingerprint | None:
         """The sample's output. None if the model cannot run a batch of one."""
         self._runner.close()
-        return try_sample(self._runner, self._runner.reader.take_sample(batch, sample))
+        data = self._runner.reader.take_sample(batch, sample)
+        if not self._checks_indices:
+            return try_sample(self._runner, data)
+        # Not strict, or any custom op on integers would rule out running samples alone.
+        return try_sample(self._runner, data, around=partial(checked_indices, strict=False))
 
     def compare(self, alone: dict[int, Fingerprint | None], run: ForwardPass) -> bool:
         """Notes whether samples interact. Returns False if they could not be run alone."""
         pairs = [(Fingerprint.of(run.prediction, n), other) for n, other in alone.items() if other]
         if len(pairs) < len(alone) or not all(a.has_shape_of(b) for a, b in pairs):
             return False
+        self._checks_indices &= not pairs
         if not all(a.matches(b, tolerance_of(run)) for a, b in pairs):
             self.interaction = self.interaction or (
                 "a sample's output changes when it is run alone; look for a statistic of the batch "

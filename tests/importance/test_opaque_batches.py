@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lifelong_kernels as lk
@@ -206,9 +207,11 @@ INDEXING = {
     "index": lambda table, i: table[:, i],
     "after a mask": lambda table, i: table.expand(4, 5, 3, 3)[torch.ones(4, 5).bool(), i],
     "index_put": lambda table, i: table.index_put((i,), table[0]),
+    "take": lambda table, i: table.take(3 * i),
     "gather": lambda table, i: table.gather(1, i[None]),
     "index_add": lambda table, i: table.index_add(0, i, table[:1]),
     "embedding": lambda table, i: F.embedding(i, table),
+    "max_norm": lambda table, i: F.embedding(i, table, max_norm=1.0),
     "bag": lambda table, i: F.embedding_bag(i[None], table),
     "offsets": lambda table, i: F.embedding_bag(torch.arange(2), table, torch.cat([i * 0, i])),
     "loss": lambda table, i: F.cross_entropy(table[:2], torch.cat([i, torch.tensor([-100])])),
@@ -218,16 +221,25 @@ INDEXING = {
 
 
 @pytest.mark.parametrize("name", INDEXING)
-def test_an_index_is_checked_before_its_op_runs(name):
-    with checked_indices():
-        INDEXING[name](torch.ones(3, 3), torch.tensor([2]))
-        with pytest.raises(IndexError, match="aten"):
-            INDEXING[name](torch.ones(3, 3), torch.tensor([3]))
+def test_an_index_is_checked_before_its_op_runs(device, name):
+    def run(index):
+        table, index = torch.ones(3, 3), torch.tensor([index])
+        with checked_indices(), torch.device(device):
+            return INDEXING[name](table.to(device), index.to(device))
+
+    assert_close(run(2), INDEXING[name](torch.ones(3, 3), torch.tensor([2])), check_device=False)
+    with pytest.raises(IndexError, match=r"index on|aten"):
+        run(3)
 
 
 def test_an_op_whose_range_is_unknown_does_not_run():
     with checked_indices(), pytest.raises(IndexError, match="not known"):
-        torch.ones(3).take(torch.tensor([0]))
+        F.max_unpool1d(torch.ones(1, 1), torch.tensor([[0]]), 2)
+
+
+def test_unless_the_check_is_not_strict():
+    with checked_indices(strict=False):
+        assert F.max_unpool1d(torch.ones(1, 1), torch.tensor([[0]]), 2).tolist() == [[1, 0]]
 
 
 def test_a_loader_may_reuse_the_memory_of_its_batches():
