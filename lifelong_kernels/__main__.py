@@ -30,7 +30,8 @@ def unavailable_reasons() -> dict[tuple[str, str], str]:
 def make_problem(shapes: list[Any], device: str, dtype: torch.dtype, **options: Any) -> Penalty:
     """A penalty whose weights have gradients and lie 1 from their anchor. Device-independent."""
     generator = torch.Generator().manual_seed(0)
-    drawn = {shape: torch.randn(3, *shape, generator=generator) for shape in dict.fromkeys(shapes)}
+    distinct = dict.fromkeys(shapes)
+    drawn = {shape: torch.randn(3, *shape, generator=generator, device="cpu") for shape in distinct}
     model = nn.ParameterList(drawn[shape][0].to(device, dtype, copy=True) for shape in shapes)
     penalty = Penalty(model, 1.0, **options)
     penalty.consolidate({name: drawn[p.shape][1].abs() for name, p in model.named_parameters()})

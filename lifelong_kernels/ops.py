@@ -186,7 +186,7 @@ def apply_adam_(
     Example:
         >>> param, grad = torch.ones(2), torch.tensor([3.0, -3.0])
         >>> exp_avg, exp_avg_sq = torch.zeros(2), torch.zeros(2)
-        >>> step = torch.zeros((), dtype=torch.float64)
+        >>> step = torch.zeros((), dtype=torch.float64, device="cpu")
         >>> lk.ops.apply_adam_(param, grad, exp_avg, exp_avg_sq, step, lr=0.1)
         >>> param
         tensor([0.9000, 1.1000])

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..distributed.ranks import Ranks
-from ..execution import Forward, Prediction, model_devices, predicting, trees
+from ..execution import Forward, Prediction, placement, predicting, trees
 from ..importance import declared_likelihood, resolve_likelihood
 from .digests import digest, find_batches
 
@@ -43,14 +43,14 @@ class Reference:
         if isinstance(batches, Tensor | Mapping):
             raise TypeError("batches must be an iterable; for a single batch, pass [batch]")
         self._model, self._forward, self._group = model, forward, group
-        kinds = {device.type for device in model_devices(model)}
+        kinds = {device.type for device in placement.model_devices(model)}
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in filter(torch.amp.is_autocast_available, kinds)
         ]
         likelihood = declared_likelihood(model, likelihood)
         with self._predicting() as predict:
-            self.batches = self.ranks.gather([*map(_copied, batches)])
+            self.batches = placement.gather_batches([*map(_copied, batches)], model, self.ranks)
             local: dict[int, list[Entry]] = {}
             for index in range(self.ranks.rank, len(self.batches), self.ranks.size):
                 local[index], generator = [], torch.Generator().manual_seed(index)
@@ -88,8 +88,11 @@ class Reference:
         return sums.sum().clamp(min=0).item() / self._positions(indices)
 
     def state_dict(self, batches: bool) -> dict[str, Any]:
-        key, convert = ("batches", trees.plain) if batches else ("digests", digest)
-        return {key: [*map(convert, self.batches)], "entries": self.entries}
+        if not batches:
+            return {"digests": [*map(digest, self.batches)], "entries": self.entries}
+        # On the host, or torch.load would put them on the saving rank's device in every rank.
+        saved = [placement.on_host(trees.plain(batch)) for batch in self.batches]
+        return {"batches": saved, "entries": self.entries}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         entries, has_batches = state["entries"], "digests" not in state
@@ -103,7 +106,9 @@ class Reference:
                 "the budget was saved without its batches, and this Budget has other ones; make "
                 "it with the same batches as the one that was saved"
             )
-        self.batches, self.entries = batches or _copied(state["batches"]), _copied(entries)
+        if not batches:
+            batches = [placement.placed_like(_copied(b), self.batches[0]) for b in state["batches"]]
+        self.batches, self.entries = batches, placement.on_host(_copied(entries))
 
     def _positions(self, indices: Iterable[int]) -> int:
         return sum(entry["positions"] for index in indices for entry in self.entries[index])

@@ -46,7 +46,7 @@ def write(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
         tensors[name[1:]] = stored = real.cpu().contiguous()
         return {_TENSOR: name[1:], "crc32": _checksum(stored), "complex": whole.is_complex()}
 
-    manifest, failed = json.dumps(to_json(state, "")), torch.ones(())
+    manifest, failed = json.dumps(to_json(state, "")), torch.ones((), device="cpu")
     try:
         if writes:
             with TemporaryDirectory(dir=Path(path).parent) as folder:

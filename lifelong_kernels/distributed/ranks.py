@@ -46,7 +46,7 @@ class Ranks:
             self.barrier()
         except Exception:
             if not self._stopped:
-                self._reduce(torch.tensor(_FAILED), "MIN")
+                self._reduce(torch.tensor(_FAILED, device="cpu"), "MIN")
             raise
         finally:
             self._collectives.clear()
@@ -60,7 +60,7 @@ class Ranks:
         """Takes part in other ranks' collectives until the `wanted` one has run."""
         while self._groups and not self._stopped:
             self._stopped = True  # and it stays so if a collective raises
-            winner = int(self._reduce(torch.tensor(wanted), "MIN"))
+            winner = int(self._reduce(torch.tensor(wanted, device="cpu"), "MIN"))
             if winner not in (_FAILED, _IDLE):
                 self._collectives[winner]()
             self._stopped = winner == _FAILED
@@ -83,12 +83,14 @@ class Ranks:
         """Every rank's number, in the order of the ranks."""
         if not self._groups:
             return [number]
-        numbers = torch.tensor([number * (rank == self.rank) for rank in range(self.size)])
+        numbers = torch.zeros(self.size, dtype=torch.int64, device="cpu")
+        numbers[self.rank] = number
         self.reduce(numbers)
         return numbers.tolist()
 
     def gather(self, items: list[Any]) -> list[Any]:
-        """Every rank's items, in the order of the ranks. They travel pickled."""
+        """Every rank's items, in the order of the ranks. They travel pickled, so a tensor among
+        them must be on the CPU."""
         self.barrier()
         for group in reversed(self._groups):
             lists: list[Any] = [None] * dist.get_world_size(group)

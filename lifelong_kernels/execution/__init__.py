@@ -5,10 +5,10 @@ This package alone protects the model's state. Every forward pass of the library
 `budget` and `huggingface` use.
 """
 
-from . import trees
+from . import placement, trees
 from .generation import generated_batches, list_prompts
 from .packing import IGNORED
 from .predictions import Prediction
 from .randomness import seeded
-from .readers import Forward, causal_lm, config_value, model_devices
+from .readers import Forward, causal_lm, config_value
 from .sandbox import predicting

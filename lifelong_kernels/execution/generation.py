@@ -11,9 +11,9 @@ from tqdm import tqdm
 
 from .._checks import check_count
 from .._compat import peft
-from .._compat.dtensor import compute_device
 from ..distributed.ranks import Ranks
 from .packing import IGNORED
+from .placement import input_device
 from .predictions import logits
 from .readers import config_value, has_encoder
 from .sandbox import Sandbox, sandboxed
@@ -77,24 +77,28 @@ def generated_batches(
         ]
 
 
+def _on_host(ids: Any) -> Tensor:
+    return torch.as_tensor(ids, device="cpu")
+
+
 def _special_tokens(model: nn.Module, name: str) -> list[int]:
     configs = [getattr(model, key, None) for key in ("generation_config", "config")]
     found = [getattr(config, f"{name}_token_id", None) for config in configs]
-    return [int(i) for ids in found if ids is not None for i in torch.as_tensor(ids).flatten()]
+    return [int(i) for ids in found if ids is not None for i in _on_host(ids).flatten()]
 
 
 def _prompt_ids(prompt: Any) -> Any:
     """The token ids of one prompt, without any padding that a tokenizer gave it."""
     if not isinstance(prompt, Mapping):
         return prompt
-    ids = torch.atleast_1d(torch.as_tensor(prompt["input_ids"]).squeeze(0))
-    mask = torch.as_tensor(prompt.get("attention_mask", torch.ones_like(ids))).view_as(ids)
+    ids = torch.atleast_1d(_on_host(prompt["input_ids"]).squeeze(0))
+    mask = _on_host(prompt.get("attention_mask", torch.ones_like(ids))).view_as(ids)
     return ids[mask != 0]
 
 
 def list_prompts(prompts: Any) -> list[Any]:
     """One item for each prompt, from a list of them, a single one, or a tokenizer's batch."""
-    if isinstance(prompts, Mapping) and not torch.as_tensor(prompts["input_ids"][0]).dim():
+    if isinstance(prompts, Mapping) and not _on_host(prompts["input_ids"][0]).dim():
         prompts = [prompts]
     elif isinstance(prompts, Mapping):  # a tokenizer's batch
         rows = zip(*prompts.values(), strict=True)
@@ -112,7 +116,7 @@ def _prompt_tensors(model: nn.Module, prompts: Any, tokens: int) -> list[Tensor]
     prompts = list_prompts(prompts)
     if any(isinstance(prompt, str) for prompt in prompts):
         raise TypeError("prompts are sequences of token ids; pass tokenizer(text).input_ids")
-    starts = [torch.as_tensor(prompt, device="cpu") for prompt in prompts]
+    starts = [*map(_on_host, prompts)]
     if not starts or any(s.dim() != 1 or not len(s) or s.is_floating_point() for s in starts):
         raise ValueError("prompts must be a list of sequences of token ids, none of them empty")
     longest, limit = max(map(len, starts)), config_value(model, "max_position_embeddings")
@@ -139,8 +143,8 @@ class _Sampler:
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox, self._passes, model = sandbox, 0, sandbox.model
-        self._device = compute_device(next(model.parameters()))
-        self._eos = torch.tensor(_special_tokens(model, "eos")).to(self._device, torch.int64)
+        self._device = input_device(model)
+        self._eos = torch.tensor(_special_tokens(model, "eos"), device=self._device).long()
         accepted = inspect.signature(peft.base_model(model).forward).parameters
         prompted = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
         self._cache = None if prompted else next(filter(accepted.__contains__, _CACHES), None)
@@ -184,4 +188,4 @@ class _Sampler:
         self._passes += 1
         if self._passes > 1:  # decoding with a cache may take another path than the prompt did
             self._sandbox.tensors.stop_watching_if_unwritten()
-        return logits(output)[:, -1], getattr(output, self._cache or "", None)
+        return logits(output)[:, -1].to(self._device), getattr(output, self._cache or "", None)

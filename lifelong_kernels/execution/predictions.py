@@ -72,7 +72,7 @@ def masked(values: Tensor, keep: Tensor | None) -> Tensor:
 
 def as_targets(given: Any, device: torch.device | None = None) -> Tensor | None:
     try:
-        targets = torch.as_tensor(given)
+        targets = given if isinstance(given, Tensor) else torch.as_tensor(given, device="cpu")
     except (TypeError, ValueError, RuntimeError):
         return None  # no targets, or strings or the like; only labels="true" needs them
     return targets.detach().to(device, None if targets.is_floating_point() else torch.int64)

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 from torch import nn
 
-from .readers import model_devices
+from .placement import model_devices
 
 
 class RandomState:
@@ -17,7 +17,7 @@ class RandomState:
         self._accelerators = {
             device: torch.get_device_module(device).get_rng_state(device)
             for device in devices
-            if device.type not in ("cpu", "meta")
+            if device.type != "cpu"
         }
 
     def restore(self) -> None:

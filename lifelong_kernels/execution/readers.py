@@ -5,7 +5,6 @@ nothing: a vector of positions, which all samples share, can be as long as the b
 """
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .._compat import peft
-from .._compat.dtensor import compute_device
 from . import packing, trees
 from .packing import IGNORED, Inputs
+from .placement import mover
 from .predictions import Prediction, as_targets, logits
 
 Forward = Callable[[nn.Module, Any], Any]
@@ -37,7 +36,7 @@ class Reader:
 
     def __init__(self, model: nn.Module, forward: Any = None, split: bool = False) -> None:
         self.model, self._forward, self._split = model, forward, split
-        self._to_model = _mover(model)
+        self._to_model = mover(model)
 
     def unpack(self, batch: Any) -> list[Any]:
         """The batch in a standard form. A batch whose rows pack several texts becomes several."""
@@ -193,7 +192,7 @@ def causal_lm(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         (torch.Size([1, 3, 10]), [[7, 2, -100]])
     """
     (inputs,) = packing.unpack(_causal_inputs(model, batch), single_batch=True)
-    return _next_tokens(model, _mover(model)(inputs))
+    return _next_tokens(model, mover(model)(inputs))
 
 
 def _causal_inputs(model: nn.Module, batch: Any) -> Inputs:
@@ -216,7 +215,7 @@ def _next_tokens(model: nn.Module, batch: Inputs) -> tuple[Tensor, Tensor]:
     output = logits(model(ids, **inputs))
     if output.shape[1] > ids.shape[1]:  # prompt tuning puts virtual tokens in front
         output = output[:, -ids.shape[1] :]
-    return output, targets
+    return output, targets.to(output.device)
 
 
 def _per_token(output: Any, labels: Tensor | None, mask: Tensor | None) -> Prediction:
@@ -230,7 +229,9 @@ def _per_token(output: Any, labels: Tensor | None, mask: Tensor | None) -> Predi
         )
     counted = prediction.counted
     counted = prediction.output.new_ones(rows, dtype=torch.bool) if counted is None else counted
-    return prediction._replace(counted=counted if mask is None else counted & (mask != 0))
+    if mask is not None:
+        counted = counted & (mask.to(counted.device) != 0)
+    return prediction._replace(counted=counted)
 
 
 def config_value(model: nn.Module, name: str) -> Any:
@@ -266,21 +267,3 @@ def _inputs_and_targets(batch: Any) -> tuple[Any, Tensor | None]:
         inputs = dict(inputs)
         targets = inputs.pop("labels", inputs.pop("label", targets))
     return inputs, as_targets(targets)
-
-
-def model_devices(model: nn.Module) -> frozenset[torch.device]:
-    """The devices on which the model computes."""
-    return frozenset(map(compute_device, model.parameters()))
-
-
-def _mover(model: nn.Module) -> Callable[[Any], Any]:
-    """Moves a batch to the model's device, and its floats to the model's dtype if it has one."""
-    first, *others = model.parameters()
-    uniform = first.is_floating_point() and all(other.dtype == first.dtype for other in others)
-    device, dtype = compute_device(first), first.dtype if uniform else None
-    return partial(
-        trees.mapped,
-        lambda item: item.to(device, dtype if item.data.is_floating_point() else None),
-        # PackedSequence.to keeps the lengths on the CPU, where they must be.
-        is_leaf=lambda item: isinstance(item, Tensor | PackedSequence),
-    )

@@ -13,9 +13,10 @@ from ..distributed.ranks import Ranks
 from . import trees
 from .eval_context import eval_context
 from .fsdp import ShardedWeights
+from .placement import model_devices
 from .predictions import Prediction
 from .randomness import RandomState
-from .readers import Forward, model_devices, reader_for
+from .readers import Forward, reader_for
 from .snapshots import AttributeSnapshot, BatchSnapshot, TensorSnapshot
 from .weights import Weights
 

@@ -48,7 +48,8 @@ def plain(tree: Any) -> Any:
     if isinstance(tree, list | tuple):
         return [*map(plain, tree)]
     if isinstance(tree, np.ndarray | np.generic):
-        return torch.tensor(tree) if tree.ndim and tree.dtype.kind in "biuf" else tree.tolist()
+        is_numeric = tree.ndim and tree.dtype.kind in "biuf"
+        return torch.tensor(tree, device="cpu") if is_numeric else tree.tolist()
     return {key: plain(child) for key, child in _children(tree).items()} or tree
 
 

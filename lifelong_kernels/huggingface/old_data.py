@@ -6,6 +6,7 @@ Some samples are *held out* for the budget, and the others serve to estimate the
 import random
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -18,7 +19,7 @@ from .._checks import check_count
 from .._compat import peft, trainers
 from .._compat.modules import unwrap
 from ..distributed.ranks import Ranks
-from ..execution import Forward, causal_lm
+from ..execution import Forward, causal_lm, placement
 from .writing import Writer, collate_texts, texts_in
 
 # The samples in all, and how many of them are held out. One label tells far less than one text.
@@ -49,7 +50,9 @@ class OldData:
         default_samples, self._held = _FOR_TEXTS if generates or causal else _FOR_OTHERS
         self._samples = check_count("samples", default_samples if samples is None else samples, 2)
         check_count("tokens", tokens)
-        self.forward = forward or (causal_lm if causal else None)
+        self.forward: Forward | None = causal_lm if causal else None
+        if forward not in (None, causal_lm):  # the batches are made on the CPU
+            self.forward = partial(placement.call_on_device, forward)
         self._trainer, self._data = trainer, data
         self._streamed: list[Any] = []  # the start of a stream, which may be readable only once
         if data is None and not causal:
@@ -123,7 +126,8 @@ class OldData:
                     self._streamed = [*islice(data, count)] or self._streamed
             data = self._streamed[:count]
         with _seeded(recipe["seed"]):
-            rows = [data[index] for index in torch.randperm(len(data))[:count].tolist()]
+            chosen = torch.randperm(len(data), device="cpu")[:count]
+            rows = [data[index] for index in chosen.tolist()]
         return trainers.prepare_rows(self._trainer, rows, recipe["seed"])
 
     def _collate(self, batches: list[list[Any]], seed: int) -> list[Any]:

@@ -59,7 +59,9 @@ def tokenize_prompts(prompts: Iterable[Any], tokenizer: Any) -> list[Ids]:
                 "prompts; give it processing_class=, or pass token ids"
             )
         if not is_chat:
-            return tokenizer(prompt).input_ids if is_text else torch.as_tensor(prompt).tolist()
+            if is_text:
+                return tokenizer(prompt).input_ids
+            return torch.as_tensor(prompt, device="cpu").tolist()
         if not is_messages:
             text = prompt if is_text else tokenizer.decode(prompt)
             if ending and text.rstrip().endswith(ending):

@@ -47,6 +47,7 @@ def protect(
         strength: A fixed strength. With a budget, it is only the strength of the first step.
         prompts: Prompts from which the model generates old data: texts, chats or token ids.
         forward: `(model, batch) -> logits`, as in `lk.ewc`, for a model with unusual outputs.
+            It gets each batch on the model's device.
         compact: True or "8bit" stores the penalty and AdamW's state in 16 or 8 bits.
         hold_statistics: Whether BatchNorm keeps the running statistics that it has now.
         samples: How much old data is used. The default is 256 texts, or 1,536 other samples.

@@ -64,7 +64,7 @@ class Writer:
 
 
 def _shuffled(items: list[Any]) -> list[Any]:
-    return [items[index] for index in torch.randperm(len(items))]
+    return [items[index] for index in torch.randperm(len(items), device="cpu")]
 
 
 def texts_in(batch: dict[str, Tensor]) -> list[Text]:
@@ -77,7 +77,8 @@ def collate_texts(texts: list[Text]) -> dict[str, Tensor]:
     """A batch for `lk.causal_lm`, padded on the right, with labels on the replies only."""
 
     def padded(rows: Iterable[Ids], padding: int) -> Tensor:
-        return nn.utils.rnn.pad_sequence([*map(torch.tensor, rows)], True, padding)
+        tensors = [torch.tensor(row, device="cpu") for row in rows]
+        return nn.utils.rnn.pad_sequence(tensors, True, padding)
 
     return {
         "input_ids": padded((prompt + reply for prompt, reply in texts), 0),

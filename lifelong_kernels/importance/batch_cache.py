@@ -32,7 +32,7 @@ def epochs(batches: Iterable[Batch], count: int, source: Any) -> Iterator[Iterab
                 tensors = [tensor.detach().clone() for tensor in trees.leaves(batch.data)]
                 torch.save(tensors, buffer := io.BytesIO())
                 pickle.dump(buffer.getvalue(), file)
-                batch = replace(batch, data=trees.mapped(lambda _: torch.empty(0), batch.data))
+                batch = replace(batch, data=trees.mapped(lambda t: t.new_empty(0), batch.data))
             cached.append(batch)
 
     def load(batch: Batch) -> Batch:

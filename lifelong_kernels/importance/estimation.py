@@ -154,7 +154,8 @@ class Estimation:
 
     def _unused_params(self) -> list[str]:
         """The parameters that no output has depended on, on any rank."""
-        used = torch.tensor([p in self._runner.used_params for p in self.weights.params]).int()
+        flags = [param in self._runner.used_params for param in self.weights.params]
+        used = torch.tensor(flags, dtype=torch.int32, device="cpu")
         self.ranks.reduce(used, how="MAX")
         return list(compress(self.weights.names.values(), (used == 0).tolist()))
 

@@ -17,8 +17,8 @@ def add(
     """Adds `|gradient| ** power` of each sample to the sums of these parameters."""
 
     def consume(scale: float, param: Tensor, grad: Tensor) -> None:
-        total = sums[param]
-        add_power(total, grad.abs() if grad.is_complex() else grad.to(total.dtype), power, scale)
+        total = sums[param]  # on another device than `grad` if the forward pass moved the weight
+        add_power(total, (grad.abs() if grad.is_complex() else grad).to(total), power, scale)
 
     for run in batch.backward_passes(objective, whole=False):
         run.backward_to_params(params, partial(consume, run.scale))

@@ -174,7 +174,9 @@ class ForwardPass:
             if "trace" in vars(self):
                 self.trace.finish_in_backward(undo)
             yield undo
-            with torch.autocast(root.device.type, enabled=False), tensors.watching():
+            for kind in {device.type for device in (root.device, *self._runner.sandbox.devices)}:
+                undo.enter_context(torch.autocast(kind, enabled=False))
+            with tensors.watching():
                 root.backward(torch.ones_like(root), self._retain_graph, inputs=inputs)
         tensors.stop_watching_if_unwritten()
 

@@ -90,7 +90,7 @@ def _width(prediction: Prediction) -> int:
 
 def _directions(width: int, slices: int, generator: torch.Generator | None, ranks: Ranks) -> Tensor:
     if width <= slices:
-        return torch.eye(width, dtype=torch.float64)
+        return torch.eye(width, dtype=torch.float64, device="cpu")
     device = generator.device if generator else "cpu"
     drawn = torch.randn(slices, width, generator=generator, device=device, dtype=torch.float32)
     drawn *= (ranks.rank == 0) / drawn.norm(dim=1, keepdim=True)
@@ -131,4 +131,5 @@ def _projections(directions: Tensor, run: ForwardPass) -> GradOutputs:
 
 
 def _add(sums: Sums, param: Tensor, grad: Tensor) -> None:
-    sums[param].add_(grad)
+    total = sums[param]
+    total.add_(grad.to(total.device))

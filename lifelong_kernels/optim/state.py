@@ -50,7 +50,7 @@ def specs_for(
         if count is None and any(entry.get(key) is not None for key in needs.moments):
             count = 1  # torch.optim.SGD keeps no count, but its buffer shows that it has stepped
         if count is not None and not (isinstance(count, Tensor) and count.dim() == 0):
-            count = torch.as_tensor(count, dtype=torch.float64).reshape(())
+            count = torch.as_tensor(count, dtype=torch.float64, device="cpu").reshape(())
         specs[STEP] = TensorSpec(_scalar_on(sharding.local(param).device), torch.float64, count)
     return specs
 

@@ -107,7 +107,9 @@ def _has_values(param: Tensor) -> bool:
 
 @torch.no_grad()
 def _is_constant(param: Tensor) -> bool:
-    values = sharding.full_tensor(param).flatten() if _has_values(param) else torch.empty(0)
+    if not _has_values(param):
+        return True
+    values = sharding.full_tensor(param).flatten()
     return bool((values == values[:1]).all())
 
 

@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ..._compat import autograd
 from ..._compat.autograd import Node, Shape
+from .host_indices import saved_indices
 from .sample_index import NO_SAMPLE, NoIndex, SampleIndex, Traced
 
 SHARED, MIXED, LOST = NoIndex.SHARED, NoIndex.MIXED, NoIndex.LOST
@@ -265,11 +265,7 @@ def _split_positions(edge: Edge) -> np.ndarray:
 
 
 def _index_positions(edge: Edge) -> np.ndarray:
-    return _numpy(autograd.saved(edge.node, "index")).reshape(-1)
-
-
-def _numpy(tensor: Tensor) -> np.ndarray:
-    return tensor.numpy(force=True)
+    return saved_indices(edge.node)[0].numpy().reshape(-1)
 
 
 def _places(positions: Callable[[Edge], np.ndarray], edge: Edge) -> Traced:
@@ -308,7 +304,7 @@ def _index_into(edge: Edge) -> Traced:
 
 def _index(edge: Edge) -> Traced:
     """`operand[:, ..., a, b, ...]`, with index tensors on neighbouring dimensions."""
-    indices = autograd.saved(edge.node, "indices")
+    indices = saved_indices(edge.node)
     dims = [dim for dim, index in enumerate(indices) if index is not None]
     first, given = dims[0], [indices[dim] for dim in dims]
     if any(index.dtype in (torch.bool, torch.uint8) for index in given):
@@ -326,7 +322,7 @@ def _index(edge: Edge) -> Traced:
     flat = (*edge.result[:first], prod(picked), *edge.result[end:])
     if (ids := edge.sample_index.of_indices(flat, first)) is None:
         return LOST
-    positions = [np.broadcast_to(_numpy(index), picked).reshape(-1) for index in given]
+    positions = [np.broadcast_to(index.numpy(), picked).reshape(-1) for index in given]
     # Any of the index tensors gives a true answer. The most precise is one that counts through the
     # samples, as `arange(n)` does in `h[arange(n), t]`.
     in_order = np.array_equal(ids, np.arange(edge.samples))

@@ -105,6 +105,8 @@ def accumulate(total: Tensor, factors: Sequence[Factor], power: int, scale: floa
     """`total += scale * sum_n |sum of the factors' gradients for sample n| ** power`"""
     if total.numel() == 0:
         return
+    if any(factor[0].device != total.device for factor in factors):
+        return _accumulate_across_devices(total, factors, power, scale)
     total = torch.atleast_1d(total)
     outers = [factor for factor in factors if isinstance(factor, Outer)]
     lookups = [factor for factor in factors if isinstance(factor, Rows)]
@@ -127,6 +129,16 @@ def add_power(total: Tensor, grad: Tensor, power: int, scale: float) -> None:
         total.add_(grad.abs_(), alpha=scale)
     else:
         total.addcmul_(grad, grad, value=scale)
+
+
+def _accumulate_across_devices(
+    total: Tensor, factors: Sequence[Any], power: int, scale: float
+) -> None:
+    """For a weight that the forward pass has copied or moved. An accelerator does the work."""
+    device = next(t.device for t in (*(factor[0] for factor in factors), total) if not t.is_cpu)
+    moved = [f._make(x.to(device) if isinstance(x, Tensor) else x for x in f) for f in factors]
+    accumulate(added := torch.zeros_like(total, device=device), moved, power, scale)
+    total.add_(added.to(total.device))
 
 
 def _concatenated(factors: Sequence[Any]) -> Any:
@@ -214,10 +226,23 @@ def _accumulate_in_kernel(
 def _accumulate_rows(total: Tensor, lookup: Rows, power: int, scale: float) -> None:
     """Touches only the rows that were looked up. A sample's repeats of a row are summed first."""
     samples = torch.arange(len(lookup.indices), device=total.device)[:, None]
-    pairs, inverse = (samples * len(total) + lookup.indices).flatten().unique(return_inverse=True)
+    pairs, inverse = _distinct((samples * len(total) + lookup.indices).flatten())
     sums = total.new_zeros(len(pairs), total.shape[1])
     sums.index_add_(0, inverse, lookup.values.flatten(0, 1).to(total.dtype))
     total.index_add_(0, pairs % len(total), _to_power(sums, power, in_place=True), alpha=scale)
+
+
+def _distinct(numbers: Tensor) -> tuple[Tensor, Tensor]:
+    """As `unique(return_inverse=True)`, which waits for an accelerator to learn its result's size.
+
+    So there the distinct values are padded with zeros, to which the inverse never points.
+    """
+    if numbers.is_cpu:
+        return numbers.unique(return_inverse=True)
+    ordered, order = numbers.sort()
+    places = (ordered.diff(prepend=ordered[:1]) != 0).cumsum(0)
+    values = torch.zeros_like(numbers).scatter_(0, places, ordered)
+    return values, torch.empty_like(places).scatter_(0, order, places)
 
 
 def _accumulate_tiles(

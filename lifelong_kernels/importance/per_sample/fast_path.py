@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._compat.autograd import Node, saved
+from ..._compat.autograd import Node
 from ...execution.weights import Sums, Weights
 from ..batches import Batch
 from ..passes import ForwardPass, Objective
 from .factors import Factor, accumulate
+from .host_indices import saved_indices
 from .layer_rules import UncoveredError
 from .weight_uses import Use, Views, uses_of
 
@@ -85,7 +86,7 @@ class _Plan:
             return
         operands: list[tuple[Views, slice | None]] = [(use.views, None)]
         if use.rule.stacked:
-            ranges = enumerate(pairwise([0, *saved(use.node, "offs").tolist()]))
+            ranges = enumerate(pairwise([0, *saved_indices(use.node)[0].tolist()]))
             operands = [((*use.views, ("select", 0, n)), slice(*ends)) for n, ends in ranges]
         # Uses of one operand are added sample by sample, so they must all group the samples alike.
         in_groups = self._operands[param, use.views] == 1

@@ -18,6 +18,7 @@ from ..._compat import autograd
 from ..._compat.autograd import Node
 from ..timeline import Timeline
 from .batch_dim_rules import Edge, follow, is_quantized_matmul, reads_indices
+from .host_indices import download_indices
 from .sample_index import NoIndex, RowSamples, SampleIndex, Traced, merge
 
 Consumers = dict[Node, list[tuple[Node, int]]]  # who takes a node's results, in which argument
@@ -107,6 +108,7 @@ class Trace:
         if (root := graph.root) and root.node in self._traced:
             in_order = SampleIndex.along(graph.shape, 0, np.arange(self._samples))
             self._traced[root.node][root.output_nr] = in_order
+        download_indices(graph.sources)
         # Activation checkpointing saves no indices. From the first node that needs some, the trace
         # continues during the backward pass, which recomputes them.
         self._deferred: list[Node] = []

@@ -97,7 +97,8 @@ def _experts(operand: Operand) -> LayerRule:
 
 def _embedding(operand: Operand) -> LayerRule:
     def factor(grad: Tensor, by_sample: BySample) -> Factor:
-        indices = by_sample(saved(operand.node, "indices").expand(grad.shape[:-1]).flatten()).long()
+        indices = saved(operand.node, "indices").to(grad.device)
+        indices = by_sample(indices.expand(grad.shape[:-1]).flatten()).long()
         values = widen(by_sample(grad.reshape(-1, grad.shape[-1])))
         if (padding := signed(operand.node._saved_padding_idx)) >= 0:
             values = values * (indices != padding)[..., None]

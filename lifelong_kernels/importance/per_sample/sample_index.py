@@ -147,11 +147,15 @@ def _routed(ids: np.ndarray, samples: np.ndarray, first_row: int) -> BySample:
     sample = np.searchsorted(samples, ids[rows])
     places = np.arange(len(rows)) - np.searchsorted(sample, sample)
     height = int(places.max(initial=0)) + 1
-    source, target = map(torch.from_numpy, (first_row + rows, sample * height + places))
+    indices = torch.from_numpy(np.stack([first_row + rows, sample * height + places]))
 
     def by_sample(rows: Tensor) -> Tensor:
+        nonlocal indices
+        if indices.is_cpu and not rows.is_cpu:  # a copy from pinned memory does not wait
+            indices = indices.pin_memory().to(rows.device, non_blocking=True)
+        source, target = indices.to(rows.device)
         result = rows.new_zeros(len(samples) * height, *rows.shape[1:])
-        result.index_copy_(0, target.to(rows.device), rows.index_select(0, source.to(rows.device)))
+        result.index_copy_(0, target, rows.index_select(0, source))
         return result.unflatten(0, (len(samples), height))
 
     return by_sample
