@@ -23,10 +23,8 @@ def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
-def remove_fsdp_hooks(module: Any) -> Any:
-    """Takes FSDP2's hooks off a module. Returns the `MixedPrecisionPolicy` that they applied."""
+def remove_fsdp_hooks(module: nn.Module) -> None:
     for hooks in forward_hooks(module):
         for key, hook in list(hooks.items()):
             if str(getattr(hook, "func", hook).__module__).startswith("torch.distributed.fsdp"):
                 del hooks[key]
-    return module._get_fsdp_state()._mp_policy

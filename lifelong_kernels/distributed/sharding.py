@@ -5,6 +5,7 @@ torch.distributed.tensor is slow to import, so it is imported only where a DTens
 
 import sys
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._compat.dtensor import is_sharded, local_tensor
+from .._compat.fsdp import compiled_wrappers
 
 local = local_tensor  # this rank's shard, which shares memory with the tensor
 
@@ -99,16 +101,25 @@ def by_shard_group(tensors: Iterable[Tensor]) -> dict[ShardGroup, list[int]]:
 
 def sum_scalars(parts: Iterable[Tensor]) -> Tensor:
     """The sum of 0-dim tensors, on the device of the first."""
-    result, *others = list(parts) or [torch.zeros((), dtype=torch.float64)]
+    result, *others = list(parts) or [torch.zeros((), dtype=torch.float64, device="cpu")]
     for other in others:
         result = result + other.to(result.device)
     return result
 
 
 def fsdp_modules(model: nn.Module) -> list[Any]:
-    """The modules that were given to FSDP2's `fully_shard`."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return [m for m in model.modules() if isinstance(m, fsdp.FSDPModule)] if fsdp else []
+    """The modules that were given to FSDP2's `fully_shard`, the model's compiled wrapper too."""
+    if not (fsdp := sys.modules.get("torch.distributed.fsdp")):
+        return []
+    modules = chain(compiled_wrappers(model), model.modules())
+    return [module for module in modules if isinstance(module, fsdp.FSDPModule)]
+
+
+def wait_for_offloaded_grad(param: Any) -> None:
+    """For a gradient hook. Before pytorch#180666, FSDP2's `CPUOffloadPolicy` calls the hook on the
+    stream that is still copying the gradient to the host."""
+    if is_sharded(param) and local(param).is_cpu and param.device_mesh.device_type != "cpu":
+        torch.get_device_module(param.device_mesh.device_type).current_stream().synchronize()
 
 
 def reshard(model: nn.Module) -> None:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.autograd import Node, sequence_nr
+from .._compat.fsdp import precision_policy
 from .._compat.hooks import remove_fsdp_hooks
 from .._compat.modules import module_parameters, unwrap
 from ..distributed import sharding
@@ -27,7 +28,7 @@ class _Layer:
     """A module that was given to `fully_shard`, without the modules inside it that were too."""
 
     def __init__(self, module: nn.Module, fsdp_modules: set[nn.Module]) -> None:
-        self.precision = remove_fsdp_hooks(module)
+        self.precision = precision_policy(module)
         self.slots = list(_sharded_slots(module, fsdp_modules))
         self.params = list(dict.fromkeys(param for _, _, param in self.slots))
 
@@ -83,10 +84,13 @@ class ShardedWeights(Weights):
         layers = {module: _Layer(module, set(modules)) for module in modules}
         self._full: dict[Tensor, Tensor] = {}
         self._sums = _ShardedSums(self._full, [], ranks, signed=False)
+        for module in filter(layers.__contains__, model.modules()):
+            remove_fsdp_hooks(module)
         for module, layer in layers.items():
-            enter = partial(self._enter, layer)
-            module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
-            module.register_forward_hook(partial(self._leave, layer))
+            # The sandbox calls the model without its compiled wrapper, which may be FSDP2's root.
+            called, enter = unwrap(module), partial(self._enter, layer)
+            called.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
+            called.register_forward_hook(partial(self._leave, layer))
             for param in layer.params:
                 self._full[param] = _unallocated(param, layer.precision.param_dtype)
                 if param.requires_grad:
@@ -99,7 +103,7 @@ class ShardedWeights(Weights):
         for layer in layers.values():
             self._forward_ids[layer] = ranks.register(partial(self._gather, layer))
         # A user's forward may call the root's children directly, so the root is always gathered.
-        self._root = tuple(layers[m] for m in [unwrap(model)] if m in layers)
+        self._root = tuple(layers[m] for m in layers if unwrap(m) is unwrap(model))
         self._gathered: tuple[_Layer, ...] = ()
         # From each of these autograd sequence numbers on, the forward pass was in these layers.
         self._timeline: list[tuple[int, tuple[_Layer, ...]]] = []

@@ -96,6 +96,7 @@ class StepInBackward:
             self._add_hooks()
 
     def _on_gradient(self, param: Tensor) -> None:
+        sharding.wait_for_offloaded_grad(param)
         with self._lock:
             if backward.loss_is_scaled() or param in self._stepped:
                 param.grad = None

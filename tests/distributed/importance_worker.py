@@ -145,6 +145,19 @@ def check_fsdp_options(rank, folder):
     )
 
 
+def check_a_compiled_wrapper_as_fsdps_root(rank, folder):
+    """Trainer compiles before it shards, and `protect` holds only the model inside the wrapper."""
+    expected, batches = lk.ewc(Model(), random_batches()), rank_share(random_batches())
+    for dtype, tolerance in (None, 1e-9), (torch.float32, 1e-4):
+        model, policy = Model(), MixedPrecisionPolicy(dtype)
+        wrapper = shard(torch.compile(model, backend="eager"), mp_policy=policy)
+        for given in model, wrapper:
+            with torch.no_grad():  # FSDP2's hooks must be intact, and they leave the root gathered
+                wrapper(random_batches()[0][0])
+            found = {k.removeprefix("_orig_mod."): v for k, v in lk.ewc(given, batches).items()}
+            assert_importance_close(gathered(found), expected, tolerance)
+
+
 def check_only_the_running_layer_is_gathered(rank, folder):
     for name, call in CALLS.items():
         model, weights, sums = shard(Model(call)), set(), set()

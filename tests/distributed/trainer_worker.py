@@ -20,10 +20,17 @@ from tests.support.distributed import (
     train,
     uneven_mlp,
 )
-from tests.support.lora import with_lora
+from tests.support.global_state import THIRD_PARTY_SETTINGS, restoring
+from tests.support.lora import WORDS, with_lora
 from tests.support.oracle import assert_same
 from tests.support.ranks import run_checks
-from tests.support.trainers import FEW_TEXTS, seeded_llama, training_arguments, training_rows
+from tests.support.trainers import (
+    FEW_TEXTS,
+    logged,
+    seeded_llama,
+    training_arguments,
+    training_rows,
+)
 
 
 def check_budget(rank, folder):
@@ -117,6 +124,25 @@ def check_trainer(rank, folder):
     run("weights", seeded_llama, old=training_rows(9, seed=1), save_only_model=True)
 
 
+def check_fsdp_with_torch_compile(rank, folder):
+    """FSDP2's root is then the compiled wrapper."""
+
+    def kls(**changes):
+        model = seeded_llama()
+        model.register_parameter("in_the_root", torch.nn.Parameter(torch.ones(WORDS)))
+        model.lm_head.register_forward_hook(lambda _, __, logits: logits * model.in_the_root)
+        changes |= {"fsdp": True, "fsdp_config": {"version": 2}, "save_strategy": "no"}
+        arguments = training_arguments(folder / "compiled", max_steps=2, **changes)
+        trainer = hf.Trainer(model, arguments, train_dataset=training_rows())
+        protect(trainer, budget=0.01, **FEW_TEXTS)
+        trainer.train()
+        return logged(trainer, "kl")
+
+    with pytest.MonkeyPatch.context() as patch, restoring(THIRD_PARTY_SETTINGS):
+        shard_on_the_cpu(patch)
+        assert_close(kls(), kls(torch_compile_backend="eager"), rtol=1e-3, atol=0)
+
+
 def shard_on_the_cpu(patch):
     """Makes accelerate apply FSDP2 on the CPU, which it otherwise does on accelerators only."""
     initialize = AcceleratorState.__init__
@@ -130,7 +156,12 @@ def shard_on_the_cpu(patch):
     patch.setattr(AcceleratorState, "__init__", sharding)
 
 
-CHECKS = [check_budget, check_penalty_file, check_trainer]
+CHECKS = [
+    check_budget,
+    check_penalty_file,
+    check_trainer,
+    check_fsdp_with_torch_compile,
+]
 
 if __name__ == "__main__":
     run_checks(CHECKS)
