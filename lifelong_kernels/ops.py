@@ -186,7 +186,7 @@ def apply_adam_(
     Example:
         >>> param, grad = torch.ones(2), torch.tensor([3.0, -3.0])
         >>> exp_avg, exp_avg_sq = torch.zeros(2), torch.zeros(2)
-        >>> step = torch.zeros((), dtype=torch.float64, device="cpu")
+        >>> step = torch.zeros((), dtype=torch.float64)
         >>> lk.ops.apply_adam_(param, grad, exp_avg, exp_avg_sq, step, lr=0.1)
         >>> param
         tensor([0.9000, 1.1000])
@@ -241,7 +241,9 @@ def add_penalty_grad_(
 def _sum(op: _Op, tensors: tuple[Tensors | None, ...], *options: Any) -> Tensor:
     """Calls an op that returns a sum. The sum over no tensors is zero."""
     lists = [_as_list(argument) for argument in tensors]
-    return op(*lists, *options) if any(lists) else torch.zeros((), dtype=torch.float64)
+    return (
+        op(*lists, *options) if any(lists) else torch.zeros((), dtype=torch.float64, device="cpu")
+    )
 
 
 def penalty_value(
