@@ -37,8 +37,8 @@ CXX_FLAGS = [
 ]
 NVCC_FLAGS = ["-std=c++20", "-O3", "-fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 X86_INSTRUCTION_SETS = {
-    "avx2": ["-mavx2"],
-    "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"],
+    "avx2": ["-mavx2", "-mfma", "-mf16c"],
+    "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"],
 }
 
 
@@ -104,10 +104,7 @@ def write_build_file(path: Path, target: Path) -> None:
     if platform.machine() == "x86_64":
         for name, flags in X86_INSTRUCTION_SETS.items():
             units[f"{name}.o"] = (CSRC / "cpu/kernel.cpp", cxx + flags)
-            units[f"per_sample_{name}.o"] = (
-                CSRC / "per_sample/kernel.cpp",
-                [*cxx, *flags, "-mfma"],
-            )
+            units[f"per_sample_{name}.o"] = (CSRC / "per_sample/kernel.cpp", cxx + flags)
 
     def quoted(words: list[str]) -> str:
         return ninja.escape(shlex.join(words))

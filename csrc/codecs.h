@@ -1,9 +1,11 @@
-// One codec for each way to store a stream. `load` brings a pack's raw bits into registers,
-// `decode` turns one lane of them into a number, and `store` rounds a pack of numbers and writes it
-// back.
+// One codec for each way to store a stream. A codec holds one pack (see visit.h) of its stream:
+// - `load` fetches the pack's raw bits;
+// - `decode` turns one step's worth of them into numbers;
+// - `encode` rounds new numbers for that step, given a fraction of noise for each;
+// - `store` writes the pack back.
 #pragma once
 
-#include "storage.h"
+#include "quantization.h"
 
 namespace lk {
 
@@ -12,172 +14,176 @@ struct Cursor {
   void* const* data;
   int64_t slot, index;  // of the first element; they differ only where rows are padded
   int count;            // the number of valid elements; the rest of the pack reads as zero
+  int64_t group;        // the index of the first scale
 
-  template <class Number, class Pack>
-  LK_INLINE void read(int stream, Pack& pack) const {
-    pack.read(static_cast<const Number*>(data[stream]) + index, count);
+  LK_INLINE void advance(int slots) {
+    slot += slots, index += slots, count -= slots, group += slots / kGroupSize;
   }
-  template <class Number, class Pack>
-  LK_INLINE void write(int stream, const Pack& pack) const {
-    pack.write(static_cast<Number*>(data[stream]) + index, count);
+  template <class Number>
+  LK_INLINE Number* at(int stream) const {
+    return static_cast<Number*>(data[stream]) + index;
   }
   LK_INLINE uint8_t* scales(int stream) const {
-    return static_cast<uint8_t*>(data[scale_stream(stream)]) +
-           static_cast<uint64_t>(slot) / kGroupSize;
+    return static_cast<uint8_t*>(data[scale_stream(stream)]) + group;
   }
 };
 
-// A pack as it is stored: the stream's bits, plus the correction or the scales that go with them.
 template <class Pack>
-struct RawPack {
-  Pack payload, correction;
-  uint32_t scale_exponents[Pack::kGroups];
-};
-
-// A rule's output for one stream, and the noise for rounding it stochastically.
+using Reals = Values<typename Pack::Real, Pack::kWays>;
 template <class Pack>
-struct Results {
-  typename Pack::Real values[Pack::kLanes];
-  typename Pack::Word noise[Pack::kLanes];
-};
+using Noise = Values<typename Pack::Word, Pack::kWays>;
 
 // float32 or float64: the type of the arithmetic, so nothing is converted.
-template <class T>
+template <class Pack>
 struct FullPrecisionCodec {
+  using T = LaneOf<typename Pack::Real>;
+  Pack& pack;
   int stream;
 
-  template <class Pack>
-  LK_INLINE void load(Cursor cursor, RawPack<Pack>& raw) const {
-    cursor.read<T>(stream, raw.payload);
-  }
-  template <class Pack>
-  LK_INLINE auto decode(const RawPack<Pack>& raw, int lane) const {
-    return raw.payload.wide(lane);
-  }
-  template <class Pack>
-  LK_INLINE void store(Cursor cursor, const Results<Pack>& results) const {
-    Pack pack = {};
-    LK_UNROLL
-    for (int i = 0; i < Pack::kLanes; ++i) pack.set_wide(i, results.values[i]);
-    cursor.write<T>(stream, pack);
-  }
+  LK_INLINE void load(Cursor cursor) { pack.read(cursor.at<T>(stream), cursor.count); }
+  LK_INLINE Reals<Pack> decode(int step) const { return pack.reals(step); }
+  LK_INLINE void encode(int step, Reals<Pack> x, Noise<Pack>) { pack.set_reals(step, x); }
+  LK_INLINE void store(Cursor cursor) { pack.write(cursor.at<T>(stream), cursor.count); }
 };
 
 // bfloat16 or float16, rounded to nearest or stochastically.
+template <class Pack>
 struct HalfPrecisionCodec {
+  using Real = typename Pack::Real;
+  using Word = typename Pack::Word;
+  Pack& pack;
   int stream;
   Format format;
   bool stochastic;
 
-  template <class Pack>
-  LK_INLINE void load(Cursor cursor, RawPack<Pack>& raw) const {
-    cursor.read<uint16_t>(stream, raw.payload);
+  LK_INLINE void load(Cursor cursor) { pack.read(cursor.at<uint16_t>(stream), cursor.count); }
+  LK_INLINE Pair<Real> decode(int step) const {
+    return from_halves<Real>(format, pack.halves(step));
   }
-  template <class Pack>
-  LK_INLINE auto decode(const RawPack<Pack>& raw, int lane) const {
-    return from_word<typename Pack::Real>(format, raw.payload.half(lane));
+  LK_INLINE void encode(int step, Pair<Real> x, Pair<Word> noise) {
+    const auto rounded = [&](int i) LK_LAMBDA {
+      const Word word = to_word<Word>(format, x[i]);
+      return stochastic ? word + (noise[i] >> 16) : round_to_even(word);
+    };
+    pack.set_halves(step, join(rounded(0), rounded(1)));
   }
-  template <class Pack>
-  LK_INLINE void store(Cursor cursor, const Results<Pack>& results) const {
-    Pack pack = {};
-    LK_UNROLL
-    for (int i = 0; i < Pack::kLanes; ++i) {
-      const auto word = to_word<typename Pack::Word>(format, results.values[i]);
-      pack.set_half(i,
-                    stochastic ? word + dither(results.noise[i], stream, 16) : round_to_even(word));
-    }
-    cursor.write<uint16_t>(stream, pack);
-  }
+  LK_INLINE void store(Cursor cursor) { pack.write(cursor.at<uint16_t>(stream), cursor.count); }
 };
 
 // A 16-bit weight whose next 16 mantissa bits are in the correction stream.
+template <class Pack>
 struct CorrectedCodec {
+  using Real = typename Pack::Real;
+  using Word = typename Pack::Word;
+  Pack &weights, &corrections;
   Format format;
 
-  template <class Pack>
-  LK_INLINE void load(Cursor cursor, RawPack<Pack>& raw) const {
-    cursor.read<uint16_t>(kWeight, raw.payload);
-    cursor.read<uint16_t>(kCorrection, raw.correction);
+  LK_INLINE void load(Cursor cursor) {
+    weights.read(cursor.at<uint16_t>(kWeight), cursor.count);
+    corrections.read(cursor.at<uint16_t>(kCorrection), cursor.count);
   }
-  template <class Pack>
-  LK_INLINE auto decode(const RawPack<Pack>& raw, int lane) const {
-    const auto word = add_correction(raw.payload.half(lane), raw.correction.half(lane));
-    return from_word<typename Pack::Real>(format, word);
+  LK_INLINE Pair<Real> decode(int step) const {
+    const Pair<Word> high = split(weights.halves(step)), low = split(corrections.halves(step));
+    return {from_word<Real>(format, add_correction(high[0], low[0])),
+            from_word<Real>(format, add_correction(high[1], low[1]))};
   }
-  template <class Pack>
-  LK_INLINE void store(Cursor cursor, const Results<Pack>& results) const {
-    Pack weights = {}, corrections = {};
-    LK_UNROLL
-    for (int i = 0; i < Pack::kLanes; ++i) {
-      const auto word = to_word<typename Pack::Word>(format, results.values[i]);
-      weights.set_half(i, round_for_correction(word));
-      corrections.set_half(i, word << 16);
-    }
-    cursor.write<uint16_t>(kWeight, weights);
-    cursor.write<uint16_t>(kCorrection, corrections);
+  LK_INLINE void encode(int step, Pair<Real> x, Pair<Word>) {
+    const Word even = to_word<Word>(format, x[0]), odd = to_word<Word>(format, x[1]);
+    weights.set_halves(step, join(round_for_correction(even), round_for_correction(odd)));
+    corrections.set_halves(step, join(even << 16, odd << 16));
   }
+  LK_INLINE void store(Cursor cursor) {
+    weights.write(cursor.at<uint16_t>(kWeight), cursor.count);
+    corrections.write(cursor.at<uint16_t>(kCorrection), cursor.count);
+  }
+};
+
+// What a quantized stream keeps for the length of a pack.
+template <class Pack, template <class, class> class CodeTemplate>
+struct QuantizedPack {
+  using Code = CodeTemplate<typename Pack::Real, typename Pack::Word>;
+  typename Pack::Word scales = {};
+  typename Code::Prepared prepared[Pack::kSteps];
 };
 
 // An 8-bit code for each element, and a power-of-two scale for each group, stored as its exponent.
-template <int kStream>
+template <class Pack, class Quantized>
 struct QuantizedCodec {
-  using Code = CodeFor<kStream>;
+  using Real = typename Pack::Real;
+  using Word = typename Pack::Word;
+  using Code = typename Quantized::Code;
+  Pack& pack;
+  Quantized& quantized;
+  int stream;
   bool stochastic;
 
-  template <class Pack>
-  LK_INLINE void load(Cursor cursor, RawPack<Pack>& raw) const {
-    cursor.read<uint8_t>(kStream, raw.payload);
-    if (!cursor.count) return;
-    LK_UNROLL
-    for (int g = 0; g < Pack::kGroups; ++g) raw.scale_exponents[g] = cursor.scales(kStream)[g];
+  LK_INLINE void load(Cursor cursor) {
+    pack.read(cursor.at<uint8_t>(stream), cursor.count);
+    quantized.scales = scale_of(Pack::read_exponents(cursor.scales(stream), cursor.count));
   }
-  template <class Pack>
-  LK_INLINE auto decode(const RawPack<Pack>& raw, int lane) const {
-    const auto scale =
-        typename Pack::Word{} + (raw.scale_exponents[lane * Pack::kGroups / Pack::kLanes] << 23);
-    return Code::template decode<typename Pack::Real>(raw.payload.byte(lane), scale);
+  LK_INLINE Pair<Real> decode(int step) const {
+    return Code::decode(pack.bytes(step), Pack::for_step(quantized.scales, step));
   }
-  template <class Pack>
-  LK_INLINE void store(Cursor cursor, const Results<Pack>& results) const {
-    using Word = typename Pack::Word;
-    Word magnitudes[Pack::kLanes];
+  LK_INLINE void encode(int step, Pair<Real> x, Pair<Word> noise) {
+    const auto rounding = [&](int i) LK_LAMBDA {
+      return (stochastic ? noise[i] : Word{} + kSignBit) >> (32 - kRoundingBits);
+    };
+    quantized.prepared[step] = Code::prepare(x, {rounding(0), rounding(1)});
+  }
+  LK_INLINE void store(Cursor cursor) {
+    const Word largest = Pack::largest_in_groups(
+        [&](int step) LK_LAMBDA { return quantized.prepared[step].magnitudes; });
+    const Word exponents = exponent_for(largest, Code::kOctaves), scales = scale_of(exponents);
     LK_UNROLL
-    for (int i = 0; i < Pack::kLanes; ++i) magnitudes[i] = magnitude_bits<Word>(results.values[i]);
-    const Word group_scales = scale_for(Pack::largest_in_groups(magnitudes), Code::kOctaves);
-
-    Pack pack = {};
-    LK_UNROLL
-    for (int i = 0; i < Pack::kLanes; ++i) {
-      const Word rounding = stochastic ? dither(results.noise[i], kStream, kRoundingBits)
-                                       : Word{} + (1u << (kRoundingBits - 1));
-      pack.set_byte(i, Code::encode(results.values[i], Pack::of_group(group_scales, i), rounding));
-    }
-    cursor.write<uint8_t>(kStream, pack);
-    if (cursor.count) Pack::write_scales(cursor.scales(kStream), group_scales >> 23);
+    for (int step = 0; step < Pack::kSteps; ++step)
+      pack.set_bytes(step, Code::encode(quantized.prepared[step], Pack::for_step(scales, step)));
+    pack.write(cursor.at<uint8_t>(stream), cursor.count);
+    Pack::write_exponents(cursor.scales(stream), cursor.count, exponents);
   }
 };
 
-// Calls `body(stream, codec)` for each stream of the set that the layout has.
-template <unsigned kSet, int s = 0, class L, class Body>
-LK_INLINE void for_each_codec(L layout, Body body) {
-  if constexpr (kSet >> s & 1) {
-    const Format format = layout.format(s);
-    if (!layout.has(s)) {
-      // An absent stream reads as zero, and is not written.
-    } else if (bytes_of(format) > 2) {
-      body(s, FullPrecisionCodec<typename L::T>{s});
-    } else if (L::kHasQuantized && (kQuantizable >> s & 1) && format == kQuantized8) {
-      if constexpr (L::kHasQuantized && (kQuantizable >> s & 1))
-        body(s, QuantizedCodec<s>{layout.stochastic()});
-    } else if constexpr (L::kNarrow) {
-      if (s == kWeight && (kSet >> kCorrection & 1) && layout.has(kCorrection)) {
-        body(s, CorrectedCodec{format});
-      } else {
-        body(s, HalfPrecisionCodec{s, format, layout.stochastic()});
+// One pack of every stream.
+template <class Pack>
+struct Packs {
+  Pack streams[kCorrection + 1];
+  QuantizedPack<Pack, MomentumCode> momentum;
+  QuantizedPack<Pack, VarianceCode> variance;
+  QuantizedPack<Pack, ImportanceCode> importance;
+
+  // Calls `body(stream, codec)` for each stream of the set that the layout has.
+  template <unsigned kSet, int s = 0, class L, class Body>
+  LK_INLINE void for_each_codec(L layout, Body body) {
+    if constexpr (kSet >> s & 1) {
+      constexpr bool kMayQuantize = L::kHasQuantized && (kQuantizable >> s & 1);
+      const Format format = layout.format(s);
+      if (!layout.has(s)) {
+        // An absent stream reads as zero, and is not written.
+      } else if (bytes_of(format) > 2) {
+        body(s, FullPrecisionCodec<Pack>{streams[s], s});
+      } else if (kMayQuantize && format == kQuantized8) {
+        if constexpr (kMayQuantize) body(s, quantized_codec<s>(layout.stochastic()));
+      } else if constexpr (L::kNarrow) {
+        if (s == kWeight && (kSet >> kCorrection & 1) && layout.has(kCorrection)) {
+          body(s, CorrectedCodec<Pack>{streams[s], streams[kCorrection], format});
+        } else {
+          body(s, HalfPrecisionCodec<Pack>{streams[s], s, format, layout.stochastic()});
+        }
       }
     }
+    if constexpr (s + 1 < kNumValues) for_each_codec<kSet, s + 1>(layout, body);
   }
-  if constexpr (s + 1 < kNumValues) for_each_codec<kSet, s + 1>(layout, body);
-}
+
+ private:
+  template <int s>
+  LK_INLINE auto quantized_codec(bool stochastic) {
+    const auto codec = [&](auto& quantized) LK_LAMBDA {
+      using Quantized = std::remove_reference_t<decltype(quantized)>;
+      return QuantizedCodec<Pack, Quantized>{streams[s], quantized, s, stochastic};
+    };
+    if constexpr (s == kMomentum) return codec(momentum);
+    if constexpr (s == kVariance) return codec(variance);
+    if constexpr (s == kImportance) return codec(importance);
+  }
+};
 
 }  // namespace lk

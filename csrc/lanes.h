@@ -33,6 +33,32 @@
 
 namespace lk {
 
+#ifndef __CUDACC__
+// A struct, because GCC would drop the attribute of an alias that is a template's argument.
+template <class T, int kWidth>
+struct VectorType {
+  typedef T type __attribute__((vector_size(sizeof(T) * kWidth)));
+};
+template <class T, int kWidth>
+using Vector = typename VectorType<T, kWidth>::type;
+#endif
+
+// The type of one lane of V. A scalar is its own only lane.
+template <class V>
+auto first_lane(V x) {
+  if constexpr (std::is_arithmetic_v<V>) {
+    return x;
+  } else {
+    return x[0];
+  }
+}
+template <class V>
+using LaneOf = decltype(first_lane(V{}));
+
+// The signed integers with the lanes of V, which must have 32 bits each.
+template <class V>
+using Signed = std::conditional_t<std::is_arithmetic_v<V>, int32_t, decltype(V{} < V{})>;
+
 template <class To, class From>
 LK_INLINE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -65,6 +91,17 @@ LK_INLINE bool all_lanes(Mask holds) {
 #endif
 }
 
+// Whether no lane of `a` or of `b` is NaN. One comparison can tell.
+template <class V>
+LK_INLINE bool neither_is_nan(V a, V b) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(V) == 64) return !_mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(V) == 32) return !_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q));
+#endif
+  return all_lanes(a == a && b == b);
+}
+
 template <class V>
 LK_INLINE V square_root(V x) {
   if constexpr (std::is_same_v<V, float>) {
@@ -75,6 +112,37 @@ LK_INLINE V square_root(V x) {
     for (unsigned lane = 0; lane < sizeof x / sizeof x[0]; ++lane) x[lane] = square_root(x[lane]);
     return x;
   }
+}
+
+// a * b + c, rounded once. x86-64's baseline has no such instruction, and calls libm.
+template <class V>
+LK_INLINE V fused_multiply_add(V a, V b, V c) {
+  if constexpr (std::is_same_v<V, float>) {
+    return fmaf(a, b, c);
+  } else if constexpr (std::is_same_v<V, double>) {
+    return fma(a, b, c);
+#if defined(__AVX512F__)
+  } else if constexpr (sizeof a[0] == 4) {
+    return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  } else if constexpr (sizeof a[0] == 4) {
+    return _mm256_fmadd_ps(a, b, c);
+#endif
+  } else {
+    for (unsigned lane = 0; lane < sizeof a / sizeof a[0]; ++lane)
+      a[lane] = fused_multiply_add(a[lane], b[lane], c[lane]);
+    return a;
+  }
+}
+
+// a * b + c, for a product that is exact. Fusing then changes no bit, so it is done if it is fast.
+template <class V>
+LK_INLINE V exact_multiply_add(V a, LaneOf<V> b, LaneOf<V> c) {
+#if defined(__FP_FAST_FMAF) || defined(__CUDA_ARCH__)
+  return fused_multiply_add<V>(a, b - V{}, c - V{});
+#else
+  return a * b + c;
+#endif
 }
 
 template <class V>

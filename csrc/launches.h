@@ -16,14 +16,20 @@ namespace lk {
 // additions then does not depend on the device, and the memory for partial sums is bounded.
 constexpr int64_t kSumBlocks = 2048;
 
+// Slots per chunk: enough to amortize the search for the span, and few enough to balance the last
+// wave of blocks. Compact state has half the bytes, so it gets twice the slots.
+inline int chunk_size(Layout layout, bool is_reduction) {
+  return is_reduction ? 16384 : layout.compact() ? 8192 : 4096;
+}
+
 struct Launch {
   Layout layout;
   int64_t first_span, spans, chunks, blocks;
   int64_t first_block;  // the total number of blocks in earlier launches
 };
 
-// Sorts `spans` by layout, and sets their `first_chunk` for chunks of `chunk` slots.
-inline std::vector<Launch> plan_launches(std::span<Span> spans, int64_t chunk, bool is_reduction) {
+// Sorts `spans` by layout, and sets their `first_chunk`.
+inline std::vector<Launch> plan_launches(std::span<Span> spans, bool is_reduction) {
   constexpr int64_t kMaxGrid = INT32_MAX;
   const auto by_layout = [](const Span& a, const Span& b) { return a.layout.bits < b.layout.bits; };
   if (!std::is_sorted(spans.begin(), spans.end(), by_layout)) {
@@ -33,6 +39,7 @@ inline std::vector<Launch> plan_launches(std::span<Span> spans, int64_t chunk, b
   int64_t blocks = 0;
   for (size_t i = 0; i < spans.size();) {
     Launch launch{spans[i].layout, static_cast<int64_t>(i), 0, 0, 0, blocks};
+    const int chunk = chunk_size(launch.layout, is_reduction);
     for (; i < spans.size() && spans[i].layout.bits == launch.layout.bits; ++i, ++launch.spans) {
       spans[i].first_chunk = launch.chunks;
       launch.chunks += (spans[i].slots() + chunk - 1) / chunk;

@@ -8,6 +8,7 @@
 
 #include "cpu/backend.h"
 #include "dispatch.h"
+#include "launches.h"
 #include "table/table.h"
 
 #ifndef LK_CUDA_ARCHITECTURES
@@ -58,6 +59,7 @@ PYBIND11_MODULE(_C, m) {
   m.attr("max_strength") = kMaxStrength;
   m.attr("layout_flags") = py::make_tuple(Layout::kStochastic, Layout::kMisaligned);
 
+  m.def("chunk_size", [](uint64_t layout, bool sums) { return chunk_size({layout}, sums); });
   m.def("cuda_unavailable_reason", cuda_unavailable_reason);
   m.attr("cuda_architectures") = LK_CUDA_ARCHITECTURES;
   m.def("instruction_sets", cpu::instruction_sets);

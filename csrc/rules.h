@@ -2,9 +2,9 @@
 // derives the formulas.
 //
 // A rule's constructor runs once per span, and computes coefficients in double precision. Its call
-// operator runs per element in T, with no fused multiply-add: the order of operations below fixes
-// every bit of the result. A stream that a span lacks reads as zero. If the call operator returns a
-// value, the rule is a reduction, and the kernel sums that value over all elements.
+// operator runs per element in T. The compiler fuses nothing, so the order of operations below
+// fixes every bit of the result. A stream that a span lacks reads as zero. If the call operator
+// returns a value, the rule is a reduction, and the kernel sums that value over all elements.
 //
 // Notation: theta is the weight, lambda the penalty's strength, and gap = theta - anchor. The
 // *stiffness* k = 2 * lambda * importance is the second derivative of the penalty.
@@ -34,17 +34,24 @@ template <class V>
 struct Element {
   V values[kNumValues];
   bool penalized;  // whether the span has an importance and an anchor
+  bool compact;    // whether the momentum is about to be rounded stochastically
 
   LK_INLINE V& operator[](int stream) { return values[stream]; }
-};
 
-// Without this, state that decays under a zero gradient would get stuck at a subnormal value, which
-// many CPUs handle a hundred times slower.
-template <class T, class V>
-LK_INLINE V flush_subnormal(V x) {
-  constexpr T smallest_normal = sizeof(T) == 4 ? FLT_MIN : DBL_MIN;
-  return magnitude(x) < smallest_normal ? V{} : x;
-}
+  // a * b + c. A step on compact state is short of instructions, so it fuses the two operations.
+  // Any other step rounds twice, as TensorFlow does.
+  template <class B, class C>
+  LK_INLINE V multiply_add(V a, B b, C c) const {
+    return compact ? fused_multiply_add<V>(a, b - V{}, c - V{}) : a * b + c;
+  }
+
+  // Without this, state that decays under a zero gradient would get stuck at a subnormal value,
+  // which many CPUs handle a hundred times slower. Stochastic rounding reaches zero by itself.
+  LK_INLINE V flush_subnormal(V x) const {
+    constexpr LaneOf<V> smallest_normal = sizeof(LaneOf<V>) == 4 ? FLT_MIN : DBL_MIN;
+    return compact ? x : magnitude(x) < smallest_normal ? V{} : x;
+  }
+};
 
 // Exponentiation by squaring, because pow() differs in the last bit between platforms.
 LK_INLINE double power(double base, int64_t exponent) {
@@ -69,7 +76,7 @@ struct TaskGradient {
   template <class V>
   LK_INLINE V operator()(Element<V>& e) const {
     const V g = e[kGrad] * unscale;
-    return decays ? g + e[kWeight] * weight_decay : g;
+    return decays ? e.multiply_add(e[kWeight], weight_decay, g) : g;
   }
 };
 
@@ -82,7 +89,8 @@ struct Momentum {
 
   TaskGradient<T> task_gradient;
   T lr, mu, grad_factor, two_lambda;
-  T lr_c, lr_d;  // one step moves theta by -(lr_c * g + lr_d * v)
+  T lr_c, lr_d;   // one step moves theta by -(lr_c * g + lr_d * v)
+  T surely_soft;  // a stiffness up to this one needs neither the clamp nor an implicit step
   bool nesterov;
 
   LK_INLINE Momentum(const Settings& s, const Span& span, const CallScalars& call)
@@ -97,6 +105,7 @@ struct Momentum {
     nesterov = s.nesterov;
     lr_c = rate * (nesterov ? 1 + s.momentum * undamped : undamped);
     lr_d = rate * (nesterov ? s.momentum * s.momentum : s.momentum);
+    surely_soft = smaller<double>(kMaxStiffness, 0.49 / fabs(rate));
   }
 
   template <class V>
@@ -104,20 +113,25 @@ struct Momentum {
     V &theta = e[kWeight], &v = e[kMomentum];
     V g = task_gradient(e);
     if (e.penalized) {
-      const V k = at_most(e[kImportance] * two_lambda, T(kMaxStiffness)), gap = theta - e[kAnchor];
-      const auto soft = k * lr <= T(0.5);
-      if (all_lanes(soft)) {  // the usual case needs no division
-        g += k * gap;
+      const V stiffness = e[kImportance] * two_lambda, gap = theta - e[kAnchor];
+      if (all_lanes(stiffness <= surely_soft)) [[likely]] {
+        g = e.multiply_add(stiffness, gap, g);
       } else {
+        const V k = at_most(stiffness, T(kMaxStiffness));
+        const auto soft = k * lr <= T(0.5);
         // An explicit step would make a stiff weight overshoot and diverge, so take the penalty's
         // gradient at the new weight (an implicit step). A very stiff weight also drops its
         // momentum, which may have grown without bound while the learning rate was lower.
         v = soft ? v : k * lr_c > T(4) ? V{} : v;
-        g = soft ? g + k * gap : (g + k * (gap - v * lr_d)) / (k * lr_c + T(1));
+        g = soft ? e.multiply_add(k, gap, g) : (g + k * (gap - v * lr_d)) / (k * lr_c + T(1));
       }
     }
-    v = flush_subnormal<T>(v * mu + g * grad_factor);
-    theta -= nesterov ? g * lr + (v * mu) * lr : v * lr;
+    v = e.flush_subnormal(e.multiply_add(v, mu, g * grad_factor));
+    if (nesterov && !e.compact) {
+      theta -= g * lr + (v * mu) * lr;  // TensorFlow's order, which takes an operation more
+    } else {
+      theta = e.multiply_add(nesterov ? e.multiply_add(v, mu, g) : v, -lr, theta);
+    }
   }
 };
 
@@ -151,17 +165,21 @@ struct Adam {
     V &theta = e[kWeight], &m = e[kMomentum], &v = e[kVariance];
     const V k = e.penalized ? at_most(e[kImportance] * two_lambda, T(kMaxStiffness)) : V{};
     V g = task_gradient(e);
-    if (e.penalized) g += k * (theta - e[kAnchor]);
-    if (!all_lanes(v <= T(0x1p40))) {
+    if (e.penalized) g = e.multiply_add(k, theta - e[kAnchor], g);
+    if (!all_lanes(v <= T(0x1p40))) [[unlikely]] {
       // Moments a million times larger than the current gradient and stiffness are left over from a
       // penalty that was since weakened or released. They would freeze the weight, so reset them.
-      const V bound = (magnitude(g) + k + T(1)) * T(0x1p20);
+      const V bound = exact_multiply_add(magnitude(g) + k, T(0x1p20), T(0x1p20));
       m = v > bound * bound ? V{} : m;
       v = v > bound * bound ? V{} : v;
     }
-    m = flush_subnormal<T>(m + (g - m) * one_minus_beta1);
-    v = flush_subnormal<T>(v * beta2 + g * one_minus_beta2 * g);
-    theta = theta * decay_factor - m * step_size / (square_root(v) * bias_correction2 + eps);
+    // A compact variance would take thousands of steps to decay through the subnormals. Adding the
+    // smallest normal number keeps it above them, and costs no instruction. Adding -0 does nothing.
+    const V square = e.multiply_add(g * one_minus_beta2, g, e.compact ? T(FLT_MIN) : -T(0));
+    m = e.flush_subnormal(e.multiply_add(g - m, one_minus_beta1, m));
+    v = e.flush_subnormal(e.multiply_add(v, beta2, square));
+    const V update = m * step_size / e.multiply_add(square_root(v), bias_correction2, eps);
+    theta = e.multiply_add(theta, decay_factor, -update);
   }
 };
 
@@ -281,7 +299,8 @@ struct Encode {
 
   template <class V>
   LK_INLINE void operator()(Element<V>& e) const {
-    e[kMomentum] = e[kVariance] = e[kImportance] = e[kGrad];
+    e[kMomentum] = e[kGrad];
+    e[kVariance] = e[kImportance] = magnitude(e[kGrad]);
   }
 };
 
@@ -302,6 +321,10 @@ struct Decode {
 #define LK_FOR_EACH_RULE(X) \
   X(Momentum)               \
   X(Adam) X(PenaltyGrad) X(PenaltyValue) X(SquaredNorm) X(CountInvalid) X(Fold) X(Encode) X(Decode)
+
+// Whether a rule is an optimizer's step.
+template <class Rule>
+constexpr bool kIsStep = Rule::kWrites >> kWeight & 1;
 
 // Whether a rule returns a value to be summed.
 template <class Rule>

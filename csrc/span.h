@@ -53,6 +53,10 @@ struct Layout {
   LK_INLINE constexpr bool has(int stream) const { return format(stream) != kAbsent; }
   LK_INLINE constexpr bool stochastic() const { return bits & kStochastic; }
   LK_INLINE constexpr bool aligned() const { return !(bits & kMisaligned); }
+  // Whether the momentum is rounded stochastically to 16 bits or fewer; see Element in rules.h.
+  LK_INLINE constexpr bool compact() const {
+    return stochastic() && has(kMomentum) && bytes_of(format(kMomentum)) <= 2;
+  }
   LK_INLINE constexpr bool has_quantized() const {
     return format(kMomentum) == kQuantized8 || format(kVariance) == kQuantized8 ||
            format(kImportance) == kQuantized8;

@@ -16,8 +16,7 @@ void run_rule(const char* rule, std::span<Span> spans, const CallScalars& call, 
   try {
     const py::module_ backend = py::module_::import("lifelong_kernels.triton");
     const bool is_reduction = static_cast<bool>(allocate_partial_sums);
-    const auto planned = plan_launches(
-        spans, backend.attr(is_reduction ? "SUM_CHUNK" : "CHUNK").cast<int>(), is_reduction);
+    const auto planned = plan_launches(spans, is_reduction);
     double* out = is_reduction ? allocate_partial_sums(total_blocks(planned)) : nullptr;
     py::list launches;
     for (const Launch& launch : planned) {

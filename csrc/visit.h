@@ -1,16 +1,22 @@
 // Load, apply a rule, store: the body of every loop, on the CPU and in CUDA.
 //
 // Each back end supplies a *pack* type, which moves consecutive elements of one stream between
-// memory and registers. ScalarPack below is the simplest example. A pack has:
-// - kLanes values of type Real: vector registers on the CPU, and scalars in a CUDA thread;
-// - `read` and `write`, and the accessors `wide`, `half` and `byte` for values that are stored in
-//   full precision, 16 bits and 8 bits;
-// - `offset`, a lane's position in its quantization group;
-// - for quantized streams: kGroups, the number of groups that it covers, and the functions
-//   `largest_in_groups`, `of_group` and `write_scales`.
+// memory and registers. A pack is visited in kSteps steps. A step takes kWays values of type Real,
+// which is a vector register on the CPU and a scalar in a CUDA thread. kWays is 2, for the even and
+// the odd elements (see pairs.h), unless all streams are float32 or float64.
+//
+// ScalarPack below is the simplest example. A pack has:
+// - `read` and `write`, and a getter and a setter of one step's `reals`, `halves` and `bytes`, for
+//   streams that are stored in full precision, 16 bits and 8 bits;
+// - `for_each_step`, and `distance`, the position of a step's elements in their group;
+// - functions on a Word with one number for each group that the pack covers: `group_indices`,
+//   `for_step`, and for quantized streams `read_exponents`, `write_exponents` and
+//   `largest_in_groups`.
 #pragma once
 
 #include "codecs.h"
+#include "layouts.h"
+#include "noise.h"
 #include "rules.h"
 
 namespace lk {
@@ -35,7 +41,10 @@ struct PreparedSpan {
   }
 
   // `count` elements from `slot` on, in a span whose rows need no padding.
-  LK_INLINE Cursor cursor_at(int64_t slot, int count) const { return {data, slot, slot, count}; }
+  LK_INLINE Cursor cursor_at(int64_t slot, int count) const {
+    return {data, slot, slot, count,
+            static_cast<int64_t>(static_cast<uint64_t>(slot) / kGroupSize)};
+  }
 
   // At most `limit` elements from `slot` on, stopping at the end of a row that needs padding.
   LK_INLINE Cursor cursor_in_row(int64_t slot, int limit) const {
@@ -50,148 +59,116 @@ struct PreparedSpan {
   }
 };
 
-// A layout whose formats are known at compile time. Which streams exist is still a run-time matter.
-//
-// kNarrow: streams may have 16 bits or fewer. kCompact: the state has 16 bits or fewer.
-template <Format kWeights, Format kState>
-struct FixedLayout : Layout {
-  using T = std::conditional_t<kWeights == kFloat64, double, float>;
-  static constexpr bool kFixed = true, kNarrow = bytes_of(kWeights) == 2,
-                        kHasQuantized = kState == kQuantized8;
-  static constexpr bool kCompact = bytes_of(kState) <= 2;
-
-  LK_INLINE static constexpr Format format(int stream) {
-    if (stream == kCorrection) return kInt16;
-    return stream <= kGrad || (stream == kAnchor && kCompact) ? kWeights : kState;
-  }
-
-  // The Layout::bits that our optimizers produce for these formats and this set of streams.
-  static constexpr uint64_t default_bits(unsigned streams) {
-    Layout layout{kCompact ? kStochastic : 0};
-    for (int s = 0; s < kNumValues + (kNarrow && !kCompact); ++s) {
-      if (streams >> s & 1) layout.add(s, format(s));
-    }
-    return layout.bits;
-  }
-
-  static constexpr bool matches(Layout layout) {
-    for (int s = 0; s < kNumStreams; ++s) {
-      if (layout.has(s) && layout.format(s) != format(s)) return false;
-    }
-    return true;
-  }
-};
-
-// The fallback for any other mix of formats, which are then tested at run time.
-template <bool kWithQuantized>
-struct AnyLayout : Layout {
-  using T = float;
-  static constexpr bool kFixed = false, kNarrow = true, kHasQuantized = kWithQuantized,
-                        kCompact = false;
-};
-
-// Calls `body` with the most specific type for `layout`. float64 never mixes with other formats.
-template <template <class> class Rule, class Body>
-auto with_layout(Layout layout, Body body) {
-  using Float32 = FixedLayout<kFloat32, kFloat32>;
-  using Float64 = FixedLayout<kFloat64, kFloat64>;
-  using BFloat16 = FixedLayout<kBFloat16, kFloat32>;
-  using Float16 = FixedLayout<kFloat16, kFloat32>;
-  using Compact = FixedLayout<kBFloat16, kBFloat16>;
-  using EightBit = FixedLayout<kBFloat16, kQuantized8>;
-  constexpr unsigned kReads = Rule<float>::kReads;
-  if constexpr ((kReads & kQuantizable) && !(kReads >> kWeight & 1)) {  // Encode and Decode
-    return body(AnyLayout<true>{layout});
-  } else {
-    if constexpr (kReads & kQuantizable) {
-      if (layout.has_quantized() && EightBit::matches(layout)) return body(EightBit{layout});
-      if (layout.has_quantized()) return body(AnyLayout<true>{layout});
-    }
-    if (Float32::matches(layout)) return body(Float32{layout});
-    if (Float64::matches(layout)) return body(Float64{layout});
-    if (BFloat16::matches(layout)) return body(BFloat16{layout});
-    if (Float16::matches(layout)) return body(Float16{layout});
-    if (Compact::matches(layout)) return body(Compact{layout});
-    return body(AnyLayout<false>{layout});
-  }
-}
-
-// A pack of one element, for the end of a span that does not fill a wider pack.
-template <class T>
-struct ScalarPack {
+// What the packs whose Real is a scalar have in common. They lie within one group.
+template <class T, int kStepCount, int kWayCount>
+struct ScalarLanes {
   using Real = T;
   using Word = uint32_t;
-  static constexpr int kLanes = 1, kGroups = 1;
+  static constexpr int kSteps = kStepCount, kWays = kWayCount, kSize = kSteps * kWays;
 
-  T real;
-  uint16_t bits;
-
-  LK_INLINE void read(const T* from, int count) {
-    if (count) copy_number(&real, from);
+  template <class Body>
+  LK_INLINE static void for_each_step(int, Body body) {
+    LK_UNROLL
+    for (int step = 0; step < kSteps; ++step) body(step);
   }
-  LK_INLINE void read(const uint16_t* from, int count) {
-    if (count) copy_number(&bits, from);
-  }
-  LK_INLINE void read(const uint8_t* from, int count) {
-    if (count) bits = *from;
-  }
-  LK_INLINE void write(T* to, int count) const {
-    if (count) copy_number(to, &real);
-  }
-  LK_INLINE void write(uint16_t* to, int count) const {
-    if (count) copy_number(to, &bits);
-  }
-  LK_INLINE void write(uint8_t* to, int count) const {
-    if (count) *to = bits;
-  }
-  LK_INLINE Real wide(int) const { return real; }
-  LK_INLINE Word half(int) const { return Word{bits} << 16; }
-  LK_INLINE Word byte(int) const { return bits; }
-  LK_INLINE void set_wide(int, Real value) { real = value; }
-  LK_INLINE void set_half(int, Word word) { bits = word >> 16; }
-  LK_INLINE void set_byte(int, Word code) { bits = code; }
-  LK_INLINE static Word offset(int) { return 0; }
+  LK_INLINE static Word distance(int step, int way) { return step * kWays + way; }
+  LK_INLINE static Word group_indices() { return 0; }
+  LK_INLINE static Word for_step(Word x, int) { return x; }
 };
 
-// Applies the rule to one pack of elements. For a reduction, calls `add(lane, term)` for each lane.
-template <class Pack, class Rule, class L, class Add>
-LK_INLINE void visit(const PreparedSpan<Rule>& span, L layout, Cursor cursor, Add add) {
-  constexpr int kLanes = Pack::kLanes;
+// A pack of one step, at any alignment, for the end of a span that does not fill a wider pack.
+template <class T, int kWays>
+struct ScalarPack : ScalarLanes<T, 1, kWays> {
+  Values<T, kWays> values = {};
+  uint32_t word = 0;
 
-  // Issue every load before decoding any, so that their latencies overlap.
-  RawPack<Pack> stored[kNumValues] = {};
-  for_each_codec<Rule::kReads>(layout,
-                               [&](int s, auto codec) LK_LAMBDA { codec.load(cursor, stored[s]); });
-
-  Element<typename Pack::Real> elements[kLanes] = {};
-  for_each_codec<Rule::kReads>(layout, [&](int s, auto codec) LK_LAMBDA {
+  template <class Number>
+  LK_INLINE void read(const Number* from, int count) {
     LK_UNROLL
-    for (int i = 0; i < kLanes; ++i) elements[i][s] = codec.decode(stored[s], i);
-  });
+    for (int i = 0; i < kWays; ++i) {
+      Number number = 0;
+      if (i < count) copy_number(&number, from + i);
+      if constexpr (std::is_same_v<Number, T>) {
+        values[i] = number;
+      } else {
+        word |= uint32_t{number} << 16 * i;
+      }
+    }
+  }
+  template <class Number>
+  LK_INLINE void write(Number* to, int count) const {
+    LK_UNROLL
+    for (int i = 0; i < kWays; ++i) {
+      const auto number = std::is_same_v<Number, T> ? Number(values[i]) : Number(word >> 16 * i);
+      if (i < count) copy_number(to + i, &number);
+    }
+  }
+  LK_INLINE Values<T, kWays> reals(int) const { return values; }
+  LK_INLINE uint32_t halves(int) const { return word; }
+  LK_INLINE uint32_t bytes(int) const { return word; }
+  LK_INLINE void set_reals(int, Values<T, kWays> x) { values = x; }
+  LK_INLINE void set_halves(int, uint32_t x) { word = x; }
+  LK_INLINE void set_bytes(int, uint32_t x) { word = x; }
+};
 
-  Results<Pack> results = {};
+// Makes the results that are NaN safe to round. In an optimizer's step a NaN in the state always
+// reaches the weight, so one test of the weights shows that there is usually nothing to do.
+template <class Rule, class Word, class Real>
+LK_INLINE void make_nans_plain(Pair<Element<Real>>& e) {
+  if (kIsStep<Rule> && neither_is_nan(e[0][kWeight], e[1][kWeight])) [[likely]]
+    return;
   LK_UNROLL
-  for (int i = 0; i < kLanes; ++i) {
-    elements[i].penalized = layout.has(kImportance);
-    if constexpr (kIsReduction<Rule>) {
-      add(i, span.rule(elements[i]));
-    } else {
-      span.rule(elements[i]);
-    }
-  }
-  if (L::kNarrow && layout.stochastic()) {
-    LK_UNROLL
-    for (int i = 0; i < kLanes; ++i) {
-      results.noise[i] =
-          span.noise.at(cursor.slot + i * Pack::kGroups / kLanes * kGroupSize, Pack::offset(i));
-    }
-  }
+  for (int s = 0; s < kNumValues; ++s)
+    e[0][s] = with_plain_nan<Word>(e[0][s]), e[1][s] = with_plain_nan<Word>(e[1][s]);
+}
 
-  for_each_codec<Rule::kWrites>(layout, [&](int s, auto codec) LK_LAMBDA {
+// Applies the rule to one pack of elements. For a reduction, calls `add(step, terms)` for each
+// value of each step.
+template <class Pack, class Rule, class L, class Add>
+LK_INLINE void visit(const PreparedSpan<Rule>& span, L layout, Cursor cursor, Add&& add) {
+  using Word = typename Pack::Word;
+  constexpr int kWays = Pack::kWays;
+
+  // A GPU thread issues every load before it decodes any, so that their latencies overlap.
+  Packs<Pack> packs;
+  packs.template for_each_codec<Rule::kReads>(
+      layout, [&](int, auto codec) LK_LAMBDA { codec.load(cursor); });
+  const Word phases = span.noise.phase_at(cursor.slot, Pack::group_indices());
+
+  Pack::for_each_step(cursor.count, [&](int step) LK_LAMBDA {
+    Values<Element<typename Pack::Real>, kWays> elements = {};
+    packs.template for_each_codec<Rule::kReads>(layout, [&](int s, auto codec) LK_LAMBDA {
+      const Reals<Pack> values = codec.decode(step);
+      LK_UNROLL
+      for (int i = 0; i < kWays; ++i) elements[i][s] = values[i];
+    });
+
     LK_UNROLL
-    for (int i = 0; i < kLanes; ++i) results.values[i] = elements[i][s];
-    codec.store(cursor, results);
+    for (int i = 0; i < kWays; ++i) {
+      elements[i].penalized = layout.has(kImportance);
+      elements[i].compact = L::kMayBeCompact && layout.compact();
+      if constexpr (kIsReduction<Rule>) {
+        add(step, span.rule(elements[i]));
+      } else {
+        span.rule(elements[i]);
+      }
+    }
+    if constexpr (L::kNarrow) make_nans_plain<Rule, Word>(elements);
+
+    packs.template for_each_codec<Rule::kWrites>(layout, [&](int s, auto codec) LK_LAMBDA {
+      Reals<Pack> values;
+      Noise<Pack> noise;
+      LK_UNROLL
+      for (int i = 0; i < kWays; ++i) {
+        values[i] = elements[i][s];
+        noise[i] = span.noise.at(Pack::for_step(phases, step), Pack::distance(step, i), s);
+      }
+      codec.encode(step, values, noise);
+    });
   });
+
+  packs.template for_each_codec<Rule::kWrites>(
+      layout, [&](int, auto codec) LK_LAMBDA { codec.store(cursor); });
 }
 
 }  // namespace lk

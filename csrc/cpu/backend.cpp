@@ -81,7 +81,7 @@ LK_FOR_EACH_RULE(LK_INSTANTIATE)
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names{"baseline"};
 #ifdef __x86_64__
-  if (!__builtin_cpu_supports("avx2")) return names;
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return names;
   names.push_back("avx2");
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {

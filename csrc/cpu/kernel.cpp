@@ -3,6 +3,7 @@
 #include "kernel.h"
 
 #include "../visit.h"
+#include "padded_pack.h"
 #include "registers.h"
 
 namespace lk::cpu {
@@ -17,9 +18,9 @@ constexpr Isa kIsa = kRegisterBytes == 64   ? Isa::kAvx512
 template <class T>
 struct RegisterSum {
   static constexpr int kDoubles = kRegisterBytes / 8;
-  Vector<double, kDoubles> sums[RegisterPack<T, 1>::kWidth / kDoubles];
+  Vector<double, kDoubles> sums[sizeof(double) / sizeof(T)];
 
-  LK_INLINE void operator+=(typename RegisterPack<T, 1>::Real terms) {
+  LK_INLINE void operator+=(Vector<T, kRegisterBytes / sizeof(T)> terms) {
     if constexpr (std::is_same_v<T, double>) {
       sums[0] += terms;
     } else {
@@ -37,70 +38,81 @@ struct RegisterSum {
   }
 };
 
-// Elements per pack for compact state. Interleaving four registers is faster only with AVX-512,
-// which has 32 registers to hold the intermediate values.
-constexpr int kInterleavedPack = kIsa == Isa::kAvx512 ? 4 * kGroupSize : kGroupSize;
+// A reduction always adds to 16 accumulators in turn, so that its rounding is the same at any
+// register width. Where the elements come in pairs, each pair goes to one accumulator.
+template <class T>
+struct Sum {
+  static constexpr int kAccumulators = 16, kRegisters = kAccumulators * sizeof(T) / kRegisterBytes;
+  RegisterSum<T> registers[kRegisters] = {};
+  double rest = 0;
 
-// `span` is a copy so that its fields can stay in registers across the stores.
+  template <class V>
+  LK_INLINE void operator()(int step, V terms) {
+    if constexpr (std::is_same_v<V, T>) {
+      rest += terms;
+    } else {
+      registers[step % kRegisters] += terms;
+    }
+  }
+  LK_INLINE double total() const {
+    double accumulators[kAccumulators], total = rest;
+    memcpy(accumulators, registers, sizeof accumulators);
+    for (double accumulator : accumulators) total += accumulator;
+    return total;
+  }
+};
+
+// The loop for float32 or float64 alone. `span` is a copy so that its fields can stay in registers
+// across the stores.
 template <class Rule, class L>
-LK_INLINE double run(const PreparedSpan<Rule> span, L layout, int64_t slot, int64_t end) {
+LK_INLINE double run_wide(const PreparedSpan<Rule> span, L layout, int64_t slot, int64_t end) {
   using T = typename L::T;
-  // A reduction always takes 16 elements at a time into 16 accumulators, so that its rounding is
-  // the same at any register width. Compact formats have long dependency chains, which a wider pack
-  // overlaps.
-  constexpr int kWidth = RegisterPack<T, 1>::kWidth;
-  constexpr int kPack = L::kCompact && !kIsReduction<Rule>       ? kInterleavedPack
-                        : kIsReduction<Rule> || L::kHasQuantized ? kGroupSize
-                                                                 : kWidth;
-  using Pack = RegisterPack<T, kPack / kWidth>;
-
-  RegisterSum<T> parts[Pack::kLanes] = {};
-  const auto add_to_part = [&](int lane, auto terms) LK_LAMBDA { parts[lane] += terms; };
-  double sum = 0;
-  if constexpr (L::kHasQuantized) {
-    while (slot < end) {
-      Cursor cursor = span.cursor_in_row(slot, at_most<int64_t>(end - slot, 1 << 30));
-      const int64_t last = cursor.slot + cursor.count;
-      for (cursor.count = kPack; cursor.slot + kPack <= last;
-           cursor.slot += kPack, cursor.index += kPack) {
-        visit<Pack>(span, layout, cursor, add_to_part);
-      }
-      for (; cursor.slot < last; cursor.slot += kGroupSize, cursor.index += kGroupSize) {
-        cursor.count = smaller<int64_t>(last - cursor.slot, kGroupSize);
-        visit<RegisterPack<T, kGroupSize / kWidth>>(span, layout, cursor, add_to_part);
-      }
-      slot = round_up(last, kGroupSize);
-    }
-  } else {
-    for (; slot + kPack <= end; slot += kPack)
-      visit<Pack>(span, layout, span.cursor_at(slot, kPack), add_to_part);
-    for (; slot < end; ++slot) {
-      visit<ScalarPack<T>>(span, layout, span.cursor_at(slot, 1),
-                           [&](int, T term) LK_LAMBDA { sum += term; });
-    }
-  }
-  if constexpr (kIsReduction<Rule>) {
-    double lanes[kGroupSize];
-    memcpy(lanes, parts, sizeof lanes);
-    for (double lane : lanes) sum += lane;
-  }
-  return sum;
+  using Pack = RegisterPack<T, kIsReduction<Rule> ? Sum<T>::kRegisters : 1, 1>;
+  Sum<T> sum;
+  for (; slot + Pack::kSize <= end; slot += Pack::kSize)
+    visit<Pack>(span, layout, span.cursor_at(slot, Pack::kSize), sum);
+  for (; slot < end; ++slot) visit<ScalarPack<T, 1>>(span, layout, span.cursor_at(slot, 1), sum);
+  return kIsReduction<Rule> ? sum.total() : 0;
 }
 
-// Gives each common layout a separate loop, in which the set of streams is a compile-time constant.
+// A pack of 8 steps has a register's worth of groups, so that one instruction serves all of their
+// scales and noise phases.
+using NarrowPack = RegisterPack<float, kGroupSize / 2, 2>;
+
+// Visits the packs from `cursor` on, which may count any number of elements.
 template <class Rule, class L>
-double run_specialized(const PreparedSpan<Rule>& span, L layout, int64_t begin, int64_t end) {
-  if constexpr (L::kFixed && (Rule::kWrites >> kWeight & 1)) {
-    constexpr uint64_t kPenalized = L::default_bits(Rule::kReads);
-    constexpr uint64_t kNoPenalty =
-        L::default_bits(Rule::kReads & ~stream_set(kImportance, kAnchor));
-    constexpr uint64_t kNoMomentum = L::default_bits(stream_set(kWeight, kGrad, kCorrection));
-    const uint64_t bits = layout.bits & ~Layout::kMisaligned;
-    if (bits == kPenalized) return run(span, L{kPenalized}, begin, end);
-    if (bits == kNoPenalty) return run(span, L{kNoPenalty}, begin, end);
-    if (!L::kHasQuantized && bits == kNoMomentum) return run(span, L{kNoMomentum}, begin, end);
+[[gnu::noinline]] void visit_packs(const PreparedSpan<Rule>& prepared, L layout, Cursor cursor,
+                                   Sum<float>& total) {
+  // Copies, so that their fields can stay in registers across the stores.
+  PreparedSpan<Rule> span = prepared;
+  memcpy(span.data, cursor.data, sizeof span.data);
+  cursor.data = span.data;
+  Sum<float> sum = total;
+  for (; cursor.count > 0; cursor.advance(NarrowPack::kSize))
+    visit<NarrowPack>(span, layout, cursor, sum);
+  if (kIsReduction<Rule>) total = sum;
+}
+
+// The loop for layouts with a stream of 16 bits or fewer.
+template <class Rule, class L>
+double run_narrow(const PreparedSpan<Rule>& span, L layout, int64_t slot, int64_t end) {
+  constexpr int kSize = NarrowPack::kSize;
+  Sum<float> sum;
+  while (slot < end) {
+    Cursor cursor = span.cursor_in_row(slot, at_most<int64_t>(end - slot, 1 << 30));
+    cursor.count -= cursor.count % kSize;
+    if (cursor.count) {
+      visit_packs(span, layout, cursor, sum);
+    } else {
+      cursor.count = at_most<int64_t>(end - slot, kSize);
+      PaddedPack<Rule, kSize> pack(span, layout, slot, cursor.count);
+      visit_packs(span, layout, {pack.data, slot, 0, L::kHasQuantized ? kSize : cursor.count, 0},
+                  sum);
+      pack.copy_back();
+    }
+    slot += cursor.count;
   }
-  return run(span, layout, begin, end);
+  return kIsReduction<Rule> ? sum.total() : 0;
 }
 
 }  // namespace
@@ -108,7 +120,15 @@ double run_specialized(const PreparedSpan<Rule>& span, L layout, int64_t begin, 
 template <Isa isa, template <class> class Rule>
 double kernel(const Span& span, const CallScalars& call, int64_t begin, int64_t end) {
   return with_layout<Rule>(span.layout, [&]<class L>(L layout) {
-    return run_specialized(PreparedSpan<Rule<typename L::T>>(span, call), layout, begin, end);
+    using Typed = Rule<typename L::T>;
+    const PreparedSpan<Typed> prepared(span, call);
+    return with_known_streams<Typed>(layout, [&](auto known) {
+      if constexpr (L::kNarrow) {
+        return run_narrow(prepared, known, begin, end);
+      } else {
+        return run_wide(prepared, known, begin, end);
+      }
+    });
   });
 }
 

@@ -8,10 +8,6 @@
 namespace lk::cuda {
 namespace {
 
-// Slots per chunk: enough to amortize the search for the span, and few enough to balance the last
-// wave of blocks.
-constexpr int kChunk = 4096, kSumChunk = 16384;
-
 // Kernel arguments may take 32,764 bytes from CUDA 12.1 on. A launch copies the whole argument
 // struct, so calls with few spans use a smaller one.
 constexpr int kSmallCapacity = 16,
@@ -62,8 +58,7 @@ std::string unavailable_reason(int device) {
 template <template <class> class Rule>
 void run_rule(std::span<Span> spans, const CallScalars& call, const LaunchContext& context) {
   constexpr bool is_reduction = kIsReduction<Rule<float>>;
-  const int chunk = is_reduction ? kSumChunk : kChunk;
-  const std::vector<Launch> launches = plan_launches(spans, chunk, is_reduction);
+  const std::vector<Launch> launches = plan_launches(spans, is_reduction);
   check(cudaSetDevice(context.device_index));
   // Sized for float64 coefficients, which take the most room.
   auto* scratch = static_cast<PreparedSpan<Rule<double>>*>(
@@ -82,9 +77,18 @@ void run_rule(std::span<Span> spans, const CallScalars& call, const LaunchContex
         launch_prepare<kLargeCapacity>(launch_spans, call, prepared, context);
       }
       if (launch.blocks == 0) return;
-      launch_kernel(update<Typed, L>, launch.blocks, kThreads, context, prepared, launch.spans,
-                    layout, chunk, launch.chunks,
-                    is_reduction ? partial_sums + launch.first_block * kThreads : nullptr);
+      const auto launch_update = [&]<class Known>(Known known) {
+        launch_kernel(update<Typed, Known>, launch.blocks, kThreads, context, prepared,
+                      launch.spans, known, chunk_size(layout, is_reduction), launch.chunks,
+                      is_reduction ? partial_sums + launch.first_block * kThreads : nullptr);
+      };
+      // Only these layouts have so few bytes for each instruction that more kernels pay.
+      if constexpr (std::is_same_v<L, FixedLayout<kBFloat16, kBFloat16>> ||
+                    std::is_same_v<L, FixedLayout<kBFloat16, kQuantized8>>) {
+        with_known_streams<Typed>(layout, launch_update);
+      } else {
+        launch_update(layout);
+      }
     });
   }
 }

@@ -39,52 +39,51 @@ __global__ void prepare(const __grid_constant__ PrepareArguments<kCapacity> argu
   prepared[i] = result;
 }
 
-// The threads that share one quantization group, when each thread holds N of its elements.
-template <int N>
+// The functions of a pack on its group, which the threads that hold kSize elements each share.
+template <int kSize>
 struct GroupThreads {
-  static constexpr int kSize = kGroupSize / N;
+  static constexpr int kThreadsInGroup = kGroupSize / kSize;
 
   // Every thread of the warp must call this, because it shuffles.
-  __device__ __forceinline__ static uint32_t largest_in_groups(const uint32_t (&lanes)[N]) {
-    uint32_t x = lanes[0];
+  template <class Get>
+  __device__ __forceinline__ static uint32_t largest_in_groups(Get get) {
+    uint32_t x = get(0);
     LK_UNROLL
-    for (int i = 1; i < N; ++i) x = larger(x, lanes[i]);
+    for (int step = 1; step < kSize / 2; ++step) x = larger_halves(x, get(step));
     LK_UNROLL
-    for (int bit = 1; bit < kSize; bit *= 2) x = larger(x, __shfl_xor_sync(~0u, x, bit));
+    for (int bit = 1; bit < kThreadsInGroup; bit *= 2)
+      x = larger_halves(x, __shfl_xor_sync(~0u, x, bit));
     return x;
   }
-  LK_INLINE static uint32_t of_group(uint32_t x, int) { return x; }
-  __device__ __forceinline__ static void write_scales(uint8_t* to, uint32_t scale) {
-    if (threadIdx.x % kSize == 0) *to = scale;
+  __device__ __forceinline__ static uint32_t read_exponents(const uint8_t* from, int count) {
+    return count ? __ldca(from) : 0;
+  }
+  __device__ __forceinline__ static void write_exponents(uint8_t* to, int count, uint32_t x) {
+    if (count && threadIdx.x % kThreadsInGroup == 0) __stwb(to, static_cast<uint8_t>(x));
   }
 };
 
-// One element per thread, for misaligned spans and for the last elements of a span.
-template <class T>
-struct TailPack : ScalarPack<T>, GroupThreads<1> {};
+// One step per thread, for misaligned spans and for the last elements of a span.
+template <class T, int kWays>
+struct TailPack : ScalarPack<T, kWays>, GroupThreads<kWays> {};
 
-// A thread's pack (see visit.h): N consecutive elements of one stream, moved 16 bytes at a time, or
-// 8 bytes for 8-bit codes. `count` must be N or 0.
+// A thread's pack (see visit.h): kSize consecutive elements of one stream, moved 16 bytes at a
+// time, or 8 bytes for 8-bit codes. The pack must be complete.
 //
 // __ldca and __stwb are plain global-memory accesses. They are spelled out because the compiler
 // cannot infer the address space of a pointer that was read from memory.
-template <class T, int N>
-struct VectorPack : GroupThreads<N> {
-  using Real = T;
-  using Word = uint32_t;
-  static constexpr int kLanes = N, kGroups = 1;
-
-  uint32_t words[N * sizeof(T) / 4];
+template <class T, int kSize, int kWays>
+struct VectorPack : ScalarLanes<T, kSize / kWays, kWays>, GroupThreads<kSize> {
+  uint32_t words[kSize * sizeof(T) / 4] = {};
 
   template <class Number>
   using Access = std::conditional_t<sizeof(Number) == 1, uint2, uint4>;
 
   template <class Number>
-  __device__ __forceinline__ void read(const Number* from, int count) {
+  __device__ __forceinline__ void read(const Number* from, int) {
     using Part = Access<Number>;
-    if (!count) return;
     LK_UNROLL
-    for (unsigned i = 0; i < N * sizeof(Number) / sizeof(Part); ++i) {
+    for (unsigned i = 0; i < kSize * sizeof(Number) / sizeof(Part); ++i) {
       const Part part = __ldca(reinterpret_cast<const Part*>(from) + i);
       words[4 * i] = part.x, words[4 * i + 1] = part.y;
       if constexpr (sizeof part == 16) words[4 * i + 2] = part.z, words[4 * i + 3] = part.w;
@@ -92,11 +91,10 @@ struct VectorPack : GroupThreads<N> {
   }
 
   template <class Number>
-  __device__ __forceinline__ void write(Number* to, int count) const {
+  __device__ __forceinline__ void write(Number* to, int) const {
     using Part = Access<Number>;
-    if (!count) return;
     LK_UNROLL
-    for (unsigned i = 0; i < N * sizeof(Number) / sizeof(Part); ++i) {
+    for (unsigned i = 0; i < kSize * sizeof(Number) / sizeof(Part); ++i) {
       Part part;
       part.x = words[4 * i], part.y = words[4 * i + 1];
       if constexpr (sizeof part == 16) part.z = words[4 * i + 2], part.w = words[4 * i + 3];
@@ -104,19 +102,24 @@ struct VectorPack : GroupThreads<N> {
     }
   }
 
-  LK_INLINE Real wide(int lane) const {
-    Real value;
-    memcpy(&value, words + lane * sizeof(T) / 4, sizeof value);
-    return value;
+  LK_INLINE Values<T, kWays> reals(int step) const {
+    Values<T, kWays> x;
+    memcpy(&x, words + step * sizeof x / 4, sizeof x);
+    return x;
   }
-  LK_INLINE Word half(int lane) const { return words[lane / 2] >> 16 * (lane % 2) << 16; }
-  LK_INLINE Word byte(int lane) const { return words[lane / 4] >> 8 * (lane % 4) & 0xFF; }
-  LK_INLINE void set_wide(int lane, Real value) {
-    memcpy(words + lane * sizeof(T) / 4, &value, sizeof value);
+  LK_INLINE void set_reals(int step, Values<T, kWays> x) {
+    memcpy(words + step * sizeof x / 4, &x, sizeof x);
   }
-  LK_INLINE void set_half(int lane, Word word) { words[lane / 2] |= word >> 16 << 16 * (lane % 2); }
-  LK_INLINE void set_byte(int lane, Word code) { words[lane / 4] |= code << 8 * (lane % 4); }
-  LK_INLINE static Word offset(int lane) { return lane; }
+  LK_INLINE uint32_t halves(int step) const { return words[step]; }
+  LK_INLINE void set_halves(int step, uint32_t x) { words[step] = x; }
+
+  // Each hex digit of __byte_perm's selector picks a byte of its two arguments, the lowest last.
+  __device__ __forceinline__ uint32_t bytes(int step) const {
+    return __byte_perm(words[step / 2], 0, step % 2 ? 0x4342 : 0x4140);
+  }
+  __device__ __forceinline__ void set_bytes(int step, uint32_t x) {
+    words[step / 2] = step % 2 ? __byte_perm(words[step / 2], x, 0x6420) : x;
+  }
 };
 
 // The last span that starts at or before `chunk`, which skips empty spans.
@@ -138,26 +141,24 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks<L>)
     update(const PreparedSpan<Rule>* __restrict__ prepared, int count, L layout, int chunk_size,
            int64_t chunks, double* partial_sums) {
   using T = typename L::T;
-  constexpr int N = L::kNarrow ? 8 : 16 / sizeof(T);
+  constexpr int kWays = L::kNarrow ? 2 : 1, N = L::kNarrow ? 8 : 16 / sizeof(T);
+  constexpr int kTogether = L::kHasQuantized ? kWarp : 1;  // a shuffle needs a whole warp
   double sum = 0;
   const auto add = [&](int, T term) LK_LAMBDA { sum += term; };
   for (int64_t chunk = blockIdx.x; chunk < chunks; chunk += gridDim.x) {
     const PreparedSpan<Rule> span = find_span(prepared, count, chunk);
     const int64_t begin = (chunk - span.first_chunk) * chunk_size;
-    const int64_t left = span.slots - begin;
-    const int size = left < 0 ? 0 : left < chunk_size ? left : chunk_size;
-    const int packed = layout.aligned() ? size - size % N : 0;
-    // A shuffle needs whole warps, so threads past the end stay in the loop with no elements.
-    const int end = L::kHasQuantized ? round_up(packed, kWarp * N) : packed;
-    for (int i = threadIdx.x * N; i < end; i += kThreads * N) {
-      visit<VectorPack<T, N>>(
-          span, layout, span.cursor_at(begin + i, !L::kHasQuantized || i < packed ? N : 0), add);
-    }
-    const int rest = L::kHasQuantized ? round_up(size - packed, kWarp) : size - packed;
-    for (int i = packed + threadIdx.x; i < packed + rest; i += kThreads) {
-      const Cursor cursor =
-          L::kHasQuantized ? span.cursor_in_row(begin + i, i < size) : span.cursor_at(begin + i, 1);
-      visit<TailPack<T>>(span, layout, cursor, add);
+    const int size = larger<int64_t>(smaller<int64_t>(span.slots - begin, chunk_size), 0);
+    const int packed = layout.aligned() ? size - size % (kTogether * N) : 0;
+    for (int i = threadIdx.x * N; i < packed; i += kThreads * N)
+      visit<VectorPack<T, N, kWays>>(span, layout, span.cursor_at(begin + i, N), add);
+    // Threads past the end stay in this loop, with no elements, if a shuffle needs them.
+    const int rest = round_up(size - packed, kTogether * kWays);
+    for (int i = packed + threadIdx.x * kWays; i < packed + rest; i += kThreads * kWays) {
+      const int count = larger(smaller(size - i, kWays), 0);
+      const Cursor cursor = L::kHasQuantized ? span.cursor_in_row(begin + i, count)
+                                             : span.cursor_at(begin + i, count);
+      visit<TailPack<T, kWays>>(span, layout, cursor, add);
     }
     if constexpr (!kIsReduction<Rule>) break;  // the grid has a block for every chunk
   }

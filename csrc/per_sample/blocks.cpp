@@ -148,7 +148,7 @@ auto chosen_kernel() {
 #ifdef __x86_64__
   const std::string name = cpu::instruction_set();
   if (name == "avx512") return add_block<cpu::Isa::kAvx512>;
-  if (name == "avx2" && __builtin_cpu_supports("fma")) return add_block<cpu::Isa::kAvx2>;
+  if (name == "avx2") return add_block<cpu::Isa::kAvx2>;
 #endif
   return add_block<cpu::Isa::kBaseline>;
 }

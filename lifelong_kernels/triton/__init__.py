@@ -19,10 +19,8 @@ from . import kernels
 from .rules import RULES
 from .storage import BFLOAT16, FLOAT64, format_of, has_quantized
 
-# Slots per program. Not autotuned, because autotuning would repeat an in-place update.
-CHUNK, SUM_CHUNK = 2048, 16384
-WARPS = 4
-# No fused multiply-add and no flushing of subnormals, as in the native kernels.
+WARPS = 4  # not autotuned, because autotuning would repeat an in-place update
+# No implicit fused multiply-add and no flushing of subnormals, as in the native kernels.
 OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 
@@ -42,7 +40,7 @@ def compile_arguments(name: str, layout: int, is_reduction: bool) -> tuple[dict[
         "WRITES": _C.rule_writes[name],
         "IS_REDUCTION": is_reduction,
         "LAYOUT": layout,
-        "CHUNK": SUM_CHUNK if is_reduction else CHUNK,
+        "CHUNK": _C.chunk_size(layout, is_reduction),
         "BLOCK": WARPS * 32 * 16 // narrowest,  # per thread: 16 bytes, or 8 codes
         "TAIL": WARPS * 32 * 2,
         "num_warps": WARPS,

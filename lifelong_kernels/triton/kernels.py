@@ -95,7 +95,7 @@ def prepare(
     slots = tl.where(row_length == 0, size, size // tl.maximum(row_length, 1) * _padded(row_length))
     tl.store(span_prepared, tl.where(skipped, 0, slots))
     noise = noise_of(seed, steps.to(tl.int64).to(tl.uint32))
-    for i in tl.static_range(2):
+    for i in tl.static_range(len(noise)):
         tl.store((span_prepared + 1).to(tl.pointer_type(tl.uint32)) + i, noise[i])
 
     strength = _device_scalar(records + DEVICE_STRENGTH, _load_double(records + STRENGTH))
@@ -107,14 +107,14 @@ def prepare(
         inputs += (value,)  # type: ignore[assignment]
     coefficients = COEFFICIENTS(inputs)
     for i in tl.static_range(len(coefficients)):
-        tl.store((span_prepared + 2).to(tl.pointer_type(T)) + i, coefficients[i].to(T))
+        tl.store((span_prepared + 3).to(tl.pointer_type(T)) + i, coefficients[i].to(T))
 
 
 @triton.jit
 def _visit(
     cursor: tl.tuple,
     coefficients: tl.tuple,
-    noise: tl.tensor,
+    noise: tl.tuple,
     APPLY: tl.constexpr,
     WRITES: tl.constexpr,
     LAYOUT: tl.constexpr,
@@ -165,20 +165,27 @@ def update(
         span = records + CALL_SIZE + span_index * SPAN_SIZE
         span_prepared = prepared + span_index * PREPARED_SIZE
         data = _load_tuple(span, NUM_STREAMS)
-        coefficients = _load_tuple((span_prepared + 2).to(tl.pointer_type(T)), NUM_COEFFICIENTS)
-        noise = _load_tuple((span_prepared + 1).to(tl.pointer_type(tl.uint32)), 2)
+        coefficients = _load_tuple((span_prepared + 3).to(tl.pointer_type(T)), NUM_COEFFICIENTS)
+        noise = _load_tuple((span_prepared + 1).to(tl.pointer_type(tl.uint32)), 3)
         row_length = tl.load(span + ROW_LENGTH) if has_quantized(LAYOUT) else 0
 
         begin = (chunk - tl.load(span + FIRST_CHUNK)) * CHUNK
         end = tl.minimum(begin + CHUNK, tl.load(span_prepared))
         while (begin + BLOCK <= end) & (row_length == 0):  # a mask would rule out 128-bit accesses
             slot, group = _slots(begin, BLOCK, LAYOUT)
-            cursor, slot_noise = (data, slot, None, group, None), noise_at(noise, group, slot)
+            cursor, slot_noise = (
+                (data, slot, None, group, None),
+                noise_at(noise, group, slot & (GROUP_SIZE - 1)),
+            )
             total += _visit(cursor, coefficients, slot_noise, APPLY, WRITES, LAYOUT, T)
             begin += BLOCK
         while begin < end:  # a smaller block, because masked scalar accesses need more registers
             slot, group = _slots(begin, TAIL, LAYOUT)
-            slot_noise, index, mask = noise_at(noise, group, slot), slot, slot < end
+            slot_noise, index, mask = (
+                noise_at(noise, group, slot & (GROUP_SIZE - 1)),
+                slot,
+                slot < end,
+            )
             if has_quantized(LAYOUT):
                 length = tl.where(row_length == 0, end, row_length)
                 row = group * GROUP_SIZE // _padded(length)

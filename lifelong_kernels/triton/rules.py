@@ -13,11 +13,20 @@ import triton
 import triton.language as tl
 
 from .._native.extension import _C
-from .storage import ABSENT, ANCHOR, FLOAT16, GRAD, IMPORTANCE, WEIGHT, format_of
+from .storage import (
+    ABSENT,
+    ANCHOR,
+    FLOAT16,
+    GRAD,
+    IMPORTANCE,
+    INTERPRETED,
+    WEIGHT,
+    format_of,
+    is_compact,
+)
 
 MAX_STIFFNESS, SATURATION = tl.constexpr(2.0**50), tl.constexpr(2.0**126)
-FLT_MAX = tl.constexpr((2 - 2.0**-23) * 2.0**127)
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+FLT_MIN, FLT_MAX = tl.constexpr(2.0**-126), tl.constexpr((2 - 2.0**-23) * 2.0**127)
 
 
 def _inputs_type(rule: str) -> Any:
@@ -45,6 +54,32 @@ def _times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _emulated_fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """For the interpreter, whose `fma` rounds twice.
+
+    The product is exact in float64. The sum is rounded to odd, so that it cannot pass for a tie.
+    """
+    product = a.to(tl.float64) * b
+    total = product + c
+    error = (product - (total - (total - product))) + (c - (total - product))  # Knuth's TwoSum
+    toward_exact = tl.where(error * total > 0, 1, tl.where(error * total < 0, -1, 0))
+    bits = total.to(tl.int64, bitcast=True)
+    odd = tl.where(bits & 1 == 0, bits + toward_exact, bits)
+    return odd.to(tl.float64, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """`a * b + c`, rounded once for compact state and otherwise twice."""
+    if not is_compact(LAYOUT):
+        return _times(a, b) + c
+    elif INTERPRETED:
+        return _emulated_fma(a, b, c)
+    else:
+        return tl.fma(a, b, c)
+
+
+@triton.jit
 def _divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Correctly rounded division. Triton's `/`, like its `sqrt`, is approximate in float32."""
     return tl.div_rn(a, b) if a.dtype == tl.float32 else a / b
@@ -56,14 +91,15 @@ def _square_root(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _flush_subnormal(x: tl.tensor) -> tl.tensor:
-    SMALLEST_NORMAL: tl.constexpr = 2.0**-126 if x.dtype == tl.float32 else 2.0**-1022
-    return tl.where(tl.abs(x) < tl.full((), SMALLEST_NORMAL, x.dtype), 0, x)
+def _flush_subnormal(x: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    SMALLEST_NORMAL: tl.constexpr = FLT_MIN if x.dtype == tl.float32 else 2.0**-1022
+    is_subnormal = tl.abs(x) < tl.full((), SMALLEST_NORMAL, x.dtype)
+    return x if is_compact(LAYOUT) else tl.where(is_subnormal, 0, x)
 
 
 @triton.jit
 def _at_most(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    return tl.where(x > LIMIT, LIMIT, x)
+    return tl.minimum(x, tl.full((), LIMIT, x.dtype), tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -77,9 +113,11 @@ def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _task_gradient(e: tl.tuple, unscale: tl.tensor, weight_decay: tl.tensor) -> tl.tensor:
+def _task_gradient(
+    e: tl.tuple, unscale: tl.tensor, weight_decay: tl.tensor, LAYOUT: tl.constexpr
+) -> tl.tensor:
     g = _times(e[GRAD], unscale)
-    return tl.where(weight_decay != 0, g + _times(e[WEIGHT], weight_decay), g)
+    return tl.where(weight_decay != 0, _multiply_add(e[WEIGHT], weight_decay, g, LAYOUT), g)
 
 
 @triton.jit
@@ -97,7 +135,7 @@ def momentum_coefficients(inputs: tl.tuple) -> tl.tuple:
 def apply_momentum(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
     unscale, weight_decay, lr, mu, grad_factor, two_lambda, lr_c, lr_d, nesterov = c
     theta, _, v, variance, b, anchor = e
-    g = _task_gradient(e, unscale, weight_decay)
+    g = _task_gradient(e, unscale, weight_decay, LAYOUT)
     if format_of(LAYOUT, IMPORTANCE) != ABSENT:
         k, gap = _at_most(b * two_lambda, MAX_STIFFNESS), theta - anchor
         soft = k * lr <= 0.5
@@ -105,9 +143,13 @@ def apply_momentum(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
         # Unused lanes get the numerator 1: a zero would send the warp down division's slow path.
         numerator = tl.where(soft, 1, g + _times(k, gap - _times(v, lr_d)))
         stiff = _divide(numerator, _times(k, lr_c) + 1)
-        g = tl.where(soft, g + _times(k, gap), stiff)
-    v = _flush_subnormal(_times(v, mu) + _times(g, grad_factor))
-    theta -= tl.where(nesterov != 0, _times(g, lr) + _times(v * mu, lr), _times(v, lr))
+        g = tl.where(soft, _multiply_add(k, gap, g, LAYOUT), stiff)
+    v = _flush_subnormal(_multiply_add(v, mu, _times(g, grad_factor), LAYOUT), LAYOUT)
+    if is_compact(LAYOUT):
+        direction = tl.where(nesterov != 0, _multiply_add(v, mu, g, LAYOUT), v)
+        theta = _multiply_add(direction, -lr, theta, LAYOUT)
+    else:
+        theta -= tl.where(nesterov != 0, _times(g, lr) + _times(v * mu, lr), _times(v, lr))
     return (theta, g, v, variance, b, anchor), 0
 
 
@@ -130,18 +172,23 @@ def apply_adam(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
     unscale, weight_decay, step_size, decay_factor = c[:4]
     one_minus_beta1, beta2, one_minus_beta2, bias_correction2, eps, two_lambda = c[4:]
     theta, _, m, v, b, anchor = e
-    g = _task_gradient(e, unscale, weight_decay)
+    g = _task_gradient(e, unscale, weight_decay, LAYOUT)
     k = b  # zeros, unless the span has an importance
     if format_of(LAYOUT, IMPORTANCE) != ABSENT:
         k = _at_most(b * two_lambda, MAX_STIFFNESS)
-        g += _times(k, theta - anchor)
-    bound = (tl.abs(g) + k + 1) * 2.0**20
+        g = _multiply_add(k, theta - anchor, g, LAYOUT)
+    MILLION = tl.full((), 2.0**20, g.dtype)
+    bound = _multiply_add(tl.abs(g) + k, MILLION, MILLION, LAYOUT)
     outdated = v > bound * bound
     m, v = tl.where(outdated, 0, m), tl.where(outdated, 0, v)
-    m = _flush_subnormal(m + _times(g - m, one_minus_beta1))
-    v = _flush_subnormal(_times(v, beta2) + _times(g * one_minus_beta2, g))
-    decayed = _times(theta, decay_factor)
-    theta = decayed - _divide(m * step_size, _times(_square_root(v), bias_correction2) + eps)
+    if is_compact(LAYOUT):
+        square = _multiply_add(g * one_minus_beta2, g, tl.full((), FLT_MIN, g.dtype), LAYOUT)
+    else:
+        square = _times(g * one_minus_beta2, g)
+    m = _flush_subnormal(_multiply_add(g - m, one_minus_beta1, m, LAYOUT), LAYOUT)
+    v = _flush_subnormal(_multiply_add(v, beta2, square, LAYOUT), LAYOUT)
+    denominator = _multiply_add(_square_root(v), bias_correction2, eps, LAYOUT)
+    theta = _multiply_add(theta, decay_factor, _divide(m * -step_size, denominator), LAYOUT)
     return (theta, g, m, v, b, anchor), 0
 
 
@@ -206,7 +253,7 @@ def fold(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
 @triton.jit
 def encode(c: tl.tuple, e: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
     theta, g, _, _, _, anchor = e
-    return (theta, g, g, g, g, anchor), 0
+    return (theta, g, g, tl.abs(g), tl.abs(g), anchor), 0
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels for a GPU, without needing one: compile_triton.py ARCH FOLDER
+"""Compiles the Triton kernels for a GPU, without needing one: the arguments are ARCH and FOLDER.
 
 A separate script, because a process that interprets Triton cannot also compile it.
 """
@@ -6,10 +6,7 @@ A separate script, because a process that interprets Triton cannot also compile 
 import sys
 from pathlib import Path
 
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-
+from bench.common.triton_binary import compile_kernel
 from lifelong_kernels import _C
 from lifelong_kernels.triton import compile_arguments, kernels
 
@@ -34,15 +31,6 @@ LAYOUTS = {
     "Encode": [0x610],
     "Decode": [0x60010],
 }
-TYPES = {"records": "*i64", "prepared": "*i64", "first": "i32", "spans": "i32"}
-
-
-def compile_kernel(kernel, arguments, arch):
-    fixed = {name: value for name, value in arguments.items() if name.isupper()}
-    options = {name: value for name, value in arguments.items() if name not in fixed}
-    types = {n: "constexpr" if n in fixed else TYPES.get(n, "i64") for n in kernel.arg_names}
-    source = ASTSource(kernel, types, fixed)
-    return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options).asm["cubin"]
 
 
 if __name__ == "__main__":

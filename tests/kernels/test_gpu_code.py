@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from bench.common import sass
+from bench.common.sass import cuobjdump
 from lifelong_kernels import _C
 from tests.support.environment import ROOT
 
@@ -54,8 +56,8 @@ def test_the_cuda_back_end_matches_the_cpu_under_sanitizers(emulate, tmp_path):
 @pytest.mark.parametrize(
     ("right", "wrong", "report"),
     [
-        ("size - size % N", "size", "heap-buffer-overflow"),
-        ("round_up(packed, kWarp * N)", "packed", "a shuffle lacked some threads"),
+        ("size - size % (kTogether * N)", "size", "heap-buffer-overflow"),
+        ("L::kHasQuantized ? kWarp : 1", "1", "a shuffle lacked some threads"),
     ],
 )
 def test_the_emulation_catches_a_planted_fault(emulate, tmp_path, right, wrong, report):
@@ -64,18 +66,11 @@ def test_the_emulation_catches_a_planted_fault(emulate, tmp_path, right, wrong, 
     assert report in emulate(tmp_path / "csrc", tmp_path).stderr
 
 
-def cuobjdump(*arguments):
-    tools = Path(find_spec("triton").origin).parent / "backends/nvidia/bin"
-    environment = {**os.environ, "NVDISASM_PATH": str(tools)}
-    return subprocess.check_output([tools / "cuobjdump", *arguments], text=True, env=environment)
-
-
 def check_machine_code(binary, *selection):
     """Asserts wide accesses and no spills. Returns the number of `update` kernels checked."""
     usage = cuobjdump("-res-usage", *selection, binary)
     assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", usage)) == {"0"}
-    kernels = re.split(r"Function : ", cuobjdump("-sass", *selection, binary))[1:]
-    updates = [code for code in kernels if "update" in code.split()[0]]
+    updates = [code for name, code in sass.kernels(*selection, binary).items() if "update" in name]
     for code in updates:
         name = f"{binary} {code.split()[0]}"
         assert not re.search(r"\b(LDL|STL)\b", code), name
@@ -97,16 +92,17 @@ def test_cuda_kernels_that_cannot_run_say_why():
 def test_cuda_moves_128_bits_at_a_time_and_does_not_spill(arch):
     if arch not in _C.cuda_architectures.split():
         pytest.skip(f"this build has no code for sm_{arch}")
-    # 7 rules x 6 layouts, 5 of those rules x 2 quantized layouts, and Encode and Decode.
-    assert check_machine_code(_C.__file__, "-arch", f"sm_{arch}") == 7 * 6 + 5 * 2 + 2
+    # 7 rules x 6 layouts, 5 of those rules x 2 quantized layouts, 2 steps x 8 more compact layouts,
+    # and Encode and Decode.
+    assert check_machine_code(_C.__file__, "-arch", f"sm_{arch}") == 7 * 6 + 5 * 2 + 2 * 8 + 2
     assert ".ptx" in cuobjdump("-lptx", _C.__file__)
 
 
 @needs_triton
 @pytest.mark.parametrize("arch", ["80", "90", "100"])
 def test_triton_moves_128_bits_at_a_time_and_does_not_spill(arch, tmp_path):
-    command = [sys.executable, HERE / "compile_triton.py", arch, tmp_path]
-    subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, check=True)
+    command = [sys.executable, "-m", "tests.kernels.compile_triton", arch, tmp_path]
+    subprocess.run(command, cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "0"}, check=True)
     assert sum(check_machine_code(cubin) for cubin in tmp_path.glob("*.cubin")) == 27
     # Division and square root use the scalar FFMA, but a paired one is a product fused with a sum.
     assert not any("FFMA2" in cuobjdump("-sass", cubin) for cubin in tmp_path.glob("*.cubin"))

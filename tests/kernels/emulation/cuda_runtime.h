@@ -28,6 +28,13 @@ void __stwb(T* to, T value) {
   *to = value;
 }
 
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  return result;
+}
+
 inline unsigned __shfl_xor_sync(unsigned members, unsigned value, int bits) {
   if (members != ~0u) std::abort();
   return Warp::shuffle(value, bits);

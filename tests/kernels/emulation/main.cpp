@@ -102,6 +102,8 @@ int main() {
                               0x5111133,
                               0x5111144,
                               Layout::kStochastic | 0x333333,
+                              Layout::kStochastic | 0x3333,
+                              Layout::kStochastic | 0x433344,
                               Layout::kStochastic | 0x133311};
   for (uint64_t formats : layouts) {
     for (int64_t size : {0, 1, 7, 8, 9, 0, 1023, 4096, 4097, 17001, 0}) {
@@ -110,9 +112,9 @@ int main() {
   }
   const std::vector<Shape> plain = shapes;
   std::vector<Shape> quantized;
-  for (uint64_t formats : {0x366633, 0x166611, 0x116644}) {
+  for (uint64_t formats : {0x366633, 0x6633, 0x466644, 0x166611, 0x116644}) {
     formats |= Layout::kStochastic;
-    for (int64_t size : {0, 16, 272, 4096 + 1040}) quantized.push_back({size, formats, 0});
+    for (int64_t size : {0, 16, 272, 8192 + 1040}) quantized.push_back({size, formats, 0});
     quantized.push_back({272, formats, 1});
     for (int64_t row : {1, 17, 1403}) quantized.push_back({3 * row, formats, 0, row});
   }
