@@ -9,8 +9,11 @@
 #include <cstring>
 #include <type_traits>
 
-#ifdef __AVX2__
+#if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__) && !defined(__CUDACC__)
+#define LK_NEON
+#include <arm_neon.h>
 #endif
 
 // Inlining is forced for correctness too: an out-of-line copy built for AVX-512 could be the one
@@ -86,6 +89,8 @@ LK_INLINE bool all_lanes(Mask holds) {
   return _mm512_movepi32_mask(__m512i(holds)) == 0xFFFF;
 #elif defined(__AVX2__)
   return _mm256_movemask_ps(__m256(holds)) == 0xFF;
+#elif defined(LK_NEON)
+  return vminvq_u32(uint32x4_t(holds)) != 0;
 #else
   return ~bit_cast<unsigned __int128>(holds) == 0;
 #endif
@@ -127,6 +132,9 @@ LK_INLINE V fused_multiply_add(V a, V b, V c) {
 #elif defined(__AVX2__)
   } else if constexpr (sizeof a[0] == 4) {
     return _mm256_fmadd_ps(a, b, c);
+#elif defined(LK_NEON)
+  } else if constexpr (sizeof a[0] == 4) {
+    return vfmaq_f32(c, a, b);
 #endif
   } else {
     for (unsigned lane = 0; lane < sizeof a / sizeof a[0]; ++lane)

@@ -50,11 +50,17 @@ class Comparison:
     """The steps of several contenders on equal weights. Creating it checks that the steps agree."""
 
     def __init__(
-        self, contenders: Mapping[str, Contender], shapes: Shapes, device: torch.device
+        self,
+        contenders: Mapping[str, Contender],
+        shapes: Shapes,
+        device: torch.device,
+        channels_last: bool = False,
     ) -> None:
         dtypes = {contender.dtype for contender in contenders.values()}
         self._device = device
-        self._problem_by_dtype = {dtype: Problem(shapes, device, dtype) for dtype in dtypes}
+        self._problem_by_dtype = {
+            dtype: Problem(shapes, device, dtype, channels_last) for dtype in dtypes
+        }
         self.problems = {name: self._problem_by_dtype[c.dtype] for name, c in contenders.items()}
         self.steps = {name: c.make_step(self.problems[name]) for name, c in contenders.items()}
         self._check_agreement()

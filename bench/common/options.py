@@ -1,12 +1,16 @@
 """The command-line options that several benchmarks share."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatch
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from . import mnist, shapes, texts
+
+Value = TypeVar("Value")
 
 
 class Parser(argparse.ArgumentParser):
@@ -89,6 +93,11 @@ class Parser(argparse.ArgumentParser):
             default=texts.FORTUNES,
             help="the folder of Debian's fortune files (default: %(default)s)",
         )
+
+
+def unskipped(contenders: Mapping[str, Value], skip: Sequence[str]) -> dict[str, Value]:
+    """The contenders whose names match no pattern of `--skip`."""
+    return {k: v for k, v in contenders.items() if not any(fnmatch(k, each) for each in skip)}
 
 
 def timing_parser(module: str, description: str | None, rounds: int) -> Parser:

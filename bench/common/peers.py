@@ -6,7 +6,7 @@ gradient, `b` its importance, `a` its anchor, and `m` and `v` are the first and 
 """
 
 from collections.abc import Callable
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -21,7 +21,11 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "AdamW": {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01},
 }
 MAX_NORM = 1.0
-EIGHT_BIT_LIBRARIES = ("bitsandbytes", "torchao")
+EIGHT_BIT_OPTIMIZERS = {
+    "bitsandbytes": "bitsandbytes.optim:AdamW8bit",
+    "torchao": "torchao.optim:AdamW8bit",
+    "flashoptim": "flashoptim:FlashAdamW",
+}
 # Tensors of one shape share a compiled graph of this size. A graph of thousands takes hours.
 _TENSORS_PER_GRAPH = 100
 
@@ -34,9 +38,14 @@ def torch_step(problem: Problem, optimizer: str, **mode: Any) -> Action:
 
 
 def eight_bit_step(problem: Problem, library: str) -> Action:
-    """The library's `AdamW8bit` with its defaults, so without the stochastic rounding of ours."""
-    optimizer_class = import_module(f"{library}.optim").AdamW8bit
-    return optimizer_class(problem.params, **SETTINGS["AdamW"]).step
+    """The library's 8-bit AdamW with its defaults, so without the stochastic rounding of ours."""
+    return resolve_name(EIGHT_BIT_OPTIMIZERS[library])(problem.params, **SETTINGS["AdamW"]).step
+
+
+def deepspeed_step(problem: Problem) -> Action:
+    """The AdamW of offloaded training. It is compiled for this processor at its first use."""
+    optimizer_class = resolve_name("deepspeed.ops.adam:DeepSpeedCPUAdam")
+    return optimizer_class(problem.params, **SETTINGS["AdamW"], adamw_mode=True).step
 
 
 def penalty_in_loss_step(problem: Problem, optimizer: str, tasks: int) -> Action:

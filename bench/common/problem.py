@@ -17,8 +17,15 @@ Compact = bool | Literal["8bit"]  # the values of `compact=`
 class Problem:
     """Random parameters with gradients. Equal shapes and devices give equal values."""
 
-    def __init__(self, shapes: Shapes, device: torch.device, dtype: torch.dtype = torch.float32):
+    def __init__(
+        self,
+        shapes: Shapes,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        channels_last: bool = False,
+    ):
         self.shapes, self.device, self.dtype = shapes, device, dtype
+        self._layout_4d = torch.channels_last if channels_last else torch.contiguous_format
         self._initial_params, self._initial_grads = self._normal(0, 0.02), self._normal(1, 0.1)
         self.model = nn.ParameterList(nn.Parameter(t.clone()) for t in self._initial_params)
         self.params: list[Tensor] = list(self.model)
@@ -29,7 +36,8 @@ class Problem:
     def _normal(self, seed: int, std: float) -> list[Tensor]:
         generator = torch.Generator(self.device).manual_seed(seed)
         draws = (torch.randn(s, generator=generator, device=self.device) for s in self.shapes)
-        return [draw.mul_(std).to(self.dtype) for draw in draws]
+        tensors = (draw.mul_(std).to(self.dtype) for draw in draws)
+        return [t.contiguous(memory_format=self._layout_4d) if t.dim() == 4 else t for t in tensors]
 
     @cached_property
     def importances(self) -> list[Tensor]:

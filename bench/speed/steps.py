@@ -16,7 +16,6 @@ Columns:
 import argparse
 import gc
 from collections.abc import Callable
-from fnmatch import fnmatch
 from functools import partial
 from itertools import product
 
@@ -87,11 +86,7 @@ def run_suite(
     shapes: str, suite: str, args: argparse.Namespace, streaming: Streaming, report: Report
 ) -> None:
     available = our_contenders(suite, args.device) | peer_contenders(suite, args.device)
-    contenders = {
-        name: contender
-        for name, contender in available.items()
-        if not any(fnmatch(name, pattern) for pattern in args.skip)
-    }
+    contenders = options.unskipped(available, args.skip)
     comparison = Comparison(contenders, shapes_of(shapes), args.device)
     times = comparison.time(args.rounds, **streaming.actions)
     baseline = next(iter(times.values()))
