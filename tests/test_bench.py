@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from bench.__main__ import GROUPS, find_benchmarks, main
-from bench.common import report
+from bench.common import report, sass
 from tests.support.environment import ROOT
 
 RESULTS = ROOT / "docs/results"
@@ -90,3 +90,30 @@ def test_the_plots_read_the_published_results(tmp_path):
     main(["budget_plot", str(tmp_path)])
     main(["steps_plot", str(RESULTS / "steps_cpu.csv"), "--out", str(tmp_path / "steps.png")])
     assert {path.name for path in tmp_path.glob("*.png")} == {"budget.png", "steps.png"}
+
+
+def test_instructions_are_counted_along_the_path_of_ordinary_values():
+    program = [
+        "S2R R0, SR_TID.X",
+        "LDG.E.64 R2, [R2]",  # 0x10: the search for the span
+        "@P0 BRA 0x10",
+        "@P1 BRA 0x50",  # 0x30: the main loop. This branch skips a load, so it is not taken.
+        "LDG.E.128 R4, [R2]",
+        "@!P2 BRA 0x80",  # the longer side is the fast path, as the other one calls
+        "CALL.REL.NOINC 0x130",
+        "BRA 0xb0",
+        *["FFMA R4, R4, R4, R4"] * 3,
+        "@!P3 BRA 0xd0",  # skips a guard
+        "FSEL R4, R4, RZ, P4",
+        "@P5 STG.E.128 [R2], R4",
+        "@P6 BRA 0x30",
+        "IADD3 R0, R0, 0x1, RZ",
+        "@P0 EXIT",
+        "STG.E [R2], R4",
+        "EXIT",
+        "RET.REL.NODEC R0 0x0",
+    ]
+    count = sass.count("".join(f"/*{16 * i:04x}*/ {text} ;\n" for i, text in enumerate(program)))
+    opcodes = [instruction.opcode[:3] for instruction in count.main_loop]
+    assert opcodes == ["BRA", "LDG", "BRA", "FFM", "FFM", "FFM", "BRA", "STG", "BRA"]
+    assert (len(count.search_loop), count.rest) == (2, 5)

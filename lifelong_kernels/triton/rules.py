@@ -75,8 +75,9 @@ def _multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor, LAYOUT: tl.constexpr
         return _times(a, b) + c
     elif INTERPRETED:
         return _emulated_fma(a, b, c)
-    else:
-        return tl.fma(a, b, c)
+    else:  # not tl.fma, so that any paired fma in Blackwell's code shows an unwanted fusion
+        ASM: tl.constexpr = "fma.rn.f32 $0, $1, $2, $3;"
+        return tl.inline_asm_elementwise(ASM, "=f,f,f,f", [a, b, c], tl.float32, True, 1)
 
 
 @triton.jit

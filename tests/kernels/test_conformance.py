@@ -251,6 +251,48 @@ def test_every_16_bit_number_loads_and_rounds_as_in_torch(target, dtype):
     assert_same(every, expected)
 
 
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.parametrize("stochastic", [False, True])
+def test_rounding_keeps_a_nan_whose_mantissa_is_full(target, dtype, stochastic):
+    bits = torch.tensor([2**31 - 1, 0, 0, -1, 0] * 120, dtype=torch.int32, device=target.device)
+    grad = bits.view(F32)
+    param, m, v = (torch.ones_like(grad, dtype=dtype) for _ in range(3))
+    options = {"lr": 0.1, "stochastic": stochastic, "backend": target.backend}
+    ops.apply_adam_(param, grad, m, v, step_counts([param]), **options)
+    for result in (param, m, v):
+        assert_same(result.isnan(), grad.isnan())
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=str)
+@pytest.mark.parametrize("rule", ["nesterov", "momentum", "adamw"])
+def test_a_compact_step_follows_the_formula_with_no_bias(target, dtype, rule):
+    n = 3001 if target.interpreted else 30_001
+    (param,), (grad,), (m,), (b,), _ = random_streams([n], dtype, target.device, BF16)
+    anchor, v = torch.randn_like(param), m.square()
+    options = {"importances": b, "anchors": anchor, "stochastic": True, "backend": target.backend}
+    if rule == "adamw":
+        expected = oracle.adamw(param, grad, m, v, b, anchor, t=5, **ADAMW)
+        steps = step_counts([param], 4.0)
+        ops.apply_adam_(param, grad, m, v, steps, decoupled=True, **ADAMW, **options)
+    else:
+        settings = {**NESTEROV, "nesterov": rule == "nesterov", "weight_decay": 0.1}
+        expected = oracle.momentum(param, grad, m, b, anchor, **settings)
+        ops.apply_momentum_(param, grad, m, steps=step_counts([param]), **settings, **options)
+    for actual, exact in zip((param, m, v), expected, strict=False):
+        unit = exact.abs() * torch.finfo(actual.dtype).eps + 1e-5
+        error = (as_float64(actual) - exact) * exact.sign() / unit
+        assert error.abs().max() < 1 and error.mean().abs() < 1.5 / n**0.5
+
+
+def test_compact_moments_do_not_stay_subnormal(target):
+    param, grad = torch.ones(2, 300, device=target.device).bfloat16().unbind()
+    m, v = torch.full((2, 300), 2e-38, dtype=BF16, device=target.device).unbind()
+    steps, options = step_counts([param]), {"stochastic": True, "backend": target.backend}
+    for _ in range(25):
+        ops.apply_adam_(param, 0 * grad, m, v, steps, lr=0.1, betas=(0.5, 0.5), **options)
+    assert not m.any() and (v >= torch.finfo(BF16).tiny).all() and (v < 3e-38).all()
+
+
 def test_bfloat16_with_its_correction_is_float32(target):
     (param,), (grad,), (accum,), *_ = random_streams([1000], BF16, target.device)
     master, master_accum = param.float(), accum.clone()

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from bench.common import sass
+from bench.common.report import read_rows
 from bench.common.sass import cuobjdump
 from lifelong_kernels import _C
 from tests.support.environment import ROOT
@@ -106,3 +107,13 @@ def test_triton_moves_128_bits_at_a_time_and_does_not_spill(arch, tmp_path):
     assert sum(check_machine_code(cubin) for cubin in tmp_path.glob("*.cubin")) == 27
     # Division and square root use the scalar FFMA, but a paired one is a product fused with a sum.
     assert not any("FFMA2" in cuobjdump("-sass", cubin) for cubin in tmp_path.glob("*.cubin"))
+
+
+@needs_triton
+def test_the_instruction_benchmark_finds_each_kernels_main_loop(tmp_path):
+    command = [sys.executable, "-m", "bench", "instructions", "--csv", tmp_path / "counts.csv"]
+    subprocess.run(command, cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "0"}, check=True)
+    rows = read_rows(tmp_path / "counts.csv")
+    assert len(rows) == (8 if "90" in _C.cuda_architectures.split() else 4)
+    # Loading, the rule and storing cannot take fewer.
+    assert all(25 < float(row["loop"]) < float(row["total"]) for row in rows)

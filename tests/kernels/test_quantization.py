@@ -77,6 +77,45 @@ def test_codes_keep_their_precision_over_their_range_in_any_group(target, stream
         )
 
 
+@pytest.mark.parametrize("stream", ["momentum", "variance", "importance"])
+def test_every_code_means_what_saved_state_expects(target, stream):
+    codes = torch.arange(256).repeat(3, 1)
+    exponents = torch.tensor([4, 100, 200])[:, None] + torch.arange(16)
+    scale = exponents.repeat_interleave(16, 1) << 23
+
+    def as_float(bits):
+        return bits.int().view(F32)
+
+    expected = {
+        "momentum": (as_float(scale + codes % 128 * 2**20) - as_float(scale))
+        * (1 - codes // 128 * 2),
+        "variance": as_float(scale + codes * 2**20),
+        "importance": as_float(scale + codes * (2**23 // 7 + 1)) * (codes > 0),
+    }
+    result = torch.empty(3, 256, device=target.device)
+    parts = ([part.to(target.device, torch.uint8)] for part in (codes, exponents))
+    extension.decode_([result], *parts, stream, target.backend)
+    assert_same(result, expected[stream])
+
+
+@pytest.mark.parametrize("length", [17, 127, 257, 1000])
+def test_a_row_that_ends_inside_a_group_steps_like_one_padded_with_zeros(target, length):
+    padded_length = -(-length // 16) * 16
+    weights, grad, importance = torch.randn(3, 19, padded_length).bfloat16().to(target.device)
+    weights[:, length:] = grad[:, length:] = importance[:, length:] = 0
+    results = []
+    for columns in (length, padded_length):
+        (param,) = model = nn.ParameterList([weights[:, :columns].clone()])
+        optimizer = make_optimizer(model, backend=target.backend)
+        optimizer.penalty.consolidate({"0": importance[:, :columns].abs()})
+        param.grad = grad[:, :columns].clone()
+        optimizer.step(), optimizer.step()
+        moments = [optimizer.state[param][key] for key in ("exp_avg", "exp_avg_sq")]
+        codes = [moment["codes"][:, :length] for moment in moments]
+        results.append([param[:, :length], codes, [moment["scales"] for moment in moments]])
+    assert_same(*results)
+
+
 def test_an_importance_is_zero_only_if_it_was(target):
     values = torch.tensor([[0.0, -0.0, 1e-45, 1e-30, 1.0, 1e37] * 3, [1e-45, 0.0] * 9])
     result = quantize_and_dequantize(values, "importance", target)
@@ -111,6 +150,8 @@ def run_two_tasks(backend, device, dtype, kind, compact, terms):
     [
         (BF16, "AdamW", "8bit", "8bit"),
         (BF16, "SGD", "8bit", "8bit"),
+        (F16, "AdamW", "8bit", "8bit"),
+        (F32, "SGD", "8bit", "8bit"),
         (F32, "AdamW", "8bit", False),
         (F16, "SGD", False, "8bit"),
     ],
