@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 from .compiler import uncompiled
 from .dtensor import local_tensor
 
+_SOURCE = import_module("torch.optim.optimizer")  # which torch.optim deletes from its attributes
+
 
 class UnscalesGradients:
     """Mixed into an optimizer, this has GradScaler leave the unscaling to the step. The scaler then
@@ -20,24 +22,37 @@ class UnscalesGradients:
     _step_supports_amp_scaling = True
 
 
+def is_step_observed(optimizer: Optimizer, own_hooks: int = 0) -> bool:
+    """Whether torch's wrapper around `step` has work: a profiler, or more hooks than `own_hooks`.
+
+    That wrapper takes a third of a small model's step, even with nothing to do.
+    """
+    try:
+        hooks = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+        global_hooks = _SOURCE._global_optimizer_pre_hooks or _SOURCE._global_optimizer_post_hooks
+        return hooks != own_hooks or bool(global_hooks) or torch.autograd._profiler_enabled()
+    except AttributeError:
+        return True
+
+
+def without_hooks(step: Any) -> Callable[..., Any] | None:
+    """The function inside torch's wrapper, or None if `step` is anything but that wrapper."""
+    is_wrapper = getattr(step, "__code__", None) is Optimizer.profile_hook_step(step).__code__
+    return step.__wrapped__ if is_wrapper else None
+
+
 def low_overhead_step(step: Callable[..., Any]) -> Callable[..., Any]:
     """Decorates `step` so that torch's hooks and profiler label run only if either is in use.
 
-    torch's wrapper takes a third of a small model's step. The step also stays out of torch.compile:
-    it is one kernel already, and so no learning-rate schedule can cause a recompilation.
+    The step also stays out of torch.compile: it is one kernel already, and so no learning-rate
+    schedule can cause a recompilation.
     """
-    source = import_module("torch.optim.optimizer")
-    try:
-        before, after = source._global_optimizer_pre_hooks, source._global_optimizer_post_hooks
-        profiling, observed = torch.autograd._profiler_enabled, Optimizer.profile_hook_step(step)
-    except AttributeError:
-        return uncompiled(step)  # torch then adds its usual wrapper
+    observed = Optimizer.profile_hook_step(step)
 
     @uncompiled
     @wraps(step)
     def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or before or after
-        return (observed if hooks or profiling() else step)(self, *args, **kwargs)
+        return (observed if is_step_observed(self) else step)(self, *args, **kwargs)
 
     wrapper.hooked = True  # type: ignore[attr-defined]  # or torch would wrap it again
     return wrapper

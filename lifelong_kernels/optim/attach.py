@@ -9,7 +9,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._compat.compiler import uncompiled
-from .._compat.optimizers import is_state_init_step, steps_in_ddp_hook, unwrap_optimizer
+from .._compat.optimizers import (
+    is_state_init_step,
+    is_step_observed,
+    steps_in_ddp_hook,
+    unwrap_optimizer,
+    without_hooks,
+)
 from .._native.quantization import dequantize
 from .._native.table import Table
 from ..checkpoint.optimizer_state import StateDict
@@ -62,9 +68,28 @@ def _as_outermost(step: Callable[..., Any], hooks_of: Callable[..., Any]) -> Cal
     return step if hasattr(step, "__self__") else wrapper
 
 
+def _calling_hooks_directly(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Bypasses torch's wrapper around `step` whenever our two hooks are all that it would run."""
+    if (bare_step := without_hooks(step)) is None:
+        return step
+
+    @wraps(step)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        optimizer = args[0]
+        if torch.compiler.is_compiling() or is_step_observed(optimizer, own_hooks=2):
+            return step(*args, **kwargs)
+        hooks = optimizer.penalty_hooks
+        args, kwargs = hooks.before_step(optimizer, args, kwargs) or (args, kwargs)
+        result = bare_step(*args, **kwargs)
+        hooks.after_step()
+        return result
+
+    return wrapper
+
+
 @cache
 def _subclass(base: type[Optimizer], is_sgd: bool) -> type:
-    step = _as_outermost(base.step, lambda self, *_: self.penalty_hooks)
+    step = _as_outermost(_calling_hooks_directly(base.step), lambda self, *_: self.penalty_hooks)
     members = {"step": step, "needs_curvature_bound": is_sgd, "__module__": base.__module__}
     return type(base.__name__, (_AttachedOptimizer, base), members)
 

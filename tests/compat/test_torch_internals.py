@@ -9,7 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import lifelong_kernels as lk
 from lifelong_kernels._compat.compiler import uncompiled
 from lifelong_kernels._compat.modules import module_buffers, module_members
-from lifelong_kernels._compat.optimizers import low_overhead_step
+from lifelong_kernels._compat.optimizers import low_overhead_step, without_hooks
 from tests.support.training import mlp, protected_mlp, train
 
 
@@ -33,9 +33,11 @@ def test_an_uncompiled_function_runs_eagerly():
     assert seen == [False]
 
 
-def test_step_hooks_and_the_profiler_see_the_step():
-    model = mlp()
-    optimizer, calls = lk.SGD(model.parameters()), []
+@pytest.mark.parametrize("kind", [lk.SGD, torch.optim.SGD])
+def test_step_hooks_and_the_profiler_see_the_step(kind):
+    model, penalty, *_ = protected_mlp()
+    penalty.attach(optimizer := kind(model.parameters()))
+    calls = []
     with optimizer.register_step_post_hook(lambda *_: calls.append("own")):
         train(model, optimizer, 1)
     with register_optimizer_step_pre_hook(lambda *_: calls.append("global")):
@@ -46,15 +48,22 @@ def test_step_hooks_and_the_profiler_see_the_step():
     assert "Optimizer.step#SGD.step" in {event.name for event in profile.function_events}
 
 
+def test_torchs_wrapper_around_a_step_is_recognized():
+    torch.optim.SGD(mlp().parameters())  # the first instance wraps its class's step
+    bare_step = without_hooks(torch.optim.SGD.step)
+    assert bare_step is not None and without_hooks(bare_step) is None
+
+
 def test_a_step_can_do_without_torchs_private_names(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.delattr(torch.autograd, "_profiler_enabled")
         patch.delattr(torch, "_disable_dynamo")
 
         class Plain(torch.optim.SGD):
             step = low_overhead_step(lambda self: "stepped")
 
     optimizer, calls = Plain(mlp().parameters()), []
+    monkeypatch.delattr(torch.autograd, "_profiler_enabled")
+    assert optimizer.step() == "stepped"
     optimizer.register_step_post_hook(lambda *_: calls.append("hook"))
     assert optimizer.step() == "stepped" and calls == ["hook"]
 
