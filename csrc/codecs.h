@@ -119,7 +119,7 @@ struct QuantizedCodec {
 
   LK_INLINE void load(Cursor cursor) {
     pack.read(cursor.at<uint8_t>(stream), cursor.count);
-    quantized.scales = scale_of(Pack::read_exponents(cursor.scales(stream), cursor.count));
+    quantized.scales = Pack::read_exponents(cursor.scales(stream), cursor.count) * Code::kScaleUnit;
   }
   LK_INLINE Pair<Real> decode(int step) const {
     return Code::decode(pack.bytes(step), Pack::for_step(quantized.scales, step));
@@ -133,10 +133,11 @@ struct QuantizedCodec {
   LK_INLINE void store(Cursor cursor) {
     const Word largest = Pack::largest_in_groups(
         [&](int step) LK_LAMBDA { return quantized.prepared[step].magnitudes; });
-    const Word exponents = exponent_for(largest, Code::kOctaves), scales = scale_of(exponents);
-    LK_UNROLL
-    for (int step = 0; step < Pack::kSteps; ++step)
+    const Word exponents = exponent_for(largest, Code::kOctaves);
+    const Word scales = exponents * Code::kScaleUnit;
+    Pack::for_each_step(cursor.count, [&](int step) LK_LAMBDA {
       pack.set_bytes(step, Code::encode(quantized.prepared[step], Pack::for_step(scales, step)));
+    });
     pack.write(cursor.at<uint8_t>(stream), cursor.count);
     Pack::write_exponents(cursor.scales(stream), cursor.count, exponents);
   }

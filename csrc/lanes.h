@@ -80,29 +80,45 @@ LK_INLINE void copy_number(T* to, const T* from) {
 #endif
 }
 
-// Whether a comparison holds in every lane.
-LK_INLINE bool all_lanes(bool holds) { return holds; }
+// Whether V is a whole register of floats. For these, GCC's generic code for the functions below
+// takes two to four instructions more than the intrinsics.
+template <class V>
+constexpr bool kIsFloatRegister = std::is_same_v<LaneOf<V>, float> && sizeof(V) > sizeof(float);
 
+// Whether a comparison holds in every lane.
 template <class Mask>
 LK_INLINE bool all_lanes(Mask holds) {
+  if constexpr (std::is_same_v<Mask, bool>) {
+    return holds;
+  } else {
 #if defined(__AVX512F__)
-  return _mm512_movepi32_mask(__m512i(holds)) == 0xFFFF;
+    return _mm512_movepi32_mask(__m512i(holds)) == 0xFFFF;
 #elif defined(__AVX2__)
-  return _mm256_movemask_ps(__m256(holds)) == 0xFF;
+    return _mm256_movemask_ps(__m256(holds)) == 0xFF;
 #elif defined(LK_NEON)
-  return vminvq_u32(uint32x4_t(holds)) != 0;
+    return vminvq_u32(uint32x4_t(holds)) != 0;
 #else
-  return ~bit_cast<unsigned __int128>(holds) == 0;
+    return ~bit_cast<unsigned __int128>(holds) == 0;
 #endif
+  }
+}
+
+// Whether every lane is at most `limit`, and so is not NaN.
+template <class V>
+LK_INLINE bool all_at_most(V x, LaneOf<V> limit) {
+#ifdef __AVX512F__
+  if constexpr (kIsFloatRegister<V>) return !_mm512_cmp_ps_mask(x, limit - V{}, _CMP_NLE_UQ);
+#endif
+  return all_lanes(x <= limit);
 }
 
 // Whether no lane of `a` or of `b` is NaN. One comparison can tell.
 template <class V>
 LK_INLINE bool neither_is_nan(V a, V b) {
 #if defined(__AVX512F__)
-  if constexpr (sizeof(V) == 64) return !_mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q);
+  if constexpr (kIsFloatRegister<V>) return !_mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q);
 #elif defined(__AVX2__)
-  if constexpr (sizeof(V) == 32) return !_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q));
+  if constexpr (kIsFloatRegister<V>) return !_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q));
 #endif
   return all_lanes(a == a && b == b);
 }
@@ -127,13 +143,13 @@ LK_INLINE V fused_multiply_add(V a, V b, V c) {
   } else if constexpr (std::is_same_v<V, double>) {
     return fma(a, b, c);
 #if defined(__AVX512F__)
-  } else if constexpr (sizeof a[0] == 4) {
+  } else if constexpr (kIsFloatRegister<V>) {
     return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
-  } else if constexpr (sizeof a[0] == 4) {
+  } else if constexpr (kIsFloatRegister<V>) {
     return _mm256_fmadd_ps(a, b, c);
 #elif defined(LK_NEON)
-  } else if constexpr (sizeof a[0] == 4) {
+  } else if constexpr (kIsFloatRegister<V>) {
     return vfmaq_f32(c, a, b);
 #endif
   } else {
@@ -165,13 +181,24 @@ LK_INLINE V magnitude(V x) {
   }
 }
 
+// `larger` and `smaller` return `b` if either argument is NaN, as x86's instructions do.
 template <class V>
-LK_INLINE constexpr V larger(V a, V b) {
+LK_INLINE V larger(V a, V b) {
+#if defined(__AVX512F__)
+  if constexpr (kIsFloatRegister<V>) return _mm512_maskz_max_ps(-1, a, b);
+#elif defined(__AVX2__)
+  if constexpr (kIsFloatRegister<V>) return _mm256_max_ps(a, b);
+#endif
   return a > b ? a : b;
 }
 
 template <class V>
-LK_INLINE constexpr V smaller(V a, V b) {
+LK_INLINE V smaller(V a, V b) {
+#if defined(__AVX512F__)
+  if constexpr (kIsFloatRegister<V>) return _mm512_maskz_min_ps(-1, a, b);
+#elif defined(__AVX2__)
+  if constexpr (kIsFloatRegister<V>) return _mm256_min_ps(a, b);
+#endif
   return a < b ? a : b;
 }
 

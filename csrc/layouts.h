@@ -65,37 +65,33 @@ auto with_first_match(Layout layout, Body body) {
   return body(First{layout});
 }
 
+// Like `with_first_match`, but goes on to the types for compact state of the format kState. Beside
+// float16 or float32 weights, only a step has such a type, because each one slows the build.
+template <class Rule, Format kState, class... First, class Body>
+auto with_match_or_compact(Layout layout, Body body) {
+  using Fallback = AnyLayout<kState == kQuantized8>;
+  if constexpr (kIsStep<Rule>) {
+    return with_first_match<First..., FixedLayout<kBFloat16, kState>, FixedLayout<kFloat16, kState>,
+                            FixedLayout<kFloat32, kState>, Fallback>(layout, body);
+  } else {
+    return with_first_match<First..., FixedLayout<kBFloat16, kState>, Fallback>(layout, body);
+  }
+}
+
 // Calls `body` with the most specific type for `layout`. float64 never mixes with other formats.
-// Compact state beside float16 or float32 weights has types only for an optimizer's step, because
-// every type adds to the time of the build.
 template <template <class> class Rule, class Body>
 auto with_layout(Layout layout, Body body) {
   constexpr unsigned kReads = Rule<float>::kReads;
-  constexpr bool is_step = kIsStep<Rule<float>>;
-  const auto with_compact = [&]<Format kState>() {
-    using Fallback = AnyLayout<kState == kQuantized8>;
-    if constexpr (is_step) {
-      return with_first_match<FixedLayout<kBFloat16, kState>, FixedLayout<kFloat16, kState>,
-                              FixedLayout<kFloat32, kState>, Fallback>(layout, body);
-    } else {
-      return with_first_match<FixedLayout<kBFloat16, kState>, Fallback>(layout, body);
-    }
-  };
   if constexpr ((kReads & kQuantizable) && !(kReads >> kWeight & 1)) {  // Encode and Decode
     return body(AnyLayout<true>{layout});
   } else {
     if constexpr (kReads & kQuantizable) {
-      if (layout.has_quantized()) return with_compact.template operator()<kQuantized8>();
+      if (layout.has_quantized())
+        return with_match_or_compact<Rule<float>, kQuantized8>(layout, body);
     }
-    return with_first_match<FixedLayout<kFloat32, kFloat32>, FixedLayout<kFloat64, kFloat64>,
-                            FixedLayout<kBFloat16, kFloat32>, FixedLayout<kFloat16, kFloat32>,
-                            Layout>(layout, [&]<class L>(L typed) {
-      if constexpr (std::is_same_v<L, Layout>) {
-        return with_compact.template operator()<kBFloat16>();
-      } else {
-        return body(typed);
-      }
-    });
+    return with_match_or_compact<Rule<float>, kBFloat16, FixedLayout<kFloat32, kFloat32>,
+                                 FixedLayout<kFloat64, kFloat64>, FixedLayout<kBFloat16, kFloat32>,
+                                 FixedLayout<kFloat16, kFloat32>>(layout, body);
   }
 }
 

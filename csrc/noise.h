@@ -41,7 +41,7 @@ struct RoundingNoise {
   template <class Word>
   LK_INLINE Word at(Word phase, Word distance, int stream) const {
     const bool is_weight = stream == kWeight || stream == kAnchor;
-    return phase + (is_weight ? weight_offset : state_offset) + distance * kGoldenRatio;
+    return phase + (distance * kGoldenRatio + (is_weight ? weight_offset : state_offset));
   }
 };
 

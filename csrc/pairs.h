@@ -40,7 +40,13 @@ LK_INLINE Word join(Word even, Word odd) {
 #if defined(__CUDA_ARCH__)
   return __byte_perm(even, odd, 0x7632);
 #else
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  if constexpr (sizeof(Word) == 64) {
+    const __m512i upper_bytes = _mm512_set4_epi32(0x0F0E, 0x0B0A, 0x0706, 0x0302);
+    return Word(
+        _mm512_mask_shuffle_epi8(__m512i(odd), 0x3333333333333333, __m512i(even), upper_bytes));
+  }
+#elif defined(__AVX2__)
   if constexpr (sizeof(Word) == 32)
     return Word(_mm256_blend_epi16(__m256i(even >> 16), __m256i(odd), 0xAA));
 #endif

@@ -4,7 +4,7 @@
 // logarithmic. Code 0 lies at the *scale*, a power of two that a group shares, and the codes cover
 // kOctaves doublings from there. A moment's levels are all bfloat16 numbers, so its codes are
 // converted two to a word (see pairs.h). `codes` has a code in the low byte of each half, and
-// `scale` has the scale, as bfloat16, in both halves.
+// `scale` is the scale's exponent times the code's kScaleUnit.
 //
 // A group's scale depends on all of its values, so encoding has two phases:
 // - `prepare` does the work that needs no scale, and returns the values' magnitudes as bfloat16
@@ -23,11 +23,7 @@ namespace lk {
 constexpr int kRoundingBits = 20;
 constexpr uint32_t kMaxExponent = 254;  // of 2^127, as which infinity and NaN are stored
 constexpr uint32_t kMinExponent = 4;    // of a scale, so that no code decodes to a subnormal
-
-template <class Word>
-LK_INLINE constexpr Word scale_of(Word exponent) {
-  return exponent * twice(1u << 7);
-}
+constexpr uint32_t kExponentUnits = twice(1u << 7);  // an exponent of 1 in each bfloat16 of a word
 
 // The exponent of the smallest scale whose `octaves` doublings cover both halves of `largest`.
 template <class Word>
@@ -39,15 +35,15 @@ LK_INLINE Word exponent_for(Word largest, uint32_t octaves) {
 // The number of steps of an eighth of an octave from `scale` up to `magnitudes`, rounded down.
 template <class Word>
 LK_INLINE Word eighths_above(Word scale, Word magnitudes) {
-  return (smaller_halves(magnitudes, Word{} + scale_of(kMaxExponent)) - scale) >> 4;
+  return (smaller_halves(magnitudes, Word{} + kMaxExponent * kExponentUnits) - scale) >> 4;
 }
 
 // A sign bit, and 8 steps per octave of |x| + scale, so that the steps are uniform near zero.
 template <class Real, class Word>
 struct MomentumCode {
-  static constexpr uint32_t kOctaves = 15;
+  static constexpr uint32_t kOctaves = 15, kScaleUnit = kExponentUnits;
   struct Prepared {
-    Word magnitudes, signs;
+    Word magnitudes, halves;
     Pair<Real> values;
     Pair<Word> rounding;
   };
@@ -61,13 +57,13 @@ struct MomentumCode {
   }
   LK_INLINE static Prepared prepare(Pair<Real> x, Pair<Word> rounding) {
     const Word halves = join(bit_cast<Word>(x[0]), bit_cast<Word>(x[1]));
-    return {halves & twice(0x7FFFu), halves >> 8 & twice(0x80u), x, rounding};
+    return {halves & twice(0x7FFFu), halves, x, rounding};
   }
   LK_INLINE static Word encode(const Prepared& p, Word scale) {
     const auto rounded = [&](int i) LK_LAMBDA {
       return bit_cast<Word>(magnitude(p.values[i]) + bit_cast<Real>(scale << 16)) + p.rounding[i];
     };
-    return eighths_above(scale, join(rounded(0), rounded(1))) | p.signs;
+    return eighths_above(scale, join(rounded(0), rounded(1))) | (p.halves >> 8 & twice(0x80u));
   }
 };
 
@@ -75,7 +71,7 @@ struct MomentumCode {
 // rounds up, which can only shorten Adam's update.
 template <class Real, class Word>
 struct VarianceCode {
-  static constexpr uint32_t kOctaves = 31;
+  static constexpr uint32_t kOctaves = 31, kScaleUnit = kExponentUnits;
   struct Prepared {
     Word magnitudes;  // already rounded, as the levels do not depend on the scale
   };
@@ -92,10 +88,10 @@ struct VarianceCode {
 };
 
 // 7 steps per octave, to cover ten decades. Only an exact zero gets the code 0. These levels have
-// more bits than bfloat16, so each element takes a word of its own.
+// more bits than bfloat16, so each element takes a word of its own, and so does the scale.
 template <class Real, class Word>
 struct ImportanceCode {
-  static constexpr uint32_t kOctaves = 36, kStep = (1u << 23) / 7 + 1;
+  static constexpr uint32_t kOctaves = 36, kScaleUnit = 1u << 23, kStep = kScaleUnit / 7 + 1;
   struct Prepared {
     Word magnitudes;
     Pair<Word> bits, rounding;
@@ -103,7 +99,7 @@ struct ImportanceCode {
 
   LK_INLINE static Pair<Real> decode(Word codes, Word scale) {
     const auto level = [&](Word code) LK_LAMBDA {
-      return bit_cast<Real>(code == 0 ? Word{} : code * kStep + (scale << 16));
+      return bit_cast<Real>(code == 0 ? Word{} : code * kStep + scale);
     };
     return {level(codes & 0xFFFFu), level(codes >> 16)};
   }
@@ -115,7 +111,7 @@ struct ImportanceCode {
   }
   LK_INLINE static Word encode(const Prepared& p, Word scale) {
     const auto code = [&](int i) LK_LAMBDA {
-      const Word above_scale = larger(p.bits[i], (scale << 16) + kStep) - (scale << 16);
+      const Word above_scale = larger(p.bits[i], scale + kStep) - scale;
       return p.bits[i] == 0 ? Word{} : (above_scale + p.rounding[i] * 8u / 7u) / kStep;
     };
     return code(0) | code(1) << 16;

@@ -114,7 +114,7 @@ struct Momentum {
     V g = task_gradient(e);
     if (e.penalized) {
       const V stiffness = e[kImportance] * two_lambda, gap = theta - e[kAnchor];
-      if (all_lanes(stiffness <= surely_soft)) [[likely]] {
+      if (all_at_most(stiffness, surely_soft)) [[likely]] {
         g = e.multiply_add(stiffness, gap, g);
       } else {
         const V k = at_most(stiffness, T(kMaxStiffness));
@@ -166,7 +166,7 @@ struct Adam {
     const V k = e.penalized ? at_most(e[kImportance] * two_lambda, T(kMaxStiffness)) : V{};
     V g = task_gradient(e);
     if (e.penalized) g = e.multiply_add(k, theta - e[kAnchor], g);
-    if (!all_lanes(v <= T(0x1p40))) [[unlikely]] {
+    if (!all_at_most(v, 0x1p40)) [[unlikely]] {
       // Moments a million times larger than the current gradient and stiffness are left over from a
       // penalty that was since weakened or released. They would freeze the weight, so reset them.
       const V bound = exact_multiply_add(magnitude(g) + k, T(0x1p20), T(0x1p20));

@@ -21,6 +21,7 @@ class Contender(NamedTuple):
     make_step: Callable[[Problem], Action]
     bytes_per_weight: float | None = None  # read plus written in one step; None for a peer
     dtype: torch.dtype = torch.float32  # of the weights
+    is_compact: bool = False
 
 
 def ours(suite: str, dtype: torch.dtype = torch.float32, **options: Any) -> Contender:
@@ -43,7 +44,7 @@ def ours(suite: str, dtype: torch.dtype = torch.float32, **options: Any) -> Cont
     only_read: float = dtype.itemsize * (2 if "clip" in extras else 1)  # the gradient
     if "penalty" in extras:
         only_read += state_bytes + anchor_bytes  # the importance is stored like a moment
-    return Contender(make_step, 2 * read_and_written + only_read, dtype)
+    return Contender(make_step, 2 * read_and_written + only_read, dtype, bool(compact))
 
 
 class Comparison:
@@ -63,12 +64,12 @@ class Comparison:
         }
         self.problems = {name: self._problem_by_dtype[c.dtype] for name, c in contenders.items()}
         self.steps = {name: c.make_step(self.problems[name]) for name, c in contenders.items()}
-        self._check_agreement()
+        self._check_agreement(contenders)
 
-    def _check_agreement(self) -> None:
+    def _check_agreement(self, contenders: Mapping[str, Contender]) -> None:
         """Exits unless two steps of each contender move the weights as the first contender's do.
 
-        Rounding to 16 bits is noisy, so 16-bit weights need to agree only on average.
+        Rounding to 16 bits is noisy, so 16-bit weights or state need to agree only on average.
         """
         expected = None
         for name, step in self.steps.items():
@@ -79,7 +80,7 @@ class Comparison:
                 problem.reset_grads()
             moved = problem.displacement()
             expected = moved if expected is None else expected
-            if problem.dtype.itemsize == 2:
+            if problem.dtype.itemsize == 2 or contenders[name].is_compact:
                 agrees = abs(moved.dot(expected) / expected.dot(expected) - 1) < 0.03
             else:
                 agrees = (moved - expected).norm() < 1e-3 * expected.norm()

@@ -100,12 +100,14 @@ double run_narrow(const PreparedSpan<Rule>& span, L layout, int64_t slot, int64_
   Sum<float> sum;
   while (slot < end) {
     Cursor cursor = span.cursor_in_row(slot, at_most<int64_t>(end - slot, 1 << 30));
-    cursor.count -= cursor.count % kSize;
+    // A pack may end after any whole step, unless it has scales.
+    if (L::kHasQuantized || cursor.count % NarrowPack::kStepSize)
+      cursor.count -= cursor.count % kSize;
     if (cursor.count) {
       visit_packs(span, layout, cursor, sum);
     } else {
       cursor.count = at_most<int64_t>(end - slot, kSize);
-      PaddedPack<Rule, kSize> pack(span, layout, slot, cursor.count);
+      PaddedPack<Rule, NarrowPack> pack(span, layout, slot, cursor.count);
       visit_packs(span, layout, {pack.data, slot, 0, L::kHasQuantized ? kSize : cursor.count, 0},
                   sum);
       pack.copy_back();
