@@ -180,14 +180,16 @@ def state_cases(problem: Problem) -> Iterator[Case]:
         torch.save(optimizer.state_dict(), file := io.BytesIO())
         return file.getvalue()
 
-    def load(optimizer: torch.optim.Optimizer, saved: bytes) -> None:
-        optimizer.load_state_dict(torch.load(io.BytesIO(saved)))
+    def load(optimizer: torch.optim.Optimizer, saved: bytes, **options: bool) -> None:
+        optimizer.load_state_dict(torch.load(io.BytesIO(saved)), **options)
 
     ours, peer = lk.AdamW(problem.params), torch.optim.AdamW(problem.params)
     ours.step()
     peer.step()
     yield Case("save", partial(save, ours), [partial(save, peer)])
-    yield Case("load", partial(load, ours, save(ours)), [partial(load, peer, save(peer))])
+    load_ours, load_peer = (partial(load, each, save(each)) for each in (ours, peer))
+    yield Case("load", load_ours, [load_peer])
+    yield Case("load, assign", partial(load_ours, assign=True), [load_peer])
     # torch's optimizer keeps the loaded tensors and updates them in place, so it needs a copy.
     state = copy.deepcopy(peer.state_dict())
     yield Case(

@@ -194,8 +194,13 @@ class FusedOptimizer(UnscalesGradients, PenalizedOptimizer):
         with self.register_state_dict_post_hook(saving.complete_state_dict, prepend=True):  # type: ignore[arg-type]
             return super().state_dict()
 
-    def load_state_dict(self, state_dict: StateDict) -> None:
+    def load_state_dict(self, state_dict: StateDict, assign: bool = False) -> None:
         """Loads a copy of our `state_dict()`, with its penalty, or of a torch optimizer's.
+
+        Args:
+            state_dict: The saved state.
+            assign: Keeps the given tensors where they need no converting, as torch's optimizers
+                do. That saves the time and the memory of a copy, but later steps overwrite them.
 
         Raises:
             ValueError: If the state does not fit, or if loading it would lose a penalty. The
@@ -207,7 +212,7 @@ class FusedOptimizer(UnscalesGradients, PenalizedOptimizer):
 
         def before(_: Any, state_dict: StateDict) -> StateDict:
             nonlocal commit
-            rest, commit = saving.prepare_load(self, state_dict)
+            rest, commit = saving.prepare_load(self, state_dict, assign)
             return rest
 
         # These run after the user's pre-hooks, and before the user's post-hooks.

@@ -92,7 +92,7 @@ class PenalizedOptimizer(Optimizer):
         encode(state_dict, saved, by_position, seeds, entry_names, zeros)
 
     def take_penalty_from(
-        self, state_dict: StateDict
+        self, state_dict: StateDict, assign: bool = False
     ) -> tuple[StateDict, list[int], Callable[[], None]]:
         """Internal. Checks and copies the penalty in a saved state dict. Nothing changes yet.
 
@@ -123,4 +123,4 @@ class PenalizedOptimizer(Optimizer):
             return rest, seeds, lambda: None
         if penalty.terms and not had_terms:
             raise empty_checkpoint_error()
-        return rest, seeds, penalty.prepare_load(saved)
+        return rest, seeds, penalty.prepare_load(saved, assign=assign)

@@ -36,15 +36,15 @@ def complete_state_dict(optimizer: FusedOptimizerLike, state_dict: StateDict) ->
 
 
 def prepare_load(
-    optimizer: FusedOptimizerLike, state_dict: StateDict
+    optimizer: FusedOptimizerLike, state_dict: StateDict, assign: bool
 ) -> tuple[StateDict, Callable[[], None]]:
-    """Checks and copies saved state. Nothing changes yet.
+    """Checks saved state, and copies it unless `assign` is set. Nothing changes yet.
 
     torch would cast the state to each parameter's dtype. So this returns the remainder, for torch
     to load, and a function to call afterwards that puts the state and the penalty in place.
     """
     params = params_by_index(optimizer.param_groups, state_dict)
-    rest, seeds, commit_penalty = optimizer.take_penalty_from(state_dict)
+    rest, seeds, commit_penalty = optimizer.take_penalty_from(state_dict, assign)
     state, groups, specs, foreign = rest["state"], [], {}, {}
     # accelerate hands a new optimizer its own state dict, and may then replace the parameters.
     is_new = optimizer.penalty and not (optimizer.state or optimizer.penalty.terms)
@@ -61,7 +61,7 @@ def prepare_load(
             has_state = needs.moments or entry.keys() & {STEP, CORRECTION}
             if has_state and not (is_new and _is_all_zeros(entry)):
                 specs[param] = specs_for(param, needs, optimizer.compact, entry)
-    live_entries = [optimizer.state.get(param, {}) for param in specs]
+    live_entries = None if assign else [optimizer.state.get(param, {}) for param in specs]
     entries = buffers.reuse_or_allocate([*specs.values()], live_entries)
     live_rates = [group["lr"] for group in optimizer.param_groups]
 

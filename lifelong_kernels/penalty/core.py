@@ -410,12 +410,15 @@ class Penalty:
         )
         return SavedPenalty(self.strength, self.tasks, saved, layers, extras)
 
-    def prepare_load(self, saved: SavedPenalty, may_have_grown: bool = True) -> Callable[[], None]:
+    def prepare_load(
+        self, saved: SavedPenalty, may_have_grown: bool = True, assign: bool = False
+    ) -> Callable[[], None]:
         """Internal. Checks and copies saved state, and returns the function that loads it."""
         names, fits = Names(self.model), buffers.fits_in if may_have_grown else torch.Size.__eq__
         records = self._statistics.read(saved.extras.statistics, names, fits)
         layers = kronecker.read_saved(saved.layers, names, self._terms.kronecker)
-        loaded = diagonal.read_saved(saved.terms, names, self._terms.diagonal, self.compact, fits)
+        live = None if assign else self._terms.diagonal
+        loaded = diagonal.read_saved(saved.terms, names, live, self.compact, fits)
 
         def commit() -> None:
             held = self._statistics.held or (saved.extras.held and self._follows_saved_hold)

@@ -102,11 +102,14 @@ def first_invalid_row(work: _C.Work, backend: str) -> tuple[int, bool] | None:
 def read_saved(
     saved: Mapping[str, SavedTerm],
     names: Names,
-    live: DiagonalTerms,
+    live: DiagonalTerms | None,
     compact: quantization.Compact,
     fits: Callable[..., bool],
 ) -> DiagonalTerms:
-    """Checks saved terms, and copies those of their tensors that are not the `live` ones."""
+    """Checks saved terms, and copies those of their tensors that are not the `live` ones.
+
+    With `live=None`, only the tensors that need converting are copied.
+    """
     params = {names.find(name, "the saved penalty"): name for name in saved}
     if len(params) < len(saved):
         raise ValueError("the saved penalty has several terms for one tied parameter")
@@ -115,7 +118,8 @@ def read_saved(
             if problem := _problem_with(key, value, param, fits):
                 raise ValueError(f"the saved {key} of {name!r} {problem}")
     specs = [specs_for(param, saved[name].tensors, compact) for param, name in params.items()]
-    tensors = buffers.reuse_or_allocate(specs, [live.get(param, {}) for param in params])
+    owned: list[Any] | None = None if live is None else [live.get(param, {}) for param in params]
+    tensors = buffers.reuse_or_allocate(specs, owned)
     terms = dict(zip(params, map(DiagonalTerm, tensors), strict=True))
     for term, source in zip(terms.values(), saved.values(), strict=True):
         term.constant = source.constant

@@ -12,7 +12,7 @@ from torch import nn
 import lifelong_kernels as lk
 from lifelong_kernels._native import extension, quantization
 from tests.support import oracle
-from tests.support.checkpoints import FIXTURES
+from tests.support.checkpoints import FIXTURES, saved_and_loaded
 from tests.support.global_state import instruction_set, thread_count
 from tests.support.oracle import as_float64, assert_same
 
@@ -365,6 +365,24 @@ def test_loading_the_current_state_reuses_its_tensors():
     entry = optimizer.state[optimizer.penalty.model[0]]["exp_avg"]
     optimizer.load_state_dict(optimizer.state_dict())
     assert optimizer.state[optimizer.penalty.model[0]]["exp_avg"]["codes"] is entry["codes"]
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("compact", [False, True, "8bit"])
+def test_loading_keeps_the_saved_tensors_only_if_asked(compact, assign):
+    optimizer = trained_optimizer(compact=compact)
+    saved = saved_and_loaded(optimizer.state_dict())
+    before = copy.deepcopy(saved["state"][0])
+    other = make_optimizer(copy.deepcopy(optimizer.penalty.model), compact=compact, strength=0.0)
+    other.load_state_dict(saved, assign=assign)
+    for key, value in other.state_dict()["state"][0].items():
+        pairs = zip(*map(quantization.tensors_of, (value, saved["state"][0][key])), strict=True)
+        assert all((a.data_ptr() == b.data_ptr()) == assign for a, b in pairs), key
+    for current in (optimizer, other):
+        train(current, range(3, 6)), current.penalty.consolidate(0.1)
+    assert_same(snapshot(other), snapshot(optimizer))
+    if not assign:
+        assert_same(saved["state"][0], before)
 
 
 def test_the_saved_format_still_opens():
