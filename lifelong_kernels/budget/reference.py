@@ -107,7 +107,7 @@ class Reference:
                 "it with the same batches as the one that was saved"
             )
         if not batches:
-            batches = [placement.placed_like(_copied(b), self.batches[0]) for b in state["batches"]]
+            batches = placement.placed_like([*map(_copied, state["batches"])], self.batches)
         self.batches, self.entries = batches, placement.on_host(_copied(entries))
 
     def _positions(self, indices: Iterable[int]) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import repeat
+from itertools import chain
 from typing import Any
 
 import torch
@@ -64,11 +64,18 @@ def on_host(tree: Any) -> Any:
     return trees.mapped(Tensor.cpu, tree)
 
 
-def placed_like(batch: Any, example: Any) -> Any:
-    """`batch` with each tensor on the device of its counterpart in `example`."""
-    devices = _devices_in(example)
-    alike = len(devices) == len(trees.leaves(batch))
-    return _placed(batch, devices if alike else repeat(devices[0] if devices else _CPU))
+def placed_like(batches: list[Any], examples: list[Any]) -> list[Any]:
+    """The batches with each tensor on the device that the examples have under the same keys.
+
+    A tensor with no counterpart goes to the examples' first accelerator, if they have one.
+    """
+    found = (trees.leaves_by_path(example).items() for example in examples)
+    devices = {path: tensor.device for path, tensor in chain.from_iterable(found)}
+    default = next((device for device in devices.values() if device != _CPU), _CPU)
+    return [
+        _placed(batch, (devices.get(path, default) for path in trees.leaves_by_path(batch)))
+        for batch in batches
+    ]
 
 
 def gather_batches(batches: list[Any], model: nn.Module, ranks: Ranks) -> list[Any]:

@@ -43,6 +43,16 @@ def leaves(tree: Any, is_leaf: Callable[[Any], bool] = _is_tensor) -> list[Any]:
     return found
 
 
+def leaves_by_path(tree: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Tensor]:
+    """`leaves`, each under the keys, indices and attribute names that lead to it."""
+    if _is_tensor(tree):
+        return {path: tree}
+    found = {}
+    for key, child in _children(tree).items() if len(path) < _MAX_DEPTH else ():
+        found |= leaves_by_path(child, (*path, key))
+    return found
+
+
 def plain(tree: Any) -> Any:
     """`tree` as lists, dictionaries and tensors, which `torch.load(weights_only=True)` takes."""
     if isinstance(tree, list | tuple):

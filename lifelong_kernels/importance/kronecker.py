@@ -78,7 +78,8 @@ def kronecker(
     rank, damping = check_count("rank", rank), check_number("damping", damping)
     log_likelihood = LogLikelihood(declared_likelihood(model, likelihood), labels, generator)
     layers = _lora_layers(model, [skip] if isinstance(skip, str) else [*skip])
-    factors = {name: _LayerFactors(layer, rank) for name, layer in layers.items()}
+    with torch.inference_mode(False):  # as in `estimating`, where the sketches are written
+        factors = {name: _LayerFactors(layer, rank) for name, layer in layers.items()}
     exact = all(each.inputs.exact and each.outputs.exact for each in factors.values())
     with ExitStack() as undo:
         record_calls(model, layers, undo)

@@ -40,8 +40,11 @@ def test_a_budget_saves_batches_on_the_cpu_and_loads_them_to_where_its_own_are(
     accelerator, map_location, tmp_path
 ):
     model, options = mlp(device=accelerator), {"kl": None, "forward": forward_for(accelerator)}
+    optional = {"weights": torch.ones(6, device=accelerator)}
+    batches = [mixed_batch(accelerator), optional | mixed_batch(accelerator)]
+    reordered = [dict(reversed(mixed_batch(accelerator).items()))]
     saved, other = (
-        lk.Budget(lk.Penalty(model, 1.0), [mixed_batch(accelerator)], **options) for _ in range(2)
+        lk.Budget(lk.Penalty(model, 1.0), each, **options) for each in (batches, reordered)
     )
     assert all(tensor.is_cpu for tensor in trees.leaves(saved.state_dict()))
     torch.save(saved.state_dict(), tmp_path / "budget")

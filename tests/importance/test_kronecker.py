@@ -127,6 +127,14 @@ def test_layers_that_are_shared_called_directly_or_seen_in_training_only():
         lk.kronecker(model, [(batch[0].bfloat16(), batch[1])])
 
 
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_factors_are_the_same_with_gradients_off(context):
+    model = with_lora(llama())
+    expected = lk.kronecker(model, [text_batch()], forward=lk.causal_lm, rank=4)
+    with context():
+        assert_close(lk.kronecker(model, [text_batch()], forward=lk.causal_lm, rank=4), expected)
+
+
 def test_skipped_modules_are_left_out():
     model = with_lora(llama(), target_modules=["embed_tokens", "q_proj"])
     assert len(curvature_of(model, skip=["embed_tokens"])) == 2
