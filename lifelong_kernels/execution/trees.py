@@ -47,7 +47,7 @@ def leaves_by_path(tree: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...
     """`leaves`, each under the keys, indices and attribute names that lead to it."""
     if _is_tensor(tree):
         return {path: tree}
-    found = {}
+    found: dict[tuple[Any, ...], Tensor] = {}
     for key, child in _children(tree).items() if len(path) < _MAX_DEPTH else ():
         found |= leaves_by_path(child, (*path, key))
     return found
