@@ -104,7 +104,7 @@ def test_a_new_field_of_extras_passes_through_an_optimizers_state(consolidated, 
         penalty.consolidate(1.0)
     saved, loaded = penalty.export()._replace(extras=schema.Extras(note="kept")), []
     monkeypatch.setattr(penalty, "export", lambda: saved)
-    monkeypatch.setattr(penalty, "prepare_load", lambda state: lambda: loaded.append(state))
+    monkeypatch.setattr(penalty, "prepare_load", lambda state, assign: lambda: loaded.append(state))
     optimizer = lk.AdamW(model.parameters(), penalty=penalty)
     optimizer.load_state_dict(optimizer.state_dict())
     assert loaded[0].extras.note == "kept" and len(loaded[0].terms) == 2 * consolidated

@@ -40,6 +40,8 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config):
     prepend_to_pythonpath(ROOT)
+    # With `-n`, the workers' threads outnumber the cores, and must not spin while they wait.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if early_config.known_args_namespace.stand_in:
         os.environ[STAND_IN_VARIABLE] = "1"
     if early_config.known_args_namespace.hide_avx512:
