@@ -72,6 +72,8 @@ def learn(tasks: list[Task], estimator: Any) -> Tensor:
                 if budget:
                     budget.step()  # adjusts the penalty's strength
             schedule.step()
+        if budget:
+            budget.enforce()  # the KL on the held-out digits is now at most the budget
         if estimator:
             penalty.consolidate(estimator(model, [(x, y)]), online=True, floor=0.05)
             budget = lk.Budget(penalty, [task.held_out for task in tasks[:count]], kl=BUDGET)

@@ -41,7 +41,7 @@ class Run(NamedTuple):
     seed: int
 
 
-def train(folder: Path, constant_lr: bool, run: Run) -> dict[str, Any]:
+def train(folder: Path, run: Run) -> dict[str, Any]:
     """Returns the run's row of the CSV file."""
     torch.manual_seed(run.seed)
     splits, model = mnist.load(folder), mlp(784, 256, 256, 10)
@@ -58,8 +58,7 @@ def train(folder: Path, constant_lr: bool, run: Run) -> dict[str, Any]:
     for task, pixel_order in enumerate(pixel_orders):
         x, y = mnist.permuted(splits.train, pixel_order)
         optimizer = lk.Adam(model.parameters(), LR, penalty=penalty)
-        end_factor = 1.0 if constant_lr else 0.0
-        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, end_factor, len(x) // BATCH)
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, len(x) // BATCH)
         budget = meter = None
         if run.budget and task > 0:
             held_out = old_batches(splits.validation, task, BUDGET_SAMPLES)
@@ -73,7 +72,8 @@ def train(folder: Path, constant_lr: bool, run: Run) -> dict[str, Any]:
             schedule.step()
             if budget:
                 budget.step()
-        if meter:
+        if budget and meter:
+            budget.enforce()
             test_kls.append(f"{meter.measure():.4f}")
         if task < TASKS - 1:
             x, y = x[:IMPORTANCE_SAMPLES], y[:IMPORTANCE_SAMPLES]
@@ -92,7 +92,6 @@ def train(folder: Path, constant_lr: bool, run: Run) -> dict[str, Any]:
 
 def main(argv: list[str]) -> None:
     parser = sweep.parser(__name__, __doc__, resumes=False)
-    parser.add_argument("--constant", action="store_true", help="keep the learning rate constant")
     args = parser.parse_args(argv)
     runs = []
     for method, strengths in FIXED_STRENGTHS.items():
@@ -101,7 +100,7 @@ def main(argv: list[str]) -> None:
             runs += [Run(method, None, strength, seed) for strength in strengths]
     report, rows = Report(args.csv), []
     with sweep.process_pool(args.workers) as pool:
-        for row in pool.map(partial(train, args.data or mnist.download(), args.constant), runs):
+        for row in pool.map(partial(train, args.data or mnist.download()), runs):
             report.add(**row)
             rows.append(row)
 

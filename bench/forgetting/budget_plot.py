@@ -13,6 +13,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from ..common import options
+from ..common.budget_runs import FIXED, ONCE
 from ..common.report import Row, read_rows
 
 Rows = list[Row]
@@ -42,21 +43,15 @@ def draw_mnist(axes: Any, rows: Rows) -> None:
 
 
 def draw_language_model(axes: Any, rows: Rows) -> None:
-    def points(selected: Rows) -> Any:
-        return zip(
-            *sorted((float(row["kl"]), float(row["german_loss"])) for row in selected), strict=True
-        )
+    def points(run: str) -> Any:
+        pairs = ((float(row["kl"]), float(row["loss"])) for row in rows if row["run"] == run)
+        return zip(*sorted(pairs), strict=True)
 
-    for seed in dict.fromkeys(row["seed"] for row in rows):
-        selected = [row for row in rows if row["seed"] == seed]
-        fixed = points([row for row in selected if not row["budget"]])
-        (line,) = axes.plot(*fixed, marker=".", label=f"fixed strengths, seed {seed}")
-        budgets = points([row for row in selected if row["budget"]])
-        axes.scatter(*budgets, marker="*", s=120, color=line.get_color())
-    axes.set(xscale="log", xlabel="KL on the model's selected text", ylabel="German loss")
-    axes.set_xticks([0.03, 0.1, 0.3], ["0.03", "0.1", "0.3"])
-    axes.minorticks_off()
-    axes.set_title("distilgpt2. Stars: budgets")
+    axes.plot(*points(FIXED), marker=".", label="fixed strengths")
+    axes.scatter(*points("falling"), marker="*", s=120, color="tab:red", label="a budget")
+    axes.scatter(*points(ONCE), marker="s", color="tab:gray", label="unprotected, shrunk once")
+    axes.set(xlabel="KL on the budget's texts, as a share of the budget", ylabel="German loss")
+    axes.set_title("distilgpt2")
     axes.legend()
 
 

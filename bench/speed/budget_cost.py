@@ -1,9 +1,10 @@
-"""Time that a Budget adds to training, and of a penalty's save, load and floor.
+"""Time that a Budget adds to training, and the time of its calls and of a penalty's file.
 
     python -m bench budget_cost
 
-`added_share` is the budget's time over that of 1,000 training steps, creating the budget included.
-The budget's held-out data is as large as the data of 2, 4 or 8 steps, and comes in 8 batches.
+`added_share` is the time of the budget's steps under `protect`, over that of the training steps.
+It includes each shrinking during the run, but neither the set-up nor the last `enforce`. `every`
+is the interval that `protect` chose, and `kl` the final KL, for a budget of 0.1.
 
 The other rows compare one call with plain PyTorch or safetensors. `ratio` is the peer's time over
 ours, and `low` and `high` are its 95% interval. Everything runs on the CPU, whatever `--device` is.
@@ -12,17 +13,27 @@ ours, and `low` and `high` are its 95% interval. Everything runs on the CPU, wha
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import (
+    LlamaConfig,
+    LlamaForCausalLM,
+    PrinterCallback,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 import lifelong_kernels as lk
+from lifelong_kernels.huggingface import protect
 from lifelong_kernels.timing import Action, interleaved, ratio
 
 from ..common import options
@@ -31,61 +42,78 @@ from ..common.problem import Problem
 from ..common.report import Report, ratio_columns
 from ..common.shapes import shapes_of
 
-STEPS = 1000
+LENGTH, STEPS = 128, {512: 200, 8192: 60}  # a text's tokens, and the steps for each step size
+COLUMNS = ["case", "call", "ms", "peer_ms", "ratio", "low", "high"]
+COLUMNS += ["added_share", "every", "shrinks", "kl"]
 Case = tuple[str, Action, Action]  # a name, ours, and the peer
 
 
 def llama(vocabulary: int, width: int) -> nn.Module:
     sizes: Any = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": 4}
-    return Logits(
-        LlamaForCausalLM(LlamaConfig(vocab_size=vocabulary, num_hidden_layers=4, **sizes))
-    )
+    return LlamaForCausalLM(LlamaConfig(vocab_size=vocabulary, num_hidden_layers=4, **sizes))
 
 
 # For each name, functions that return a new model and a random batch.
 MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[], Tensor]]] = {
     "MLP, 0.1 M weights": (partial(mlp, 784, 128, 10), partial(torch.randn, 128, 784)),
     "MLP, 1.5 M": (partial(mlp, 784, 1024, 512, 256, 10), partial(torch.randn, 128, 784)),
-    "Llama, 7.5 M": (partial(llama, 8000, 256), partial(torch.randint, 8000, (4, 64))),
+    "Llama, 7.5 M": (lambda: Logits(llama(8000, 256)), partial(torch.randint, 8000, (4, 64))),
+    "Llama, 150,000 words": (
+        lambda: Logits(llama(150_000, 64)),
+        partial(torch.randint, 150_000, (4, 128)),
+    ),
 }
-LARGE_VOCABULARY = partial(llama, 150_000, 64), partial(torch.randint, 150_000, (4, 128))
 
 
 def forward(model: nn.Module, batch: Tensor) -> Tensor:
     return model(batch)
 
 
-def added_share(model: nn.Module, make_batch: Callable[[], Tensor], held_out_steps: int) -> float:
-    """Returns the budget's time over the training steps' time.
+class Stopwatch(TrainerCallback):
+    """Stands in for `protect`'s callback, and adds up its time and that of the training steps."""
 
-    The clock is read without host synchronization, so the result holds only on the CPU.
-    """
-    penalty = lk.Penalty(model, 1.0)
-    penalty.consolidate(1.0)
-    optimizer = lk.AdamW(model.parameters(), 1e-3, penalty=penalty)
-    training_batches = [make_batch() for _ in range(8)]
-    held_out = torch.cat([make_batch() for _ in range(held_out_steps)]).chunk(8)
-    model(training_batches[0])
-    start = perf_counter()
-    budget = lk.Budget(penalty, held_out, kl=0.1, forward=forward)
-    budget_seconds, training_seconds = perf_counter() - start, 0.0
-    for step in range(STEPS):
-        start = perf_counter()
-        logits = model(training_batches[step % 8]).flatten(0, -2)
-        F.cross_entropy(logits, torch.arange(len(logits)) % 3).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        middle = perf_counter()
-        budget.step()
-        budget_seconds += perf_counter() - middle
-        training_seconds += middle - start
-    return budget_seconds / training_seconds
+    def __init__(self, protection: Any) -> None:
+        self.training = self.budget = self._started = 0.0
+        self._protection = protection
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._protection.on_train_begin(*args, **kwargs)
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._started = perf_counter()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.training += (middle := perf_counter()) - self._started
+        self._protection.on_step_end(*args, **kwargs)
+        self.budget += perf_counter() - middle
 
 
-def budget_cases(model: nn.Module, make_batch: Callable[[], Tensor]) -> Iterator[Case]:
-    """Creating a budget and measuring the KL. The peer stores every log-probability."""
+def protected_run(tokens: int, lora: bool, steps: int, folder: str) -> dict[str, Any]:
+    """Trains under `protect`. The clock is read without a wait, so this holds only on the CPU."""
+    torch.manual_seed(0)
+    model: Any = llama(8000, 256)
+    if lora:
+        model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
+    texts = torch.randint(1000, (steps * tokens // LENGTH, LENGTH))  # an eighth of the words
+    settings: Any = {"max_steps": steps, "per_device_train_batch_size": tokens // LENGTH}
+    settings |= {"learning_rate": 1e-3 if lora else 1e-4, "save_strategy": "no", "use_cpu": True}
+    arguments = TrainingArguments(folder, disable_tqdm=True, **settings)
+    trainer: Any = Trainer(model, arguments, None, [{"input_ids": t, "labels": t} for t in texts])
+    protect(trainer, samples=64)  # as many held-out texts as by default, and fewer for the estimate
+    trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(clock := Stopwatch(trainer.pop_callback(trainer.protection)))
+    kl = trainer.train().metrics["protect/kl"]
+    budget = trainer.protection.budget
+    share = clock.budget / clock.training
+    return {"added_share": share, "every": budget.every, "shrinks": budget.shrinks, "kl": kl}
+
+
+def budget_cases(
+    model: nn.Module, make_batch: Callable[[], Tensor], folder: Path
+) -> Iterator[Case]:
+    """Creating a budget, measuring and saving. The peer stores every log-probability."""
     batches = [make_batch() for _ in range(8)]
-    make_budget = partial(lk.Budget, lk.Penalty(model, 1.0), batches, kl=None, forward=forward)
+    make_budget = partial(lk.Budget, lk.Penalty(model, 1.0), batches, kl=0.1, forward=forward)
 
     @torch.no_grad()
     def predictions() -> list[Tensor]:
@@ -102,6 +130,11 @@ def budget_cases(model: nn.Module, make_batch: Callable[[], Tensor]) -> Iterator
     print(f"The reference predictions take {our_mb:.1f} MB, and the peer's {peer_mb:.1f} MB")
     yield "Budget()", make_budget, predictions
     yield "measure", budget.measure, measure
+    yield (
+        "budget.save",
+        partial(budget.save, folder / "ours"),
+        partial(torch.save, budget.state_dict(), folder / "peer"),
+    )
 
 
 def penalty_cases(problem: Problem, folder: Path) -> Iterator[Case]:
@@ -135,36 +168,26 @@ def main(argv: list[str]) -> None:
     cpu = torch.device("cpu")
     report = Report(args.csv, cpu)
 
+    def add(**cells: Any) -> None:
+        report.add(**dict.fromkeys(COLUMNS) | cells)
+
     def compare(case: str, calls: Iterator[Case]) -> None:
         for call, ours, peer in calls:
             times = interleaved({"ours": ours, "peer": peer}, cpu, args.rounds)
-            report.add(
-                case=case,
-                call=call,
-                ms=times["ours"].total,
-                peer_ms=times["peer"].total,
-                **ratio_columns(ratio(times["peer"], times["ours"])),
-                added_share=None,
+            columns = ratio_columns(ratio(times["peer"], times["ours"]))
+            add(
+                case=case, call=call, ms=times["ours"].total, peer_ms=times["peer"].total, **columns
             )
 
-    def train(
-        case: str, model: nn.Module, make_batch: Callable[[], Tensor], held_out_steps: int
-    ) -> None:
-        report.add(
-            case=case,
-            call=f"step, data of {held_out_steps}",
-            **dict.fromkeys(("ms", "peer_ms", "ratio", "low", "high")),
-            added_share=added_share(model, make_batch, held_out_steps),
-        )
-
-    for name, (make_model, make_batch) in MODELS.items():
-        compare(name, budget_cases(make_model(), make_batch))
-        for held_out_steps in (2, 4, 8):
-            train(name, make_model(), make_batch, held_out_steps)
-    make_model, make_batch = LARGE_VOCABULARY
-    compare("Llama, 150,000 words", budget_cases(make_model(), make_batch))
-    make_batch = partial(torch.randint, 8000, (16, 64))
-    train("Llama, 7.5 M, 1,024 tokens", llama(8000, 256), make_batch, 2)
-    for shapes in ("1x1000", "500x1000", "30x1000003"):
-        with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
+        for (tokens, steps), lora in product(STEPS.items(), (False, True)):
+            case = f"Llama, 7.5 M{', LoRA' * lora}"
+            add(
+                case=case,
+                call=f"{steps} steps of {tokens} tokens",
+                **protected_run(tokens, lora, steps, folder),
+            )
+        for name, (make_model, make_batch) in MODELS.items():
+            compare(name, budget_cases(make_model(), make_batch, Path(folder)))
+        for shapes in ("1x1000", "500x1000", "30x1000003"):
             compare(shapes, penalty_cases(Problem(shapes_of(shapes), cpu), Path(folder)))

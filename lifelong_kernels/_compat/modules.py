@@ -21,6 +21,12 @@ def module_buffers(module: nn.Module) -> Any:
     return module._buffers
 
 
+def persistent_buffers(module: nn.Module) -> dict[str, Any]:
+    """The module's direct buffers that are in its `state_dict()`. The others are caches."""
+    caches = getattr(module, "_non_persistent_buffers_set", ())
+    return {key: buffer for key, buffer in module._buffers.items() if key not in caches}
+
+
 def module_parameters(module: nn.Module) -> Any:
     """The module's direct parameters, by name. Assigning an item replaces that parameter."""
     return module._parameters

@@ -1,3 +1,3 @@
-"""Measures forgetting as a KL on old data, and sets a penalty's strength from it."""
+"""Measures forgetting as a KL on old data, and keeps that KL within a budget."""
 
 from .core import Budget

@@ -1,4 +1,4 @@
-"""Finds out why a budget cannot be met."""
+"""Finds out why shrinking does the work that the penalty should do."""
 
 from collections.abc import Iterator
 
@@ -11,11 +11,15 @@ from ..penalty import Penalty
 from ..penalty.kronecker import KroneckerTerm
 
 _NEGLIGIBLE = 1e-3  # of the mean importance. Any useful floor is higher.
-LEARNING_RATE = "the learning rate is too high for any strength to hold the weights; lower it"
+_LEARNING_RATE = "the learning rate is too high for the penalty to hold the weights; lower it"
 
 
-def penalty_problems(penalty: Penalty, off_anchor: bool) -> Iterator[str]:
-    """Describes each flaw of the penalty that lets the KL grow. All ranks must call it."""
+def likely_causes(penalty: Penalty, off_anchor: bool) -> str:
+    """Describes what lets the KL grow whatever the strength is. All ranks must call it."""
+    return ". Also, ".join(_penalty_problems(penalty, off_anchor)) or _LEARNING_RATE
+
+
+def _penalty_problems(penalty: Penalty, off_anchor: bool) -> Iterator[str]:
     if not penalty.usage.applied:
         yield "no optimizer applies the penalty; pass it as penalty=, or attach it"
     rows, terms = penalty.summary(), penalty.terms
@@ -30,7 +34,7 @@ def penalty_problems(penalty: Penalty, off_anchor: bool) -> Iterator[str]:
             f"nothing protects {free[0]!r} (weights that train unprotected: {len(free)}); "
             "consolidate or freeze them"
         )
-    if lacks_floor(penalty) or any(map(_is_undamped, penalty.term_set().kronecker.values())):
+    if _lacks_floor(penalty) or any(map(_is_undamped, penalty.term_set().kronecker.values())):
         yield (
             "the importance has no floor, so more strength only moves the learning into weights "
             "whose importance is near zero; consolidate with floor=0.05"
@@ -56,7 +60,7 @@ def _is_undamped(term: KroneckerTerm) -> bool:
 
 
 @torch.no_grad()
-def lacks_floor(penalty: Penalty) -> bool:
+def _lacks_floor(penalty: Penalty) -> bool:
     """Whether some weight's diagonal importance is negligible. All ranks must call it."""
     terms, total, least = penalty.term_set().diagonal, 0.0, torch.inf
     for param, term in terms.items():

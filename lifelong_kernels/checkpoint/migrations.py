@@ -6,10 +6,11 @@ paragraph in docs/checkpoints.md.
 
 import json
 from collections.abc import Mapping
+from math import exp
 from typing import Any
 
-FORMAT = 3  # of a penalty, an optimizer, and a budget that includes its batches
-BUDGET_WITH_DIGESTS = 4  # the format of a budget that leaves its batches out
+FORMAT = 3  # of a penalty and an optimizer
+BUDGET_FORMAT = 5
 
 
 def check_format(version: Any, what: str, newest: int = FORMAT) -> int:
@@ -33,6 +34,31 @@ def upgrade_penalty(state: Any) -> Mapping[str, Any]:
         }
         return {**state, "kronecker": layers}
     return state
+
+
+def upgrade_budget(state: Any) -> Mapping[str, Any]:
+    """Upgrades the result of `budget.state_dict()`. Formats 3 and 4 have no reference weights."""
+    version = state.get("format") if isinstance(state, Mapping) else None
+    if check_format(version, "budget", BUDGET_FORMAT) == BUDGET_FORMAT:
+        return state
+    entries = [
+        [{**e, "likelihood": "bernoulli" if e["bernoulli"] else "softmax"} for e in batch]
+        for batch in state["reference"]["entries"]
+    ]
+    control, shares = json.loads(state["control"]), state["shares"]
+    positions = [sum(e["positions"] for index in share for e in entries[index]) for share in shares]
+    zeros = [0.0] * len(shares)
+    return {
+        **state,
+        "format": BUDGET_FORMAT,
+        "shrinks": 0,
+        "warned": False,
+        "weights": None,
+        "capped": state["strength"] < control["strength"],
+        "control": {"value": exp(control["value"]), "step": state["steps"]},
+        "probes": {"batches": shares, "positions": positions, "latest": zeros, "offsets": [*zeros]},
+        "reference": {**state["reference"], "entries": entries, "variance": 1.0},
+    }
 
 
 def upgrade_header(header: Any, names: list[str | None] | None) -> dict[str, Any]:

@@ -6,9 +6,11 @@ This package alone protects the model's state. Every forward pass of the library
 """
 
 from . import placement, trees
+from .dependence import unreached_params
 from .generation import generated_batches, list_prompts
 from .packing import IGNORED
 from .predictions import Prediction
 from .randomness import seeded
 from .readers import Forward, causal_lm, config_value
 from .sandbox import predicting
+from .variance import OutputVariance

@@ -55,6 +55,10 @@ class Prediction(NamedTuple):
         counted = None if targets.is_floating_point() else targets != IGNORED
         return cls(output, targets, counted, known)
 
+    def rows(self) -> Tensor:
+        """The output as a matrix with a row for each position, whether that counts or not."""
+        return self.output.flatten(0, -2) if self.output.dim() > 1 else self.output[:, None]
+
 
 def logits(output: Any) -> Any:
     """The main tensor of a model's output: Hugging Face's `logits`, or torchvision's `out`."""

@@ -12,15 +12,17 @@ from .._compat.optimizers import unwrap_optimizer
 from ..budget import Budget
 from ..budget.causes import unprotected_names
 from ..budget.digests import digest, find_batches
+from ..checkpoint import budget_file
 from ..distributed import sharding
 from ..distributed.ranks import Ranks
 from ..execution import seeded
 from ..penalty import Penalty
-from . import curvature
+from . import curvature, pacing
 from .old_data import OldData, Recipe
 
 DEFAULT_BUDGET = 0.1
 PENALTY_FILE, BUDGET_FILE = "penalty.safetensors", "budget.pt"  # in each checkpoint
+_LOG_KEYS = ("protect/kl", "protect/strength", "protect/penalty")
 
 
 class Protection(TrainerCallback):
@@ -48,6 +50,8 @@ class Protection(TrainerCallback):
         self._kl = kl if self._overrides_checkpoint else DEFAULT_BUDGET
         self._given_strength = self._last_strength = penalty.strength
         self._recipe: Recipe | None = None
+        self._step_size = 0  # of the first step, from which the budget's pace is chosen
+        self._final_logs: dict[str, float] = {}
         # From `before_train` until a resume has succeeded: the folder, its budget and the batches.
         self._resuming: tuple[Path, dict[str, Any], list[Any]] | None = None
 
@@ -68,7 +72,7 @@ class Protection(TrainerCallback):
                 "anchored at its weights would not protect the original ones. Resume from one "
                 "that was saved under protect, or start again from the original model"
             )
-        saved = torch.load(folder / BUDGET_FILE, map_location="cpu", weights_only=True)
+        saved = budget_file.read(folder / BUDGET_FILE)
         if not (recipe := saved.get("old_data")):
             batches = saved["reference"]["batches"]
         elif "file" in recipe:
@@ -77,7 +81,7 @@ class Protection(TrainerCallback):
                     f"the checkpoint {str(folder)!r} needs the budget's batches; copy {path.name} "
                     f"from its run's output_dir into {str(path.parent)!r}"
                 )
-            batches = torch.load(path, map_location="cpu", weights_only=True)
+            batches = budget_file.read(path)
         elif not (batches := self._rebuild(recipe, saved)):
             argument = "prompts" if "replies" in recipe else "old_data"
             raise ValueError(
@@ -106,34 +110,59 @@ class Protection(TrainerCallback):
         self.penalty.hold_statistics(self._hold_statistics)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.budget.every is None:
+            pacing.set_pace(self.budget, self._step_size)
         self._last_strength = self.penalty.strength
         self.budget.step()
 
-    def logs(self, final: bool) -> dict[str, float]:
-        """The entries to add to Trainer's log. All ranks must call it."""
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Trainer loads the best model after its last log, so the log's record is corrected."""
+        if args.load_best_model_at_end and state.best_model_checkpoint:
+            self.add_to_logs(self._final_logs, final=True)
+            for row in state.log_history[-1:]:
+                row.update({key: self._final_logs[key] for key in row.keys() & _LOG_KEYS})
+
+    def count_batch(self, inputs: Any) -> None:
+        if self.budget and self.budget.every is None:
+            self._step_size += pacing.size_of(inputs)
+
+    def before_evaluation(self) -> None:
+        """Enforces the budget. All ranks must call it."""
+        if self.budget and self.budget.kl is not None:
+            # A schedule-free optimizer puts other weights into the model for an evaluation.
+            getattr(self._trainer.optimizer, "eval", lambda: None)()
+            self.budget.enforce()
+
+    def add_to_logs(self, logs: dict[str, float], final: bool) -> None:
+        """Adds our entries to Trainer's log, after enforcing the budget if it is the `final` one.
+
+        All ranks must call it.
+        """
+        if final:
+            self._final_logs = logs  # Trainer returns this dictionary as its metrics
         history = self.budget.history
-        return {
-            "protect/kl": self.budget.measure() if final or not history else history[-1].kl,
-            "protect/strength": self._last_strength,
-            "protect/penalty": self.penalty.value().item(),
-        }
+        kl = self.budget.enforce() if final or not history else history[-1].kl
+        values = kl, self._last_strength, self.penalty.value().item()
+        logs.update(zip(_LOG_KEYS, values, strict=True))
 
     def save(self, folder: Path) -> None:
-        """Writes the penalty and the budget into a checkpoint. All ranks must call it."""
+        """Enforces the budget, and writes it and the penalty. All ranks must call it."""
+        if self.budget.kl is not None:
+            self.budget.enforce()
         writes = self._trainer.args.should_save
         if writes or sharding.fsdp_modules(self.penalty.model):
             folder.mkdir(parents=True, exist_ok=True)
             self.penalty.save(folder / PENALTY_FILE)
+        state = self.budget.gathered_state_dict(batches=self._recipe is None, keep=writes)
         if writes:
-            state = self.budget.state_dict(batches=self._recipe is None)
-            torch.save(state | {"old_data": self._recipe}, folder / BUDGET_FILE)
+            budget_file.write(state | {"old_data": self._recipe}, folder / BUDGET_FILE)
             name = (self._recipe or {}).get("file")
             if name and not (path := folder.parent / name).is_file():
-                torch.save(self._batches(), unfinished := path.with_suffix(".tmp"))
-                unfinished.replace(path)
+                budget_file.write(self._batches(), path)
 
     def _start(self, ranks: Ranks, group: Any) -> None:
-        penalty, forward, is_empty = self.penalty, self._old_data.forward, not self.penalty.terms
+        penalty, is_empty = self.penalty, not self.penalty.terms
+        reading: Any = {"forward": self._old_data.forward, "likelihood": self._old_data.likelihood}
         published = Path(getattr(penalty.model, "name_or_path", "") or "/", PENALTY_FILE)
         if is_empty and published.is_file():
             warnings.warn(
@@ -152,11 +181,11 @@ class Protection(TrainerCallback):
         held_out, batches = self._old_data.batches(ranks, group, estimates)
         if estimates:
             draws = torch.Generator().manual_seed(self._trainer.args.seed + ranks.rank)
-            curvature.consolidate(penalty, batches, forward=forward, generator=draws, group=group)
+            curvature.consolidate(penalty, batches, generator=draws, group=group, **reading)
         if self._kl is None:
             penalty.strength = self._given_strength
         penalty.hold_statistics(self._hold_statistics)
-        self.budget = Budget(penalty, held_out, kl=self._kl, forward=forward, restart=True)
+        self.budget = Budget(penalty, held_out, kl=self._kl, restart=True, **reading)
         self._adopt(self._old_data.recipe(self._batches(), estimates))
 
     def _resume(
@@ -164,7 +193,8 @@ class Protection(TrainerCallback):
     ) -> None:
         self.penalty.load(folder / PENALTY_FILE)
         local = batches[ranks.rank :: ranks.size]
-        budget = Budget(self.penalty, local, kl=None, forward=self._old_data.forward)
+        forward, likelihood = self._old_data.forward, self._old_data.likelihood
+        budget = Budget(self.penalty, local, kl=None, forward=forward, likelihood=likelihood)
         budget.load_state_dict(saved)
         if self._overrides_checkpoint:
             budget.kl = self._kl
@@ -176,7 +206,7 @@ class Protection(TrainerCallback):
             self._adopt(self._old_data.recipe(self._batches(), estimated=True) or {})
 
     def _batches(self) -> list[Any]:
-        return self.budget.state_dict()["reference"]["batches"]
+        return self.budget.reference.state_dict(batches=True)["batches"]
 
     def _adopt(self, recipe: Recipe | None) -> None:
         """Takes the recipe if it gives the budget's batches. Otherwise a file must keep them."""

@@ -8,10 +8,19 @@ from torch import nn
 from .._checks import is_trainable
 from .._compat import peft
 from ..distributed import sharding
+from ..execution import config_value
 from ..importance import ewc, kronecker
 from ..penalty import Penalty
 
 FLOOR, DAMPING = 0.05, 0.3
+
+
+def default_likelihood(model: nn.Module) -> str | None:
+    """Gaussian for a model that Hugging Face trains as a regression, as a reward model is."""
+    classifies = type(peft.base_model(model)).__name__.endswith("Classification")
+    problem = config_value(model, "problem_type")
+    one_score = classifies and not problem and config_value(model, "num_labels") == 1
+    return "gaussian" if problem == "regression" or one_score else None
 
 
 def consolidate(penalty: Penalty, batches: list[Any], **options: Any) -> None:

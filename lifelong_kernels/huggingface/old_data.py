@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import islice
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from .._compat import peft, trainers
 from .._compat.modules import unwrap
 from ..distributed.ranks import Ranks
 from ..execution import Forward, causal_lm, placement
+from .pacing import PROBE_POSITIONS, PROBE_TOKENS, tokens_in
 from .writing import Writer, collate_texts, texts_in
 
 # The samples in all, and how many of them are held out. One label tells far less than one text.
@@ -27,7 +29,7 @@ _FOR_TEXTS, _FOR_OTHERS = (256, 32), (1536, 512)
 
 # How to make the budget's batches again from the user's data, which no checkpoint may hold. For
 # `old_data` it has the "seed" that chose "count" samples, the most that were "held" out (None for
-# all), and the "batch_size". For `prompts` it has "replies": each text's prompt number and reply.
+# all), and their "batch_size". For `prompts` it has "replies": each text's prompt number and reply.
 # For batches that cannot be made again, it has only the name of the "file" that holds them.
 Recipe = dict[str, Any]
 
@@ -41,6 +43,7 @@ class OldData:
         data: Any,
         prompts: Iterable[Any] | None,
         forward: Forward | None,
+        likelihood: str | None,
         samples: int | None,
         tokens: int,
     ) -> None:
@@ -53,7 +56,9 @@ class OldData:
         self.forward: Forward | None = causal_lm if causal else None
         if forward not in (None, causal_lm):  # the batches are made on the CPU
             self.forward = partial(placement.call_on_device, forward)
-        self._trainer, self._data = trainer, data
+        self.likelihood, self._trainer, self._data = likelihood, trainer, data
+        self._writes_texts = generates or causal
+        self._held_batch_size = trainer.args.per_device_train_batch_size
         self._streamed: list[Any] = []  # the start of a stream, which may be readable only once
         if data is None and not causal:
             raise ValueError(
@@ -82,12 +87,15 @@ class OldData:
         recipe = self._settings(estimates)
         if self._writer:
             rows = self._writer.write(recipe["count"], ranks, group)
-            recipe["batch_size"] = max(recipe["batch_size"], 4)  # written texts are short
         else:
             rows = self._sample(recipe)
         if len(rows) < 2:
             raise ValueError(f"old_data has {len(rows)} samples, and some must be kept apart")
-        held_out, rest = _split(rows, recipe)
+        size = self._trainer.args.per_device_train_batch_size
+        size = max(size, 4) if self._writer else size  # written texts are short
+        held_rows, other_rows = _split(rows, recipe)
+        self._held_batch_size = min(size, self._probe_rows(held_rows))
+        held_out, rest = _cut(held_rows, self._held_batch_size), _cut(other_rows, size)
         local, seed = slice(ranks.rank, None, ranks.size), recipe["seed"]
         # Every rank collates every held-out batch, so random masks do not depend on the ranks.
         return self._collate(held_out, seed)[local], self._collate(rest[local], seed + 1)
@@ -109,13 +117,20 @@ class OldData:
             return [collate_texts([(prompts[n % len(prompts)], r) for n, r in b]) for b in batches]
         if "replies" in recipe or self._writer:
             return []
-        return self._collate(_split(self._sample(recipe), recipe)[0], recipe["seed"])
+        held_rows, _ = _split(self._sample(recipe), recipe)
+        return self._collate(_cut(held_rows, recipe["batch_size"]), recipe["seed"])
+
+    def _probe_rows(self, rows: list[Any]) -> int:
+        """The most rows in a held-out batch, which is the least that the budget can measure."""
+        if not self._writes_texts:
+            return PROBE_POSITIONS
+        lengths = (sum(map(len, row)) if self._writer else tokens_in(row) for row in rows)
+        return ceil(PROBE_TOKENS * len(rows) / max(sum(lengths), 1))
 
     def _settings(self, estimates: bool) -> Recipe:
-        args = self._trainer.args
         count = self._samples if estimates else min(self._held, self._samples)
-        held, size = self._held if estimates else None, args.per_device_train_batch_size
-        return {"seed": args.seed, "count": count, "held": held, "batch_size": size}
+        held, size = self._held if estimates else None, self._held_batch_size
+        return {"seed": self._trainer.args.seed, "count": count, "held": held, "batch_size": size}
 
     def _sample(self, recipe: Recipe) -> list[Any]:
         """Rows at random from a data set, or from the start of a stream, ready to collate."""
@@ -136,12 +151,14 @@ class OldData:
             return [*map(collate, batches)]
 
 
-def _split(rows: list[Any], recipe: Recipe) -> list[list[list[Any]]]:
-    """The held-out rows and the others, each cut into batches."""
+def _split(rows: list[Any], recipe: Recipe) -> tuple[list[Any], list[Any]]:
+    """The held-out rows, and the others."""
     held = min(recipe["held"], len(rows) // 2) if recipe["held"] else len(rows)
-    size = recipe["batch_size"]
-    parts = rows[:held], rows[held:]
-    return [[part[at : at + size] for at in range(0, len(part), size)] for part in parts]
+    return rows[:held], rows[held:]
+
+
+def _cut(rows: list[Any], size: int) -> list[list[Any]]:
+    return [rows[at : at + size] for at in range(0, len(rows), size)]
 
 
 @contextmanager

@@ -4,9 +4,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from .._compat import peft
 from .._compat.optimizers import unwrap_optimizer
-from ..execution import config_value
 
 _IN_HOOKS = ("lomo", "layerwise")  # parts of the names of optimizers that step in backward hooks
 
@@ -28,14 +26,6 @@ def check(trainer: Any) -> None:
         raise ValueError(
             f"the optimizer {name!r} steps in hooks of the backward pass, where Trainer neither "
             "clips nor accumulates; choose another optim"
-        )
-    classifies = type(peft.base_model(trainer.model)).__name__.endswith("ForSequenceClassification")
-    problem = config_value(trainer.model, "problem_type")
-    one_score = classifies and not problem and config_value(trainer.model, "num_labels") == 1
-    if problem == "regression" or one_score:
-        raise ValueError(
-            "a regression model predicts no distribution, so it has no KL; give it an lk.Penalty "
-            "of your own, with lk.mas"
         )
     if trainer.is_deepspeed_enabled:
         raise ValueError(

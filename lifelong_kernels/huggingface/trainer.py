@@ -13,10 +13,12 @@ from .._compat.optimizers import unwrap_optimizer
 from .._native.quantization import Compact
 from ..budget.core import check_budget
 from ..execution import Forward
+from ..importance import declared_likelihood
 from ..optim import AdamW
 from ..penalty import Penalty
 from . import refusals
 from .callback import Protection
+from .curvature import default_likelihood
 from .old_data import OldData
 
 
@@ -28,6 +30,7 @@ def protect(
     strength: float | None = None,
     prompts: Iterable[Any] | None = None,
     forward: Forward | None = None,
+    likelihood: str | None = None,
     compact: Compact = False,
     hold_statistics: bool = True,
     samples: int | None = None,
@@ -37,17 +40,20 @@ def protect(
 
     Call it once, before `trainer.train()`, and on a resume too. `train()` then estimates which
     weights matter on old data, adds a penalty to each step, and adjusts the penalty's strength to
-    the budget. docs/trainer.md has the details.
+    the budget. Before each evaluation and checkpoint, and at the end, it enforces the budget, which
+    may move the weights. docs/trainer.md has the details.
 
     Args:
         trainer: A `Trainer`, `Seq2SeqTrainer` or `SFTTrainer`.
         old_data: A data set like `train_dataset`. A causal language model can generate one.
-        budget: The KL by which predictions on old data may change, in nats for each token or
+        budget: The most that predictions on old data may change: a KL, in nats for each token or
             sample. It is 0.1 unless a strength is given.
         strength: A fixed strength. With a budget, it is only the strength of the first step.
         prompts: Prompts from which the model generates old data: texts, chats or token ids.
         forward: `(model, batch) -> logits`, as in `lk.ewc`, for a model with unusual outputs.
             It gets each batch on the model's device.
+        likelihood: "softmax", "bernoulli" or "gaussian", as in `lk.ewc`. A regression or reward
+            model gets "gaussian" by default.
         compact: True or "8bit" stores the penalty and AdamW's state in 16 or 8 bits.
         hold_statistics: Whether BatchNorm keeps the running statistics that it has now.
         samples: How much old data is used. The default is 256 texts, or 1,536 other samples.
@@ -70,7 +76,10 @@ def protect(
     if isinstance(trainer, _ProtectedTrainer) or getattr(optimizer, "penalty", None):
         raise ValueError("this Trainer has a penalty already; a second would count on top of it")
     penalty = Penalty(trainer.model, 1.0 if strength is None else strength, compact=compact)
-    data = OldData(trainer, old_data, prompts, forward, samples, tokens)
+    if likelihood is None and forward is None:
+        likelihood = default_likelihood(unwrap(trainer.model))
+    likelihood = declared_likelihood(trainer.model, likelihood)
+    data = OldData(trainer, old_data, prompts, forward, likelihood, samples, tokens)
     kl, has_strength = check_budget(budget), strength is not None
     trainer.protection = Protection(trainer, penalty, data, kl, has_strength, hold_statistics)
     trainer.__class__ = _subclass(trainer.__class__)
@@ -101,9 +110,21 @@ class _ProtectedTrainer:
                 self.optimizer = AdamW(groups, **defaults, compact=self.protection.penalty.compact)
         return self.optimizer
 
+    def training_step(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self.protection.count_batch(inputs)
+        return super().training_step(model, inputs, *args, **kwargs)  # type: ignore[misc]
+
+    def evaluate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self.protection.before_evaluation()
+        return super().evaluate(*args, **kwargs)  # type: ignore[misc]
+
+    def predict(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self.protection.before_evaluation()
+        return super().predict(*args, **kwargs)  # type: ignore[misc]
+
     def log(self: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self.protection.budget and logs.keys() & {"loss", "train_loss"}:
-            logs.update(self.protection.logs(final="train_loss" in logs))
+            self.protection.add_to_logs(logs, final="train_loss" in logs)
         super().log(logs, *args, **kwargs)  # type: ignore[misc]
 
     def save_model(self: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> None:

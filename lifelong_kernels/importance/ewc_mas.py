@@ -49,7 +49,8 @@ def ewc(
             and a target of -100 is ignored.
         labels: "true", "predicted" (the most likely class), "sampled" (from the model), or
             "expected" (all classes, weighted by probability: the exact Fisher).
-        likelihood: "softmax" or "bernoulli". By default multi-hot targets mean Bernoulli.
+        likelihood: "softmax", "bernoulli", or "gaussian" for outputs that are no logits, such as
+            embeddings. By default multi-hot targets mean Bernoulli, and others softmax.
         log_prob: `(model, batch) -> [samples]`, for any other likelihood. It takes the place of
             `forward`, `labels` and `likelihood`.
         split: Promises that each tensor in a batch has a row for each sample, so that samples can
@@ -78,7 +79,9 @@ def ewc(
     builtin = LogLikelihood(declared_likelihood(model, likelihood), labels, generator)
     objective_for = builtin.objective_for if log_prob is None else lambda _: _output_itself
     with estimating("EWC", model, log_prob or forward, split, group) as estimation:
-        return _mean_power(estimation, batches, max_samples, objective_for, power=2)
+        totals = _summed_power(estimation, batches, max_samples, objective_for, power=2)
+        divisor = estimation.samples * builtin.divisor(estimation.ranks)
+        return estimation.by_name({param: total.div_(divisor) for param, total in totals.items()})
 
 
 def mas(
@@ -116,16 +119,18 @@ def mas(
         ['bias', 'weight']
     """
     with estimating("MAS", model, forward, split, group) as estimation:
-        return _mean_power(estimation, batches, max_samples, lambda _: _squared_norm, power=1)
+        totals = _summed_power(estimation, batches, max_samples, lambda _: _squared_norm, power=1)
+        divisor = estimation.samples
+        return estimation.by_name({param: total.div_(divisor) for param, total in totals.items()})
 
 
-def _mean_power(
+def _summed_power(
     estimation: Estimation,
     batches: Iterable[Any],
     max_samples: int | None,
     objective_for: Callable[[Batch], Objective],
     power: int,
-) -> dict[str, Tensor]:
+) -> dict[Tensor, Tensor]:
     sums = estimation.weights.sums()
     for batch in filter(None, estimation.rounds(batches, max_samples, _needs_full_trace)):
         objective, params = objective_for(batch), estimation.weights.params
@@ -135,8 +140,7 @@ def _mean_power(
             params = [param for param in params if param in left_out]
         if params:
             general_path.add(sums, power, batch, objective, params)
-    totals = sums.over_ranks().items()
-    return estimation.by_name({param: total.div_(estimation.samples) for param, total in totals})
+    return sums.over_ranks()
 
 
 def _needs_full_trace(run: ForwardPass) -> str:

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from .._checks import check_count, check_number
 from .._compat import peft
 from ..distributed import sharding
+from ..distributed.ranks import Ranks
 from ..execution.readers import Forward
 from .batch_cache import epochs
 from .batches import Batch
-from .estimation import Estimation, estimating
+from .estimation import estimating
 from .layer_hooks import LayerCall, calls_in, record_calls
 from .likelihoods import LogLikelihood, declared_likelihood
 from .padding import Padding
@@ -52,7 +53,7 @@ def kronecker(
         rank: The number of eigenvectors that are kept of each factor.
         damping: The share of a factor's mean eigenvalue that is added to its diagonal.
         skip: The names of modules whose adapters are left out.
-        likelihood: "softmax" or "bernoulli". By default multi-hot targets mean Bernoulli.
+        likelihood: "softmax", "bernoulli" or "gaussian", as for `lk.ewc`.
         split: Promises that each tensor in a batch has a row for each sample.
         max_samples: Stop after this many samples, over all ranks.
         generator: The source of the draws for `labels="sampled"`.
@@ -96,7 +97,9 @@ def kronecker(
                 each.outputs.refine_basis(estimation.ranks)
             for batch, objective in zip(second_epoch, objectives, strict=True):
                 _add_batch(factors, batch, objective)
-        result = {name: factors.pop(name).finish(name, estimation, damping) for name in layers}
+        ranks = estimation.ranks
+        divisor = estimation.samples * log_likelihood.divisor(ranks)
+        result = {name: factors.pop(name).finish(name, ranks, divisor, damping) for name in layers}
         estimation.check_unused_params()
     return result
 
@@ -144,11 +147,11 @@ class _LayerFactors:
             inputs, real = call.inputs(), padding.real_rows(grad.any(-1), call.masks)
             self.inputs.add(inputs.reshape(-1, inputs.shape[-1]), keep=real.to(inputs.device))
 
-    def finish(self, name: str, estimation: Estimation, damping: float) -> dict[str, Tensor]:
-        ranks = estimation.ranks
+    def finish(self, name: str, ranks: Ranks, divisor: float, damping: float) -> dict[str, Tensor]:
+        """The four tensors of `kronecker`'s result, with `G` divided by `divisor`."""
         rows = sum(ranks.gather_numbers(int(self.inputs.rows)))
         inputs = self.inputs.finish(ranks, max(rows, 1))
-        outputs = self.outputs.finish(ranks, estimation.samples)
+        outputs = self.outputs.finish(ranks, divisor)
         if inputs is None or outputs is None:
             raise ValueError(
                 f"the curvature of {name!r} is not finite: an input or a gradient was NaN or inf; "

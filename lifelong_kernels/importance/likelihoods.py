@@ -8,42 +8,63 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.modules import unwrap
+from ..distributed.ranks import Ranks
 from ..execution.packing import IGNORED
 from ..execution.predictions import PUT_CLASSES_LAST, Prediction, masked
 from ..execution.readers import config_value
+from ..execution.variance import OutputVariance
 from .batches import Batch
 from .passes import ForwardPass, GradOutputs, Objective
 
 LABELS = ("true", "predicted", "sampled", "expected")
-LIKELIHOODS = (None, "softmax", "bernoulli")
+LIKELIHOODS = (None, "softmax", "bernoulli", "gaussian")
 MAX_PASSES = 4096  # backward passes for one batch, with labels="expected"
 _CHUNK = 1 << 20  # logits that are cast to float32 at a time
 
 
 class LogLikelihood:
-    """For softmax and Bernoulli alike the gradient is `y - p`, where `y` is one-hot for a class."""
+    """For softmax and Bernoulli alike the gradient is `y - p`, where `y` is one-hot for a class.
+
+    A Gaussian's is `(y - f) / variance`. The variance is known only after the last batch, so the
+    objective leaves it out, and the sum of squared gradients must be divided by `divisor`.
+    """
 
     def __init__(self, likelihood: str | None, labels: str, generator: torch.Generator | None):
         if labels not in LABELS:
             raise ValueError(f"labels must be one of {LABELS}, not {labels!r}")
+        if likelihood == "gaussian" and labels == "predicted":
+            raise ValueError(
+                "a Gaussian's gradient is zero at the predicted value; pass labels='sampled'"
+            )
         self._likelihood, self._labels, self._generator = likelihood, labels, generator
+        self._variance = OutputVariance()
 
     def objective_for(self, batch: Batch) -> Objective:
         """Draws the batch's random numbers now, so that all its passes sample the same labels."""
         prediction = batch.first_pass.prediction
         self._likelihood = resolve_likelihood(self._likelihood, prediction)
-        bernoulli = self._likelihood == "bernoulli"
+        objective = {"bernoulli": _bernoulli, "gaussian": _gaussian}.get(self._likelihood or "")
+        if objective is _gaussian:
+            self._variance.add(prediction, batch.samples[-1] + 1)
         draws: dict[int, Tensor] = {}
         if self._labels == "sampled":
             # One number for each prediction that counts, so batching does not change the draws.
             shape = prediction.output.shape
             rows = prod(shape[1:-1]) if prediction.counted is None else 1
-            each = rows * (shape[-1] if bernoulli and len(shape) > 1 else 1)
+            each = rows * (shape[-1] if objective and len(shape) > 1 else 1)
             sizes = [batch.positions[n] * each for n in batch.samples]
             source = self._generator.device if self._generator else "cpu"
             uniform = torch.rand(sum(sizes), generator=self._generator, device=source)
-            draws = dict(zip(batch.samples, uniform.split(sizes), strict=True))
-        return partial(_bernoulli if bernoulli else _softmax, self._labels, draws)
+            drawn = uniform < 0.5 if objective is _gaussian else uniform
+            draws = dict(zip(batch.samples, drawn.split(sizes), strict=True))
+        return partial(objective or _softmax, self._labels, draws)
+
+    def divisor(self, ranks: Ranks) -> float:
+        """What the objectives have left out of a squared gradient. All ranks must call it, once."""
+        if self._likelihood != "gaussian":
+            return 1.0
+        # A `y` from the model lies one standard deviation from `f`, which cancels one variance.
+        return self._variance.over_ranks(ranks) ** (2 if self._labels == "true" else 1)
 
 
 def declared_likelihood(model: nn.Module, likelihood: str | None) -> str | None:
@@ -59,17 +80,18 @@ def resolve_likelihood(likelihood: str | None, prediction: Prediction) -> str | 
 
     None stands for a softmax that was not declared, which the next batch may still overrule.
     """
-    if (likelihood := likelihood or _infer_likelihood(prediction)) == "bernoulli":
+    if (likelihood := likelihood or _infer_likelihood(prediction)) in ("bernoulli", "gaussian"):
         return likelihood
     shape = tuple(prediction.output.shape)
     if len(shape) < 2 or shape[-1] < 2:
         raise ValueError(
             f"an output of shape {shape} has no classes to take a softmax over; pass "
-            "likelihood='bernoulli' for a single logit, or log_prob="
+            "likelihood='bernoulli' for a single logit, or 'gaussian' for a number"
         )
     if not prediction.classes_last:
         raise ValueError(
             f"it is unclear where an output of shape {shape} has its classes; {PUT_CLASSES_LAST}"
+            ". For an output that has no classes, pass likelihood='gaussian'"
         )
     return likelihood
 
@@ -85,7 +107,7 @@ def _infer_likelihood(prediction: Prediction) -> str | None:
         return "bernoulli"
     raise ValueError(
         f"targets of the output's shape, {tuple(targets.shape)}, could be one class or several, or "
-        "numbers; pass likelihood='softmax' or 'bernoulli', or log_prob= for another"
+        "numbers; pass likelihood='softmax', 'bernoulli' or 'gaussian', or log_prob= for another"
     )
 
 
@@ -167,13 +189,31 @@ def _bernoulli(labels: str, draws: dict[int, Tensor], run: ForwardPass) -> GradO
         )
     p = logits.to(_wide(logits.dtype)).sigmoid()
     if labels == "expected":
-        return _every_logit(masked((p * (1 - p)).sqrt(), known).to(logits.dtype))
+        return _every_output(masked((p * (1 - p)).sqrt(), known).to(logits.dtype))
     if labels == "true":
         assert targets is not None
         y = _probabilities(masked(targets.clone(), known))
     else:
         y = logits > 0 if labels == "predicted" else _place_draws(run, draws, logits.shape) < p
     return GradOutputs.single(masked(logits.copy_(y.to(p) - p), known))
+
+
+def _gaussian(labels: str, draws: dict[int, Tensor], run: ForwardPass) -> GradOutputs:
+    """`y - f`, which for a `y` from the model is in units of the standard deviation."""
+    output = run.scratch
+    if labels == "expected":
+        return _every_output(masked(torch.ones_like(output), run.mask))
+    if labels == "sampled":
+        # Random signs have the covariance of normal draws, and give a less noisy estimate.
+        signs = output.copy_(_place_draws(run, draws, output.shape)).mul_(2).sub_(1)
+        return GradOutputs.single(masked(signs, run.mask))
+    if (targets := _targets(run)).squeeze().shape != output.squeeze().shape:
+        raise ValueError(
+            f"likelihood='gaussian' needs a target for each output, {tuple(output.shape)}, not "
+            f"{tuple(targets.shape)}; for an output with no targets, pass labels='sampled'"
+        )
+    residuals = output.copy_(targets.reshape(output.shape) - output)
+    return GradOutputs.single(masked(residuals, run.mask))
 
 
 def _check_passes(passes: int) -> int:
@@ -205,8 +245,8 @@ def _every_class(p: Tensor, mask: Tensor | None, dtype: torch.dtype) -> GradOutp
     return GradOutputs(_check_passes(p[0].numel()), scores())
 
 
-def _every_logit(deviations: Tensor) -> GradOutputs:
-    """The exact Fisher, from a pass for each logit with the standard deviation of its `y - p`."""
+def _every_output(deviations: Tensor) -> GradOutputs:
+    """The exact Fisher, from a pass for each output with the standard deviation of its gradient."""
     indices = torch.arange(deviations[0].numel(), device=deviations.device).view_as(deviations[0])
     passes = _check_passes(indices.numel())
     return GradOutputs(passes, (deviations * (indices == index) for index in range(passes)))

@@ -54,7 +54,7 @@ class Sketch:
         self._product.zero_(), self._diagonal.zero_()
         self.rows = 0
 
-    def finish(self, ranks: Ranks, divisor: int) -> Spectrum | None:
+    def finish(self, ranks: Ranks, divisor: float) -> Spectrum | None:
         """The matrix over `divisor`, or None if it is not finite.
 
         This is Nystrom's approximation, which never exceeds the matrix.

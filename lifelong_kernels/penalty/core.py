@@ -82,6 +82,7 @@ class Penalty:
         self._statistics = RunningStatistics(model)
         self._follows_saved_hold = True
         self._optimizers: Any = ()  # a WeakSet once there is one
+        self._anchor_users: Any = ()  # likewise
         self._value_table = Table("PenaltyValue", TERM_STREAMS, TERM_STREAMS)
         self._grad_table = Table("PenaltyGrad", TERM_STREAMS)
         self._fold_table = Table("Fold", TERM_STREAMS)
@@ -159,6 +160,7 @@ class Penalty:
             uniform = floor * folding.mean(additions)
         check_number("the floor's importance", uniform, _MAX_IMPORTANCE)
         records, tasks = self._statistics.current(names), self.tasks + 1
+        self._recall_anchors()
 
         def commit() -> None:
             fold.run(decay, online, uniform)
@@ -259,6 +261,7 @@ class Penalty:
         terms = self.terms
         if unknown := {*names} - terms.keys() - Names(self.model).params.keys():
             raise ValueError(f"the penalty does not protect {unknown.pop()!r}")
+        self._recall_anchors()
         self._set_terms(self._terms.without(terms[name] for name in names if name in terms))
 
     def hold_statistics(self, hold: bool = True) -> None:
@@ -360,6 +363,14 @@ class Penalty:
         """Internal. Notes that a Budget has set the strength for `steps` steps, or none does."""
         self.usage = self.usage._replace(budget_steps=steps, loaded=False)
 
+    def lend_anchors(self, user: Any) -> None:
+        """Internal. Calls `user.copy_anchors()` before a `consolidate` or `release` changes any."""
+        self._anchor_users = WeakSet([*self._anchor_users, user])
+
+    def recorded_statistics(self) -> dict[Tensor, Tensor]:
+        """Internal. The value that each running statistic had at the last `consolidate`."""
+        return self._statistics.recorded()
+
     def ignore_saved_hold(self) -> None:
         """Internal. From now on, a load does not switch `hold_statistics` on."""
         self._follows_saved_hold = False
@@ -431,6 +442,11 @@ class Penalty:
 
         return commit
 
+    def _recall_anchors(self) -> None:
+        for user in self._anchor_users:
+            user.copy_anchors()
+        self._anchor_users = ()
+
     def _follow_model(self) -> None:
         names = Names(self.model)
         self._set_terms(self._terms.relocated(names))
@@ -441,7 +457,7 @@ class Penalty:
         self._constant = sum(term.constant for term in terms.diagonal.values())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_optimizers": ()}
+        return {**vars(self), "_optimizers": (), "_anchor_users": ()}
 
     def __repr__(self) -> str:
         count = len(self._terms.diagonal) + len(self._terms.kronecker)

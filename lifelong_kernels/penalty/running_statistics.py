@@ -78,6 +78,14 @@ class RunningStatistics:
                 gap = live.cpu().double()[: len(value)] - value
                 yield f"{record.name}.{key}".removeprefix("."), gap.square().mean().sqrt().item()
 
+    def recorded(self) -> dict[Tensor, Tensor]:
+        """The record of each buffer."""
+        return {
+            live: value
+            for layer, record in self._records.items()
+            for live, value in zip(_buffers(layer), record.values, strict=False)
+        }
+
     def export(self) -> dict[str, Any]:
         return {r.name: dict(zip(_KEYS, r.values, strict=True)) for r in self._records.values()}
 

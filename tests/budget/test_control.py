@@ -1,151 +1,110 @@
-"""How closely `lk.Budget` holds the KL to the budget, and what it reports when it cannot."""
+"""The controller and the search for a shrinking factor, alone, against simulated plants."""
+
+import random
+from math import exp, inf, nan, sqrt
 
 import pytest
-import torch
-from torch import nn
 
-import lifelong_kernels as lk
-from tests.support.training import weights
-from tests.support.two_tasks import (
-    HELD_OUT,
-    OPTIMIZERS,
-    attached_factory,
-    pretrained_with_penalty,
-    task_batch,
-    train_on_task,
-    true_kl,
-)
+from lifelong_kernels.budget.control import Control
+from lifelong_kernels.budget.probes import Probes
+from lifelong_kernels.budget.shrinking import search
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("strength", [1e-6, 1e6])
-@pytest.mark.parametrize("estimator", [lk.ewc, lk.mas, lk.scp])
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_the_final_kl_is_near_the_budget(name, estimator, strength):
-    model, penalty = pretrained_with_penalty(estimator, strength)
-    x, _ = task_batch(0, 4096, 4000)
-    before, budget = model(x), lk.Budget(penalty, HELD_OUT, kl=0.05)
-    train_on_task(model, OPTIMIZERS[name](model.parameters(), penalty), range(200), budget)
-    assert 0.75 < true_kl(before, model(x)).mean() / 0.05 < 1.25
+def simulate(steps, pull=lambda step: 1.0, importance=1.0, rate=0.02, noise=0.1, every=1, obeys=1):
+    """One weight `x` under Adam, with a budget of 1 for the KL `x**2`. The loss is `-pull * x`.
+
+    Returns the controller, and each measurement's step, KL and whether it shrank.
+    """
+    control, draws, rows = Control(), random.Random(0), []
+    x = mean = square = strength = 0.0
+    for step in range(1, steps + 1):
+        grad = 2 * obeys * strength * importance * x - pull(step) * draws.gauss(1, noise)
+        mean, square = 0.9 * mean + 0.1 * grad, 0.999 * square + 0.001 * grad**2
+        x -= rate * mean / (1 - 0.9**step) / (sqrt(square / (1 - 0.999**step)) + 1e-12)
+        if step % every == 0:
+            if (before := x**2) > 1:
+                x *= search(lambda factor, x=x: (factor * x) ** 2, before, 1.0)[0]
+            strength = control.update(step, before, x**2, importance * x**2, capped=False)
+            rows.append((step, x**2, before > 1))
+    return control, rows
 
 
-@pytest.mark.parametrize("lr", [2.25e-4, 3e-4, 4.5e-4])
-def test_a_low_learning_rate_does_not_overshoot_the_budget(lr):
-    model, penalty = pretrained_with_penalty()
-    budget = lk.Budget(penalty, HELD_OUT, kl=0.05)
-    train_on_task(model, lk.AdamW(model.parameters(), lr, penalty=penalty), range(200), budget)
-    assert 0.75 < budget.measure() / 0.05 < 1.25
+def band(rows, after):
+    kls = [kl for step, kl, _ in rows if step > after]
+    return min(kls), max(kls)
 
 
-@pytest.mark.parametrize(
-    "sizes", [[1000, *[3] * 7], [512, 256, 128, 64, 32, 16, 8, 4], [500, 0, 500]]
-)
-def test_batches_may_differ_in_size(sizes):
-    model, penalty = pretrained_with_penalty()
-    budget = lk.Budget(penalty, task_batch(0, sum(sizes), 1)[0].split(sizes), kl=0.05)
-    train_on_task(
-        model, lk.AdamW(model.parameters(), 2e-3, penalty=penalty), range(500), budget, decay=True
+@pytest.mark.parametrize("pull", [0.01, 0.3, 5.0])
+@pytest.mark.parametrize("rate", [0.02, 0.05])
+def test_the_kl_settles_below_the_budget_with_few_shrinkings(pull, rate):
+    control, rows = simulate(600, lambda step: pull, rate=rate)
+    assert band(rows, after=100)[0] > 0.6 and band(rows, after=400) == pytest.approx(
+        [0.85] * 2, 0.1
     )
-    assert 0.75 < budget.measure() / 0.05 < 1.25
+    assert sum(shrunk for step, _, shrunk in rows if step > 50) <= 0.05 * 550
+    assert control.value == pytest.approx(pull * sqrt(0.85) / 2, rel=0.2)  # the forces balance
 
 
-def test_a_very_large_budget_does_not_slow_learning():
-    (model, penalty), (free, _) = pretrained_with_penalty(strength=1e6), pretrained_with_penalty()
-    budget = lk.Budget(penalty, HELD_OUT, kl=1e3)
-    train_on_task(model, lk.Adam(model.parameters(), 2e-3, penalty=penalty), range(100), budget)
-    train_on_task(free, lk.Adam(free.parameters(), 2e-3), range(100))
-    torch.testing.assert_close(weights(model), weights(free), atol=0.01, rtol=0)
+@pytest.mark.parametrize("importance", [1e-12, 1e12])
+def test_the_scale_of_the_importance_does_not_matter(importance):
+    found, expected = (simulate(200, importance=each)[1] for each in (importance, 1.0))
+    assert [kl for _, kl, _ in found] == pytest.approx([kl for _, kl, _ in expected], rel=1e-6)
 
 
-@pytest.mark.filterwarnings("error")
-def test_the_budget_is_met_when_the_anchor_lies_between_two_tasks():
-    model, penalty = pretrained_with_penalty(strength=30.0)
-    train_on_task(model, lk.Adam(model.parameters(), 2e-3, penalty=penalty), range(100))
-    penalty.consolidate(lk.ewc(model, [task_batch(1, 512, 2000)]), floor=0.05)
-    penalty.strength = 1e6
-    budget = lk.Budget(penalty, HELD_OUT, kl=0.1)
-    assert penalty.strength < 1e3
-    train_on_task(model, lk.Adam(model.parameters(), 2e-3, penalty=penalty), range(300), budget)
-    assert 0.075 < budget.measure() < 0.125
+def test_a_long_calm_does_not_weaken_the_answer_to_a_late_shift():
+    control, rows = simulate(2100, lambda step: 1.0 if step > 2000 else 0.0, rate=0.05)
+    assert band(rows, after=2020)[0] > 0.6 and not control.relies_on_shrinking
 
 
-def test_a_thousand_steps_cost_ten_passes_over_the_batches():
-    model, penalty = pretrained_with_penalty()
+def test_rarer_measurements_settle_too():
+    _, rows = simulate(1500, rate=0.005, every=8)
+    assert band(rows, after=1000) == pytest.approx([0.85] * 2, 0.15)
+
+
+def test_a_penalty_with_no_effect_is_noticed_and_its_value_stays_bounded():
+    control, _ = simulate(3000, obeys=0)
+    assert control.relies_on_shrinking and control.value <= 1e4
+
+
+def test_a_capped_strength_does_not_wind_the_value_up():
+    control = Control()
+    for step in range(1, 100):
+        control.update(step, 1.5, 0.85, 1.0, capped=True)
+    assert control.value == Control().value
+
+
+CURVES = {
+    "quadratic": lambda factor: 9 * factor**2,
+    "barely over": lambda factor: 1.001 * factor**2,
+    "huge": lambda factor: 1e12 * factor**2,
+    "as both LoRA factors move": lambda factor: 50 * factor**4,
+    "saturating": lambda factor: 1.1 * (1 - exp(-50 * factor**2)),
+    "with a floor": lambda factor: 0.9 + 4 * factor**2,
+    "overflowing": lambda factor: inf if factor > 0.5 else 30 * factor**2,
+    "NaN": lambda factor: nan if factor > 0.1 else 300 * factor**2,
+}
+
+
+@pytest.mark.parametrize("name", CURVES)
+def test_the_search_ends_just_within_the_budget_at_its_last_measurement(name):
     calls = []
-    budget = lk.Budget(penalty, HELD_OUT, kl=0.05, forward=lambda m, b: calls.append(1) or m(b[0]))
-    train_on_task(model, OPTIMIZERS["lk.AdamW"](model.parameters(), penalty), range(1000), budget)
-    assert len(calls) <= 0.03 * 3 * 1000  # a step is worth three forward passes
+    factor, kl = search(lambda f: calls.append(f) or CURVES[name](f), CURVES[name](1), 1.0)
+    assert 0.8 <= kl <= 1 and factor == calls[-1] and kl == CURVES[name](factor)
+    assert len(calls) == 1 or name not in ("quadratic", "barely over", "huge")
 
 
-def test_the_every_argument_sets_the_interval_of_full_measurements():
-    model, penalty = pretrained_with_penalty()
-    budget = lk.Budget(penalty, HELD_OUT, kl=0.05, every=10)
-    train_on_task(model, OPTIMIZERS["lk.AdamW"](model.parameters(), penalty), range(30), budget)
-    assert [row.step for row in budget.history] == [1, 2, 4, 8, 10, 20, 30]
-    assert budget.history[-1] == (30, budget.measure(), penalty.strength)
+def test_the_search_takes_the_safe_side_of_a_jump_and_reports_an_unreachable_budget():
+    factor, kl = search(lambda f: 5.0 if f > 0.3 else 0.1, 5.0, 1.0)
+    assert 0.25 < factor <= 0.3 and kl == 0.1
+    assert search(lambda f: 2 + f, 3.0, 1.0) == (0, 2)
 
 
-def with_zero_importances():
-    model, penalty = pretrained_with_penalty()
-    importance = lk.ewc(model, [task_batch(0, 512, 2000)])
-    importance["0.weight"][:8] = 0
-    penalty.consolidate(importance, decay=0, online=True)
-    return model, penalty
-
-
-def with_a_released_weight():
-    model, penalty = pretrained_with_penalty()
-    penalty.release("3.weight")
-    return model, penalty
-
-
-UNMEETABLE = {
-    "no floor": (with_zero_importances, OPTIMIZERS["lk.AdamW"]),
-    "nothing protects '3.weight'": (with_a_released_weight, OPTIMIZERS["lk.AdamW"]),
-    "running statistics": (
-        lambda: pretrained_with_penalty(norm=nn.BatchNorm1d),
-        OPTIMIZERS["lk.SGD"],
-    ),
-    "no optimizer applies": (pretrained_with_penalty, lambda params, _: lk.AdamW(params, 2e-3)),
-    "learning rate": (pretrained_with_penalty, attached_factory(torch.optim.SGD, lr=0.3)),
-}
-
-
-@pytest.mark.parametrize("cause", UNMEETABLE)
-def test_an_unreachable_budget_warns_with_its_cause_and_the_strength_stays_bounded(cause):
-    model, penalty = UNMEETABLE[cause][0]()
-    budget = lk.Budget(penalty, HELD_OUT, kl=1e-3)
-    with pytest.warns(RuntimeWarning, match=cause) as caught:
-        train_on_task(model, UNMEETABLE[cause][1](model.parameters(), penalty), range(600), budget)
-    early, late = ([r.strength for r in budget.history if (r.step > 200) == b] for b in (0, 1))
-    assert max(late) < 3 * max(early) and len(caught) == 1 and cause in budget.reason
-
-
-def test_held_statistics_bring_the_budget_within_reach():
-    model, penalty = pretrained_with_penalty(norm=nn.BatchNorm1d)
-    penalty.hold_statistics()
-    budget = lk.Budget(penalty, HELD_OUT, kl=0.05)
-    train_on_task(
-        model.train(), OPTIMIZERS["lk.AdamW"](model.parameters(), penalty), range(200), budget
-    )
-    assert 0.75 < budget.measure() / 0.05 < 1.25 and budget.reason is None
-
-
-BAD_CALLS = {
-    "above 0": lambda p: lk.Budget(p, HELD_OUT, kl=0),
-    "finite": lambda p: lk.Budget(p, HELD_OUT, kl=float("nan")),
-    "every": lambda p: lk.Budget(p, HELD_OUT, kl=1, every=0),
-    "no sample": lambda p: lk.Budget(p, [], kl=1),
-    r"pass \[batch\]": lambda p: lk.Budget(p, HELD_OUT[0][0], kl=1),
-    "no classes": lambda p: lk.Budget(p, HELD_OUT, kl=1, forward=lambda m, b: m(b[0])[:, :1]),
-    "lk.Penalty": lambda p: lk.Budget(p.model, HELD_OUT, kl=1),
-    "penalty is empty": lambda p: lk.Budget(lk.Penalty(p.model, 1), HELD_OUT, kl=1).step(),
-}
-
-
-@pytest.mark.parametrize("message", BAD_CALLS)
-def test_bad_arguments_are_refused_and_leave_the_strength_alone(message):
-    _, penalty = pretrained_with_penalty(strength=3.0)
-    with pytest.raises((ValueError, TypeError), match=message):
-        BAD_CALLS[message](penalty)
-    assert penalty.strength == 3
+def test_probes_estimate_the_whole_and_notice_an_excess_in_any_of_them():
+    probes = Probes.dealt([10, 10, 0, 20], most=8, ranks=1)
+    assert sorted(probes.positions) == [10, 10, 20]
+    sums = [12.0, 4.0, 0.0, 16.0]
+    assert probes.record_all(sums) == 0.8
+    for batches in probes.batches:
+        _, estimate = probes.record_turn([sums[index] for index in batches])
+        assert estimate == pytest.approx(0.8) and not probes.may_exceed(1, estimate)
+    assert probes.may_exceed(1, probes.record_turn([30.0])[1])

@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 import lifelong_kernels as lk
+from lifelong_kernels.budget.digests import digest
 from tests.support.checkpoints import FIXTURES, saved_and_loaded
+from tests.support.lora import lora_mlp_with_batch_norm
 from tests.support.oracle import assert_same
 from tests.support.training import weights
 from tests.support.two_tasks import (
@@ -75,6 +77,80 @@ def test_format_4_opens_whole():
     budget = measuring_budget(model, saved["batches"])
     budget.load_state_dict(saved["budget"])
     assert budget.measure() == pytest.approx(saved["kl"], rel=1e-6) and budget.steps == 3
+
+
+def test_format_5_opens_whole():
+    """The fixture must never be regenerated. It has copies, anchors, a free head and a variance."""
+    saved = torch.load(FIXTURES / "format_5_model.pt", weights_only=True)
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2)).double()
+    model.load_state_dict(saved["model"])
+    penalty = lk.Penalty(model, 0.0)
+    penalty.load_state_dict(saved["penalty"])
+    options = {"forward": lambda m, x: m[:2](x), "likelihood": "gaussian"}
+    budget = lk.Budget(penalty, saved["batches"], kl=None, **options)
+    budget.load(FIXTURES / "format_5_budget.pt")
+    assert budget.measure() == pytest.approx(saved["kl"], rel=1e-9) and budget.steps == 5
+    budget.kl = 1e-14
+    budget.enforce()
+    torch.testing.assert_close(model.state_dict(), saved["shrunk"], atol=1e-5, rtol=0)
+
+
+def test_a_budget_in_format_3_is_enforced_by_scaling_the_b_of_lora_alone():
+    saved = torch.load(FIXTURES / "format_3.pt", weights_only=True)
+    model = lora_mlp_with_batch_norm()
+    model.load_state_dict(saved["model"])
+    penalty = lk.Penalty(model, 0.0)
+    budget = lk.Budget(penalty, [saved["x"][:1]], kl=1.0)
+    budget.load_state_dict(saved["budget"]), penalty.load_state_dict(saved["penalty"])
+    budget.kl = budget.measure() / 4
+    assert 0.8 <= budget.enforce() / budget.kl <= 1
+    for name, tensor in model.state_dict().items():
+        if "lora_" in name:
+            assert tensor.equal(saved["model"][name]) == ("lora_A" in name)
+
+
+def test_a_file_resumes_bit_for_bit_and_holds_no_weight_that_the_penalty_has(tmp_path):
+    model, penalty = pretrained_with_penalty()
+    penalty.release("3.bias")
+    optimizer = lk.AdamW(model.parameters(), 5e-3, penalty=penalty)
+    budget = lk.Budget(penalty, HELD_OUT, kl=0.01)
+    train_on_task(model, optimizer, range(9), budget)
+    budget.save(tmp_path / "budget")
+    assert [*torch.load(tmp_path / "budget")["weights"]["copies"]] == ["3.bias"]
+    other_model, other_optimizer, other = rebuilt_from(
+        saved_and_loaded([model.state_dict(), optimizer.state_dict()])
+    )
+    other.load(tmp_path / "budget")
+    shrinks = budget.shrinks
+    train_on_task(model, optimizer, range(9, 20), budget)
+    train_on_task(other_model, other_optimizer, range(9, 20), other)
+    assert_same(weights(other_model), weights(model))
+    assert other.shrinks == budget.shrinks > shrinks
+
+
+def test_a_file_with_a_flipped_bit_or_cut_short_is_refused_or_loads_unharmed(tmp_path):
+    model, path = nn.Linear(3, 4), tmp_path / "budget"
+    budget = lk.Budget(lk.Penalty(model, 1.0), [torch.randn(5, 3)], kl=0.1)
+    budget.save(path)
+    content, expected, refused = path.read_bytes(), copy.deepcopy(budget.state_dict()), 0
+    for at in range(0, len(content), 3):
+        path.write_bytes(content[:at] + bytes([content[at] ^ 1 << at % 8]) + content[at + 1 :])
+        try:
+            budget.load(path)
+        except ValueError:
+            refused += 1
+        assert digest(budget.state_dict()) == digest(expected)
+    assert refused > len(content) / 3 / 3  # the rest of a zip archive is padding and dates
+    for size in 0, 10, len(content) // 2, len(content) - 1:
+        path.write_bytes(content[:size])
+        with pytest.raises(ValueError, match="truncated"):
+            budget.load(path)
+
+
+def test_reference_weights_of_another_model_are_refused():
+    saved = lk.Budget(lk.Penalty(nn.Linear(3, 4), 1), [torch.randn(5, 3)], kl=1).state_dict()
+    with pytest.raises(ValueError, match="'weight', of shape"):
+        measuring_budget(nn.Linear(2, 4), [torch.randn(5, 2)]).load_state_dict(saved)
 
 
 def test_a_drifted_model_never_silently_becomes_the_reference():

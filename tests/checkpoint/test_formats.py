@@ -5,13 +5,12 @@ from collections import namedtuple
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch import nn
 from torch.testing import assert_close
 
 import lifelong_kernels as lk
 from lifelong_kernels.checkpoint import schema
 from tests.support.checkpoints import FIXTURES, dcp_resume
-from tests.support.lora import with_lora
+from tests.support.lora import lora_mlp_with_batch_norm, with_lora
 from tests.support.oracle import assert_same
 from tests.support.training import attached_optimizer, mlp, weights
 
@@ -48,11 +47,6 @@ def test_format_2_opens_whole_with_kronecker_terms():
     penalty.add_to_grads()
     assert_close([p.grad for p in model.parameters()], saved["grads"])
     assert_close([penalty.value(), optimizer.penalty.value()], [saved["value"]] * 2)
-
-
-def lora_mlp_with_batch_norm():
-    layers = nn.Linear(5, 7), nn.BatchNorm1d(7), nn.Linear(7, 3)
-    return with_lora(nn.Sequential(*layers), target_modules=["0"], modules_to_save=["2"])
 
 
 def test_format_3_opens_whole():

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import lifelong_kernels as lk
-from lifelong_kernels.distributed.sharding import is_sharded
+from lifelong_kernels.distributed.sharding import is_sharded, local
 from lifelong_kernels.huggingface import protect
 from tests.support.distributed import (
     from_every_rank,
@@ -31,6 +31,7 @@ from tests.support.trainers import (
     training_arguments,
     training_rows,
 )
+from tests.support.two_tasks import true_kl
 
 
 def check_budget(rank, folder):
@@ -63,6 +64,73 @@ def check_budget(rank, folder):
         loaded.load_state_dict(budget.state_dict())
         loaded.penalty.model.load_state_dict(plain.penalty.model.state_dict())
         assert loaded.measure() == pytest.approx(budget.measure(), 1e-5)
+
+
+def with_a_bound(wrap, local_batches, **options):
+    """A model with a term, weights with none, a frozen weight and a free head, and its Budget."""
+    model = uneven_mlp()
+    model[2].bias.requires_grad_(False)
+    model[3].register_forward_hook(lambda _, inputs, output: inputs[0])
+    penalty = lk.Penalty(model, 1.0)
+    penalty.consolidate({"0.weight": torch.ones(7, 5)})
+    wrap(model)
+    return model, lk.Budget(penalty, local_batches, kl=0.01, likelihood="gaussian", **options)
+
+
+def move(model):
+    """Changes every trainable weight, in the same way on any number of ranks."""
+    for param in filter(lambda param: param.requires_grad, model.parameters()):
+        local(param).detach().mul_(1.5)
+
+
+def check_the_bound_and_its_file(rank, folder):
+    alone, batches = dist.new_subgroups(1)[0], [random_batch(seed)[0] for seed in range(3)]
+    plain, expected = with_a_bound(lambda model: model, batches, group=alone)
+    move(plain), expected.save(folder / f"plain {rank}")
+    kl = expected.enforce()
+    assert expected.shrinks == 1 and plain[3].bias.equal(1.5 * uneven_mlp()[3].bias)
+    for wrap in (DistributedDataParallel, shard):
+        model, budget = with_a_bound(wrap, batches[rank::2])
+        move(model), budget.save(folder / "two ranks")
+        assert (budget.state_dict()["weights"] is None) == (wrap is shard)
+        assert budget.enforce() == pytest.approx(kl)
+        assert_close(gathered(model.parameters()), gathered(plain.parameters()))
+        for loading, path, options in [
+            (wrap, f"plain {rank}", {}),
+            (lambda model: model, "two ranks", {"group": alone}),
+        ]:
+            model, unused = with_a_bound(loading, batches, **options)
+            move(model)
+            resumed = lk.Budget(
+                unused.penalty, batches[:1], kl=1.0, likelihood="gaussian", **options
+            )
+            resumed.load(folder / path)
+            assert resumed.enforce() == pytest.approx(kl)
+            assert_close(gathered(model.parameters()), gathered(plain.parameters()))
+        dist.barrier()
+    with pytest.raises((OSError, RuntimeError)):
+        budget.save(folder / "no such folder/budget")
+
+
+def check_frozen_weights_under_fsdp(rank, folder):
+    model, budget = with_a_bound(shard, [random_batch(rank)[0]])
+    local(model[2].bias).detach().add_(1)  # only the first rank holds an element of it
+    with pytest.raises(RuntimeError, match=r"frozen weight '2\.bias'"):
+        budget.enforce()
+    model, budget = with_a_bound(shard, [random_batch(rank)[0]])
+    model[2].bias.requires_grad_(True)
+    model(random_batch(rank)[0]).sum().backward()
+    torch.optim.SGD(model.parameters(), 1.0).step()
+    assert budget.measure() > 1 and budget.enforce() <= 0.01
+
+
+def check_the_bound_holds_for_the_first_ranks_statistics(rank, folder):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(5), torch.nn.Linear(5, 3)).double().eval()
+    x, wrapped = torch.cat([random_batch(n)[0] for n in range(2)]), DistributedDataParallel(model)
+    before, budget = model(x), lk.Budget(lk.Penalty(wrapped, 1.0), [x.chunk(2)[rank]], kl=0.01)
+    model.train()(x + (1 if rank else 20))
+    assert budget.enforce() == pytest.approx(true_kl(before, model.eval()(x)).mean().item(), 1e-4)
 
 
 def check_penalty_file(rank, folder):
@@ -100,6 +168,7 @@ def check_trainer(rank, folder):
         penalty = protect(trainer, old, budget=0.01, **FEW_TEXTS)
         trainer.train(checkpoint and str(folder / checkpoint))
         assert from_every_rank(penalty.strength) == [penalty.strength] * 2 and penalty.value() > 0
+        assert trainer.protection.budget.shrinks and trainer.protection.budget.measure() <= 0.01
         assert any(map(is_sharded, trainer.model.parameters())) == bool(fsdp)
         return gathered(trainer.model.parameters())
 
@@ -158,6 +227,9 @@ def shard_on_the_cpu(patch):
 
 CHECKS = [
     check_budget,
+    check_the_bound_and_its_file,
+    check_frozen_weights_under_fsdp,
+    check_the_bound_holds_for_the_first_ranks_statistics,
     check_penalty_file,
     check_trainer,
     check_fsdp_with_torch_compile,

@@ -9,9 +9,9 @@ import transformers as hf
 from datasets import Dataset
 
 import lifelong_kernels as lk
+from bench.common.markov import markov_loss, markov_model, markov_texts
 from lifelong_kernels.huggingface import protect
 from tests.support.lora import WORDS, with_lora
-from tests.support.markov import markov_loss, markov_model, markov_texts
 from tests.support.oracle import assert_same
 from tests.support.trainers import (
     logged,

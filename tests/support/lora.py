@@ -33,6 +33,12 @@ def with_lora(base, dtype=torch.float64, **options):
     return get_peft_model(base, config).to(dtype)
 
 
+def lora_mlp_with_batch_norm():
+    """The model of the fixtures for format 3."""
+    layers = nn.Linear(5, 7), nn.BatchNorm1d(7), nn.Linear(7, 3)
+    return with_lora(nn.Sequential(*layers), target_modules=["0"], modules_to_save=["2"])
+
+
 def text_batch(count=5, length=6, seed=0):
     """Random texts that are padded on the left, each with a prompt that has no labels."""
     generator = torch.Generator().manual_seed(seed)

@@ -2,14 +2,16 @@
 
 import copy
 from functools import cache
+from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
 WORDS, LENGTH = 48, 16
 
 
-def markov_texts(language, count, seed=0):
+def markov_texts(language: int, count: int, seed: int = 0) -> Tensor:
     """Texts of a Markov chain. Each language has 15 words of its own, and starts at BOS."""
     generator = torch.Generator().manual_seed(language)
     transitions = (3 * torch.randn(16, 15, generator=generator)).softmax(1)
@@ -22,20 +24,18 @@ def markov_texts(language, count, seed=0):
     return ids
 
 
-def markov_loss(model, language):
+def markov_loss(model: Any, language: int) -> float:
     ids = markov_texts(language, 256, seed=-1).to(model.device)
     with torch.no_grad():
         return model(ids, labels=ids).loss.item()
 
 
 @cache
-def _pretrained():
+def _pretrained() -> Any:
     torch.manual_seed(0)
-    config = LlamaConfig(
-        vocab_size=WORDS, hidden_size=32, intermediate_size=64, num_hidden_layers=1,
-        num_attention_heads=2, bos_token_id=1, eos_token_id=2,
-    )  # fmt: skip
-    model = LlamaForCausalLM(config)
+    sizes: Any = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    sizes |= {"vocab_size": WORDS, "num_hidden_layers": 1, "bos_token_id": 1, "eos_token_id": 2}
+    model = LlamaForCausalLM(LlamaConfig(**sizes))
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
     for ids in markov_texts(0, 300 * 16).split(16):
         model(ids, labels=ids).loss.backward()
@@ -43,7 +43,7 @@ def _pretrained():
     return model
 
 
-def markov_model():
+def markov_model() -> Any:
     """A one-layer Llama that has learnt language 0."""
     with torch.random.fork_rng(devices=[]):
         return copy.deepcopy(_pretrained())

@@ -1,0 +1,110 @@
+"""Keeps the KL within the budget, by shrinking the model's change toward the reference weights."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from ..distributed import sharding
+from .reference import Reference
+from .scaling import Change, changes_of, scale
+from .shrinking import search
+from .weights import ReferenceWeights, named_tensors
+
+_NO_EFFECT = 1e-3  # of the budget: a change of the KL that is a device's nondeterminism
+
+
+class Bound:
+    """All ranks must call each method. Unless one returns, it leaves the model as it was."""
+
+    def __init__(self, model: nn.Module, reference: Reference, weights: ReferenceWeights) -> None:
+        self._model, self._reference, self.weights = model, reference, weights
+
+    def follow_model(self, budget: float) -> None:
+        """Takes in new and thawed weights, and frees those that the output does not depend on."""
+        new = self.weights.follow_model(self._reference.ranks)
+        if not any(tensor.requires_grad for tensor in new.values()):
+            return
+        unreached = self._reference.unreached_params()
+        for module in self._model.modules():  # a free layer's statistics are free too
+            if unreached.intersection(module.parameters(recurse=False)):
+                unreached.update(module.buffers(recurse=False))
+        suspects = {name: tensor for name, tensor in new.items() if tensor in unreached}
+        if suspects and self._effect_of([*suspects.values()]) <= _NO_EFFECT * budget:
+            self.weights.set_free({*suspects})
+
+    def share_buffers(self) -> None:
+        """Gives all ranks the first rank's buffers, as DDP does at its next forward pass.
+
+        Until then each rank has running statistics of its own, and a checkpoint gets the first's.
+        """
+        if (ranks := self._reference.ranks).size == 1:
+            return
+        tensors = named_tensors(self._model).values()
+        buffers = [
+            t for t in tensors if not (isinstance(t, nn.Parameter) or sharding.is_sharded(t))
+        ]
+        for buffer in buffers:
+            shared = torch.zeros_like(buffer) if ranks.rank else buffer.detach().clone()
+            ranks.reduce(shared)
+            if not buffer.equal(shared):
+                buffer.detach().copy_(shared)
+
+    def shrink(self, measure: Callable[[], float], kl: float, budget: float, seed: int) -> float:
+        """Shrinks until `measure()`, which is `kl` now, is within the budget. Returns that KL."""
+        with changes_of(self.weights.pairs()) as changes:
+            self._refuse_invalid(changes)
+
+            def kl_at(factor: float) -> float:
+                scale(changes, factor, seed)
+                return measure()
+
+            if not (kl := search(kl_at, kl, budget)[1]) <= budget:
+                self._refuse_unreachable(kl, budget)
+        return kl
+
+    def _effect_of(self, tensors: list[Tensor]) -> float:
+        """How much noise in these tensors changes the KL. No autograd graph shows every use."""
+        before, generator = self._reference.kl(), torch.Generator().manual_seed(0)
+        shards = [sharding.local(tensor).detach() for tensor in tensors]
+        originals = [shard.to("cpu", copy=True) for shard in shards]
+        try:
+            for shard, original in zip(shards, originals, strict=True):
+                # The noise is positive, so that a variance stays one.
+                shard.copy_(original + torch.rand(shard.shape, generator=generator, device="cpu"))
+            return abs(self._reference.kl() - before)
+        finally:
+            for shard, original in zip(shards, originals, strict=True):
+                shard.copy_(original)
+
+    def _refuse_invalid(self, changes: list[Change]) -> None:
+        invalid = [change.name for change in changes if change.is_invalid()]
+        if names := self._reference.ranks.gather(invalid[:1]):
+            raise FloatingPointError(
+                f"{names[0]!r} contains NaN or inf, which no shrinking can mend; resume from a "
+                "checkpoint, with a lower learning rate"
+            )
+
+    def _refuse_unreachable(self, kl: float, budget: float) -> NoReturn:
+        if frozen := self._reference.ranks.gather(self.weights.changed_frozen_weights()[:1]):
+            cause = (
+                f"the frozen weight {frozen[0]!r} has been changed or cast, and a Budget keeps no "
+                "copy of frozen weights; restore it"
+            )
+        elif self.weights.taken_late:
+            cause = (
+                f"the reference values of {self.weights.taken_late!r} were not kept, as under "
+                "kl=None or in a checkpoint without them, and it had moved before this Budget took "
+                "its values; raise the budget"
+            )
+        else:
+            cause = (
+                "something other than training has changed the predictions, such as a cast, a "
+                "module's setting, an adapter's scale or the forward function; undo that"
+            )
+        raise RuntimeError(
+            f"the budget of {budget:g} cannot be met: with every trained weight at its reference, "
+            f"the KL is still {kl:.3g}. The weights are as they were. The cause: {cause}, or make "
+            "a new Budget"
+        )

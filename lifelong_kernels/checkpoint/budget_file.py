@@ -1,0 +1,42 @@
+"""A budget's state dict as one file in torch's format, which is a zip archive with checksums."""
+
+import os
+import zipfile
+from pathlib import Path
+from pickle import UnpicklingError
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+_CHUNK = 1 << 24  # bytes that are read at a time
+_DAMAGE = (zipfile.BadZipFile, UnpicklingError, RuntimeError, ValueError, OSError, EOFError)
+
+
+def write(state: Any, path: str | os.PathLike[str]) -> None:
+    """Writes the file atomically."""
+    with_checksums = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
+        with TemporaryDirectory(dir=Path(path).parent) as folder:
+            torch.save(state, draft := Path(folder, "budget"))
+            draft.replace(path)
+    finally:
+        torch.serialization.set_crc32_options(with_checksums)
+
+
+def read(path: str | os.PathLike[str]) -> Any:
+    """Verifies the checksums, which `torch.load` does not. The tensors are memory-mapped."""
+    with open(path, "rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                # A checksum is 0 if the program that saved it had switched checksums off.
+                for member in (member for member in archive.infolist() if member.CRC):
+                    with archive.open(member) as content:
+                        while content.read(_CHUNK):
+                            pass
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except _DAMAGE as error:
+            raise ValueError(
+                f"{str(path)!r} is damaged, truncated or no saved budget: {error}"
+            ) from error
