@@ -28,7 +28,8 @@ The runs, all under AdamW:
 Columns, with every KL as a share of the budget:
   kl, unseen_kl  at the end, on the budget's batches and on others of their kind
   loss           on test data of the new task
-  low, high      the KL on all of the budget's batches, from step {SETTLED} on, or {RECOVERED} after a shift
+  low, high      the KL on all of the budget's batches, from step {SETTLED} on
+                 or from {RECOVERED} steps after the shift
   shrunk         the share of the steps that shrank, from step {STARTED} on
   peer_loss      for `falling`: the loss of a fixed strength, interpolated at the same KL
 """

@@ -1,21 +1,21 @@
 """The controller, which turns measurements of the KL into a strength, on plain numbers.
 
-It is a PID controller on `log(KL / target)`. Its integral is the penalty's *value*, in nats, with
+It is a PID controller on `KL / target - 1`. Its integral is the penalty's *value*, in nats, with
 the KL on target. Unlike a strength, a value does not depend on the scale of the importance.
 """
 
 from dataclasses import dataclass
-from math import exp, log, sqrt
+from math import exp, sqrt
 
 TARGET = 0.85  # of the budget, which leaves room for the noise of the steps
-START = 0.2  # nats: a penalty value that competes with an ordinary loss
+START = 0.1  # nats: midway between the values that an easy and a conflicting task need
 _LEAST, _MOST = 1e-4, 1e4  # nats: the range of the value, which covers losses of any usual scale
-_GAIN = 4  # the penalty lets go at a KL a quarter below the target, so learning refills the budget
-_LEAD = 8  # steps by which the error is extrapolated, as momentum keeps the weights moving
+_GAIN = 4  # the penalty lets go a quarter below the target, so that learning refills the budget
+_LEAD = 6  # steps by which the KL is extrapolated, as momentum keeps the weights moving
 _MAX_ERROR = 0.5  # a larger error is for shrinking to remove; a jolt would inflate Adam's moments
-_INTEGRAL = 0.15  # for each step: the value follows a new need within some tens of steps
+_INTEGRAL = 0.15  # for each step, so that the value follows a new need within tens of steps
 _KICK = 0.1  # what a shrinking adds to the log of the value, as the next error will not show it
-_PATIENCE = 24  # shrinkings in excess that mean trouble; the start of a fast run needs fewer
+_PATIENCE = 24  # shrinkings in excess that mean trouble; the start of a fast run takes fewer
 
 
 @dataclass
@@ -49,17 +49,19 @@ class Control:
         self.excess = min(max(self.excess + shrunk - (before < last), 0), 2 * _PATIENCE)
         if not (after and distance):
             return 0.0
-        before = min(_MOST, before)  # also for NaN
-        self.engaged |= log(before / TARGET) > -1 / _GAIN
+        push = _GAIN * _error(after + _LEAD * (before - last) / steps)
+        self.engaged |= push > -1
+        # A strength acts until the next measurement, and a late answer makes the weights swing.
+        # So the rarer the measurements, the more is left to the integral.
         if self.engaged:
-            error = min(max(log(before / TARGET), -_MAX_ERROR), _MAX_ERROR)
-            change = _INTEGRAL * sqrt(steps) * error + _KICK * shrunk
+            change = _INTEGRAL * _error(before) * sqrt(steps) + _KICK * shrunk / steps
             self.value *= exp(min(change, 0) if capped else change)
             self.value = min(max(self.value, _LEAST), _MOST)
-        slope = log(before / last) / steps if last else 0.0
-        # A strength acts until the next measurement, so rarer measurements get a gentler push.
-        push = _GAIN * min(log(after / TARGET) + _LEAD * slope, _MAX_ERROR) / sqrt(steps)
-        value = max(self.value * (1 + push), _LEAST * after)
-        # The distance grows about as the KL does. Where it does not, a strength that chased a
-        # vanishing distance would grow without limit.
+        value = max(self.value * (1 + push / steps**2) * self.engaged, _LEAST * after)
+        # The distance grows about as the KL does. Where the KL has another source, the strength
+        # would chase a vanishing distance without limit.
         return min(value / (distance * TARGET / after), _MOST / self.farthest)
+
+
+def _error(kl: float) -> float:
+    return min(_MAX_ERROR, kl / TARGET - 1)  # in this order, NaN gives the maximum

@@ -3,14 +3,12 @@
 import os
 import zipfile
 from pathlib import Path
-from pickle import UnpicklingError
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
 _CHUNK = 1 << 24  # bytes that are read at a time
-_DAMAGE = (zipfile.BadZipFile, UnpicklingError, RuntimeError, ValueError, OSError, EOFError)
 
 
 def write(state: Any, path: str | os.PathLike[str]) -> None:
@@ -36,7 +34,7 @@ def read(path: str | os.PathLike[str]) -> Any:
                         while content.read(_CHUNK):
                             pass
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        except _DAMAGE as error:
+        except Exception as error:  # a damaged archive or pickle raises errors of many classes
             raise ValueError(
                 f"{str(path)!r} is damaged, truncated or no saved budget: {error}"
             ) from error

@@ -14,7 +14,7 @@ from ..budget import Budget
 from ..execution import trees
 
 PROBE_TOKENS = 256  # fewer would not be faster, as each forward pass has a fixed cost
-PROBE_POSITIONS = 128  # fewer predictions would measure mostly noise
+PROBE_POSITIONS = 64  # fewer predictions would measure mostly noise
 _STEP_OVER_PROBE = 32  # a step costs 2 or 3 forward passes, so measuring adds 1% to 1.5%
 _MAX_INTERVAL = 16  # steps; the strength could not follow training with rarer measurements
 
