@@ -79,7 +79,7 @@ def digits(seed: int, folder: Path | None) -> Problem:
         test=batches(splits.test, 1, 1000),
         loss=loss,
         lr=LR,
-        budget=0.1,
+        budget=0.03,
         strength=10.0,
     )
 

@@ -10,10 +10,10 @@ from math import exp, sqrt
 TARGET = 0.85  # of the budget, which leaves room for the noise of the steps
 START = 0.1  # nats: midway between the values that an easy and a conflicting task need
 _LEAST, _MOST = 1e-4, 1e4  # nats: the range of the value, which covers losses of any usual scale
-_GAIN = 4  # the penalty lets go a quarter below the target, so that learning refills the budget
-_LEAD = 6  # steps by which the KL is extrapolated, as momentum keeps the weights moving
+_GAIN = 6  # the penalty lets go a sixth below the target, so that learning refills the budget
+_LEAD = 4  # steps by which the KL is extrapolated, as momentum keeps the weights moving
 _MAX_ERROR = 0.5  # a larger error is for shrinking to remove; a jolt would inflate Adam's moments
-_INTEGRAL = 0.15  # for each step, so that the value follows a new need within tens of steps
+_INTEGRAL = 0.2  # for each step, so that the value follows a new need within tens of steps
 _KICK = 0.1  # what a shrinking adds to the log of the value, as the next error will not show it
 _PATIENCE = 24  # shrinkings in excess that mean trouble; the start of a fast run takes fewer
 
