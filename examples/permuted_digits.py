@@ -76,7 +76,8 @@ def learn(tasks: list[Task], estimator: Any) -> Tensor:
             budget.enforce()  # the KL on the held-out digits is now at most the budget
         if estimator:
             penalty.consolidate(estimator(model, [(x, y)]), online=True, floor=0.05)
-            budget = lk.Budget(penalty, [task.held_out for task in tasks[:count]], kl=BUDGET)
+            held_out = [task.held_out for task in tasks[:count]]
+            budget = lk.Budget(penalty, held_out, kl=BUDGET, every=8)
         history.append([(model(x).argmax(1) == y).float().mean().item() for *_, (x, y) in tasks])
     return 100 * torch.tensor(history)
 

@@ -31,6 +31,7 @@ from ..common import mnist, sweep
 from ..common.report import Report
 
 WEIGHTS, SIZE, BATCH, STEPS, LR, BUDGET = "timm/resnet18.a1_in1k", 64, 16, 200, 3e-4, 0.1
+PACE: dict[str, Any] = {"every": 4, "probes": 4, "adaptive": True}
 PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket")
 NORMALIZE = v2.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
@@ -70,7 +71,7 @@ def main(argv: list[str]) -> None:
         optimizer = lk.AdamW(groups, LR, weight_decay=0, penalty=penalty)
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, STEPS)
         meter = lk.Budget(penalty, test_crops.split(64), kl=None)  # only measures
-        budget = lk.Budget(penalty, budget_crops.split(32), kl=kl) if kl else None
+        budget = lk.Budget(penalty, budget_crops.split(32), kl=kl, **PACE) if kl else None
         digit_model.train()
         for chosen in torch.randperm(len(splits.train[0]))[: STEPS * BATCH].split(BATCH):
             x, y = (part[chosen] for part in splits.train)
@@ -80,6 +81,8 @@ def main(argv: list[str]) -> None:
             schedule.step()
             if budget:
                 budget.step()
+        if budget:
+            budget.enforce()
         x, y = (part[:2000] for part in splits.test)
         report.add(
             budget=kl,

@@ -34,12 +34,12 @@ class Control:
         return self.excess >= _PATIENCE
 
     def update(
-        self, step: int, before: float, after: float, distance: float, capped: bool
+        self, step: int, wait: int, before: float, after: float, distance: float, capped: bool
     ) -> float:
         """Returns the next strength.
 
         Args:
-            step: The number of steps so far.
+            step, wait: The number of steps so far, and from now to the next measurement.
             before, after: The KL as a share of the budget, before and after any shrinking.
             distance: The penalty's value at a strength of 1, after any shrinking.
             capped: Whether the optimizer could not apply all of the last strength.
@@ -57,7 +57,7 @@ class Control:
             change = _INTEGRAL * _error(before) * sqrt(steps) + _KICK * shrunk / steps
             self.value *= exp(min(change, 0) if capped else change)
             self.value = min(max(self.value, _LEAST), _MOST)
-        value = max(self.value * (1 + push / steps**2) * self.engaged, _LEAST * after)
+        value = max(self.value * (1 + push / wait**2) * self.engaged, _LEAST * after)
         # The distance grows about as the KL does. Where the KL has another source, the strength
         # would chase a vanishing distance without limit.
         return min(value / (distance * TARGET / after), _MOST / self.farthest)

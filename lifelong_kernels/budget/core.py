@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from dataclasses import asdict
+from itertools import count
 from math import isfinite
 from typing import Any, NamedTuple
 
@@ -23,8 +24,12 @@ from .reference import Reference
 from .weights import ReferenceWeights
 
 _DEFAULT_PROBES, _DEFAULT_POSITIONS = 8, 512  # the most probes, and the least positions in each
+_ADAPTIVE_STEPS = 16  # momentum goes on pushing for about so long after a shrinking
 # Attributes that are saved as they are, without the underscore.
-_SAVED = ("_kl", "steps", "every", "tasks", "reason", "shrinks", "_warned", "_off_anchor")
+_SAVED = (
+    *("_kl", "steps", "every", "adaptive", "tasks", "reason", "shrinks"),
+    *("_watchful_until", "_warned", "_off_anchor"),
+)
 
 
 class Row(NamedTuple):
@@ -52,6 +57,7 @@ class Budget:
         every: The steps from one measurement to the next. By default each step measures.
         probes: Into how many parts the batches are split, at most. A measurement takes one part.
             The default is 1 if `every` is given, and else up to 8 parts of 512 positions or more.
+        adaptive: After a shrinking, each of the next 16 steps measures, whatever `every` is.
         likelihood: "softmax", "bernoulli" or "gaussian", as in `lk.ewc`.
         restart: Take a new reference, although the penalty was saved under another Budget.
         group: The process group that trains this model, if it is not the default group.
@@ -86,6 +92,7 @@ class Budget:
         forward: Forward | None = None,
         every: int | None = None,
         probes: int | None = None,
+        adaptive: bool = False,
         likelihood: str | None = None,
         restart: bool = False,
         group: Any = None,
@@ -94,6 +101,7 @@ class Budget:
             raise TypeError(f"penalty must be an lk.Penalty, not {type(penalty).__name__}")
         self.penalty, self._kl, self.steps, self.shrinks = penalty, check_budget(kl), 0, 0
         self.every = None if every is None else check_count("every", every)
+        self.adaptive, self._watchful_until = bool(adaptive), 0
         probes = None if probes is None else check_count("probes", probes)
         self.reference = Reference(penalty.model, batches, forward, likelihood, group)
         by_size = min(sum(self.reference.positions) // _DEFAULT_POSITIONS, _DEFAULT_PROBES)
@@ -151,7 +159,7 @@ class Budget:
         self.steps += 1
         if self._kl is not None:
             penalty.record_budget(self.steps)
-        if not (is_new_task or self._is_due()):
+        if not (is_new_task or self._is_due(self.steps)):
             return
         probes = self._probes
         kl, before = probes.record_turn(self.reference.summed_kls(probes.batches[probes.turn]))
@@ -280,10 +288,11 @@ class Budget:
             "weights": weights,
         }
 
-    def _is_due(self) -> bool:
+    def _is_due(self, step: int) -> bool:
         """Weights move fastest at the start, so steps 1, 2, 4, ... before `every` measure too."""
         every = self.every or 1
-        return not self.steps % every or (self.steps < every and self.steps.bit_count() == 1)
+        is_early = step < every and step.bit_count() == 1
+        return not step % every or is_early or (self.adaptive and step <= self._watchful_until)
 
     def _ensure_bound(self) -> Bound:
         if self._bound is None:
@@ -303,14 +312,15 @@ class Budget:
         if (before := measure()) <= budget:
             return before, before
         after = bound.shrink(measure, before, budget, seed=self.shrinks)
-        self.shrinks += 1
+        self.shrinks, self._watchful_until = self.shrinks + 1, self.steps + _ADAPTIVE_STEPS
         return before, after
 
     def _steer(self, before: float, after: float) -> None:
         penalty, control = self.penalty, self._control
         capped, self._saved_capped = penalty.usage.capped or self._saved_capped, False
         _check_finite(distance := self._distance())
-        wanted = control.update(self.steps, before, after, distance, capped)
+        wait = next(wait for wait in count(1) if self._is_due(self.steps + wait))
+        wanted = control.update(self.steps, wait, before, after, distance, capped)
         penalty.strength = min(wanted, _C.max_strength / 2)
         if not control.relies_on_shrinking:
             self.reason = None

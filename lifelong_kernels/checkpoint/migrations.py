@@ -53,6 +53,8 @@ def upgrade_budget(state: Any) -> Mapping[str, Any]:
         "format": BUDGET_FORMAT,
         "shrinks": 0,
         "warned": False,
+        "adaptive": False,
+        "watchful_until": 0,
         "weights": None,
         "capped": state["strength"] < control["strength"],
         "control": {"value": exp(control["value"]), "step": state["steps"]},

@@ -58,3 +58,4 @@ def set_pace(budget: Budget, step_size: int) -> None:
     probes = budget.split_into(min(int(size / least), sum(reference.positions) // PROBE_POSITIONS))
     every = min(ceil(size / probes / allowance), _MAX_INTERVAL)
     budget.every = 1 if step_size < unit.tiny_step else max(every, 1)
+    budget.adaptive = True

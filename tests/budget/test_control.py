@@ -24,7 +24,7 @@ def simulate(steps, pull=lambda step: 1.0, importance=1.0, rate=0.02, noise=0.1,
         if step % every == 0:
             if (before := x**2) > 1:
                 x *= search(lambda factor, x=x: (factor * x) ** 2, before, 1.0)[0]
-            strength = control.update(step, before, x**2, importance * x**2, capped=False)
+            strength = control.update(step, every, before, x**2, importance * x**2, capped=False)
             rows.append((step, x**2, before > 1))
     return control, rows
 
@@ -69,7 +69,7 @@ def test_a_penalty_with_no_effect_is_noticed_and_its_value_stays_bounded():
 def test_a_capped_strength_does_not_wind_the_value_up():
     control = Control()
     for step in range(1, 100):
-        control.update(step, 1.5, 0.85, 1.0, capped=True)
+        control.update(step, 1, 1.5, 0.85, 1.0, capped=True)
     assert control.value == Control().value
 
 

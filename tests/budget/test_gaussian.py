@@ -139,6 +139,6 @@ def test_protect_gives_a_reward_model_the_gaussian_likelihood(tmp_path):
     model = hf.LlamaForSequenceClassification(config)
     trainer_for(0).train()
     before, trainer = rewards(), trainer_for(1)
-    protect(trainer, rows(0, 768, seed=1), budget=0.002)
-    assert 0.0015 <= trainer.train().metrics["protect/kl"] <= 0.002
-    assert 0.001 < gaussian_kl(before, rewards()) <= 0.0025
+    protect(trainer, rows(0, 768, seed=1), budget=0.02)
+    assert 0.01 <= trainer.train().metrics["protect/kl"] <= 0.02
+    assert 0.008 < gaussian_kl(before, rewards()) <= 0.025

@@ -12,6 +12,7 @@ from tests.support.two_tasks import (
     HELD_OUT,
     OPTIMIZERS,
     attached_factory,
+    perturb,
     pretrained_with_penalty,
     task_batch,
     train_on_task,
@@ -109,6 +110,16 @@ def test_the_every_argument_sets_the_interval_of_full_measurements():
     train_on_task(model, OPTIMIZERS["lk.AdamW"](model.parameters(), penalty), range(30), budget)
     assert [row.step for row in budget.history] == [1, 2, 4, 8, 10, 20, 30]
     assert budget.history[-1] == (30, budget.measure(), penalty.strength)
+
+
+def test_an_adaptive_budget_measures_each_step_for_a_while_after_a_shrinking():
+    model, penalty = pretrained_with_penalty()
+    optimizer = lk.AdamW(model.parameters(), 0.0, penalty=penalty)
+    budget = lk.Budget(penalty, HELD_OUT, kl=0.05, every=10, adaptive=True)
+    train_on_task(model, optimizer, range(15), budget)
+    perturb(model, 0.3)
+    train_on_task(model, optimizer, range(35), budget)
+    assert [row.step for row in budget.history] == [1, 2, 4, 8, 10, *range(20, 37), 40, 50]
 
 
 def with_zero_importances():

@@ -165,10 +165,10 @@ def check_trainer(rank, folder):
         trainer = hf.Trainer(
             model(), training_arguments(folder / name, **changes), train_dataset=training_rows()
         )
-        penalty = protect(trainer, old, budget=0.01, **FEW_TEXTS)
+        penalty = protect(trainer, old, budget=1e-3, **FEW_TEXTS)
         trainer.train(checkpoint and str(folder / checkpoint))
         assert from_every_rank(penalty.strength) == [penalty.strength] * 2 and penalty.value() > 0
-        assert trainer.protection.budget.shrinks and trainer.protection.budget.measure() <= 0.01
+        assert trainer.protection.budget.shrinks and trainer.protection.budget.measure() <= 1e-3
         assert any(map(is_sharded, trainer.model.parameters())) == bool(fsdp)
         return gathered(trainer.model.parameters())
 

@@ -36,22 +36,22 @@ def markov_trainer(folder, model, **changes):
 
 
 @pytest.mark.finds_its_device
-def test_every_evaluation_and_checkpoint_is_within_the_budget(tmp_path):
+def test_every_evaluation_and_checkpoint_is_within_the_budget(tmp_path, monkeypatch):
     settings = {"max_steps": 22, "save_strategy": "steps", "save_steps": 7, "eval_steps": 5}
     trainer, kl_of = markov_trainer(
         tmp_path, markov_model(), eval_strategy="steps", lr_scheduler_type="constant", **settings
     )
     kls = []
     trainer.compute_metrics = lambda _: kls.append(kl_of(trainer.model)) or {}
+    monkeypatch.setattr(pacing, "set_pace", lambda budget, _: setattr(budget, "every", 100))
     metrics = trainer.train().metrics
-    assert trainer.protection.budget.every > 1  # so most of those steps do not measure
     kls += [kl_of(hf.LlamaForCausalLM.from_pretrained(f)) for f in tmp_path.glob("checkpoint-*")]
     assert len(kls) == 9 and 0.05 < max(kls) <= 0.1
     assert metrics["protect/kl"] == pytest.approx(kl_of(trainer.model), rel=1e-3)
 
 
 def test_the_final_model_is_within_the_budget_and_so_is_one_that_is_changed_later(tmp_path):
-    trainer, kl_of = markov_trainer(tmp_path, markov_model(), max_steps=3)
+    trainer, kl_of = markov_trainer(tmp_path, markov_model(), max_steps=50)
     trainer.train()
     assert 0.075 <= kl_of(trainer.model) <= 0.1
     for call in trainer.evaluate, trainer.predict:

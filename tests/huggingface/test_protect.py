@@ -159,12 +159,7 @@ REFUSED = {
     ),
     "no tokenizer": lambda f: protected_trainer(f, protection={"prompts": ["a b"]}),
     "leaves only 3": lambda f: protected_trainer(f, protection={"prompts": [[5], [5] * 2045]}),
-    "no KL": lambda f: protected_trainer(
-        f,
-        hf.LlamaForSequenceClassification(
-            hf.LlamaConfig(**seeded_llama().config.to_dict() | {"problem_type": "regression"})
-        ),
-    ),
+    "likelihood must be": lambda f: protected_trainer(f, protection={"likelihood": "normal"}),
     "kept apart": lambda f: protected_trainer(f, protection={"old_data": training_rows(1)})[
         0
     ].train(),
