@@ -113,8 +113,8 @@ class ReferenceWeights:
     @classmethod
     def from_state_dict(cls, penalty: Penalty, state: Mapping[str, Any]) -> "ReferenceWeights":
         self, tensors = cls(penalty), named_tensors(penalty.model)
-        for name in (*state["copies"], *state["anchored"]):
-            shape = state["anchored"].get(name) or state["copies"].get(name, torch.empty(())).shape
+        shapes = {name: values.shape for name, values in state["copies"].items()}
+        for name, shape in (shapes | state["anchored"]).items():
             if name not in tensors or not fits_in(shape, tensors[name].shape):
                 raise ValueError(
                     f"the saved budget has a reference for {name!r}, of shape {tuple(shape)}, "
