@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._compat import peft
 from ..distributed import sharding
@@ -23,6 +23,14 @@ def diagonal_anchor(penalty: Penalty, param: Tensor, shape: list[int]) -> Tensor
 def corner(tensor: Tensor, shape: list[int] | torch.Size) -> Tensor:
     """The elements that a tensor had before it grew from `shape`."""
     return tensor[tuple(map(slice, shape))]
+
+
+def lora_ups(model: nn.Module) -> set[Tensor]:
+    """The B of each LoRA adapter that has left the base weights alone, so that zero undoes it."""
+    rewriting = peft.base_rewriting_adapters(model)
+    ups = (getattr(layer, "lora_B", {}).items() for _, layer in peft.adapter_layers(model))
+    kept = (up for each in ups for adapter, up in each if adapter not in rewriting)
+    return {p for up in kept for p in (up.parameters() if isinstance(up, nn.Module) else [up])}
 
 
 def other_anchors(penalty: Penalty) -> Iterator[tuple[Tensor, Tensor | None]]:

@@ -13,6 +13,7 @@ from .shrinking import search
 from .weights import ReferenceWeights, named_tensors
 
 _NO_EFFECT = 1e-3  # of the budget: a change of the KL that is a device's nondeterminism
+_MAX_BRANCHES = 8  # parts of a model that are tested alone, at two measurements each
 
 
 class Bound:
@@ -21,9 +22,9 @@ class Bound:
     def __init__(self, model: nn.Module, reference: Reference, weights: ReferenceWeights) -> None:
         self._model, self._reference, self.weights = model, reference, weights
 
-    def follow_model(self, budget: float) -> None:
+    def follow_model(self, budget: float, stepped: bool = True) -> None:
         """Takes in new and thawed weights, and frees those that the output does not depend on."""
-        new = self.weights.follow_model(self._reference.ranks)
+        new = self.weights.follow_model(self._reference.ranks, stepped)
         if not any(tensor.requires_grad for tensor in new.values()):
             return
         unreached = self._reference.unreached_params()
@@ -31,8 +32,11 @@ class Bound:
             if unreached.intersection(module.parameters(recurse=False)):
                 unreached.update(module.buffers(recurse=False))
         suspects = {name: tensor for name, tensor in new.items() if tensor in unreached}
-        if suspects and self._effect_of([*suspects.values()]) <= _NO_EFFECT * budget:
-            self.weights.set_free({*suspects})
+        if suspects and not self._free_if_unused(suspects, budget):
+            # The graph has hidden a use, as of a checkpointed trunk. A head may still be unused.
+            groups = _by_branch(suspects)
+            for group in groups if 1 < len(groups) <= _MAX_BRANCHES else ():
+                self._free_if_unused(group, budget)
 
     def share_buffers(self) -> None:
         """Gives all ranks the first rank's buffers, as DDP does at its next forward pass.
@@ -64,6 +68,11 @@ class Bound:
                 self._refuse_unreachable(kl, budget)
         return kl
 
+    def _free_if_unused(self, tensors: dict[str, Tensor], budget: float) -> bool:
+        if is_unused := self._effect_of([*tensors.values()]) <= _NO_EFFECT * budget:
+            self.weights.set_free({*tensors})
+        return is_unused
+
     def _effect_of(self, tensors: list[Tensor]) -> float:
         """How much noise in these tensors changes the KL. No autograd graph shows every use."""
         before, generator = self._reference.kl(), torch.Generator().manual_seed(0)
@@ -92,14 +101,8 @@ class Bound:
                 f"the frozen weight {frozen[0]!r} has been changed or cast, and a Budget keeps no "
                 "copy of frozen weights; restore it"
             )
-        elif self.weights.taken_late:
-            cause = (
-                f"the reference values of {self.weights.taken_late!r} were not kept, as under "
-                "kl=None or in a checkpoint without them, and it had moved before this Budget took "
-                "its values; raise the budget"
-            )
         else:
-            cause = (
+            cause = self.weights.doubt or (
                 "something other than training has changed the predictions, such as a cast, a "
                 "module's setting, an adapter's scale or the forward function; undo that"
             )
@@ -108,3 +111,13 @@ class Bound:
             f"the KL is still {kl:.3g}. The weights are as they were. The cause: {cause}, or make "
             "a new Budget"
         )
+
+
+def _by_branch(tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+    """Groups named tensors by the first part of their names in which they differ."""
+    columns = zip(*(name.split(".") for name in tensors), strict=False)
+    depth = next((depth for depth, parts in enumerate(columns) if len({*parts}) > 1), 0)
+    groups: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in tensors.items():
+        groups.setdefault(name.split(".")[depth], {})[name] = tensor
+    return [*groups.values()]

@@ -112,7 +112,7 @@ class Budget:
         self._bound: Bound | None = None  # None until there is a budget to keep
         if self._kl is not None:
             self._bound = Bound(penalty.model, self.reference, ReferenceWeights(penalty))
-            self._bound.follow_model(self._kl)
+            self.follow_model()
         distance = self._start_task()
         if restart:
             penalty.record_budget(penalty.usage.budget_steps)
@@ -203,13 +203,21 @@ class Budget:
     def state_dict(self, *, batches: bool = True) -> dict[str, Any]:
         """Returns the batches, the reference, the controller and the strength. Any rank may ask.
 
-        Reference weights that FSDP2 has sharded are left out, so use `save` for those.
+        It leaves out over 256 MiB of reference weights that FSDP2 has sharded. `save` does not.
 
         Args:
             batches: With False, the state has only the batches' digests. It then loads only into a
                 Budget that was made with the same batches.
         """
-        return self._state(batches, self._bound and self._bound.weights.state_dict())
+        weights = self._bound and self._bound.weights.state_dict()
+        if self._bound and not weights:
+            warnings.warn(
+                "this state lacks the reference weights, which are sharded, so a resumed run may "
+                "be unable to keep its budget; call budget.save on all ranks instead",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return self._state(batches, weights)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replaces this Budget's state, and the penalty's strength, by what `state_dict` returned.
@@ -250,7 +258,7 @@ class Budget:
         state = self.gathered_state_dict(batches, keep=not ranks.rank)
         with ranks.failing_together():
             if not ranks.rank:
-                budget_file.write(state, path)
+                budget_file.write(state, path, must_load=True)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Loads a file that `save` wrote. All ranks must call it.
@@ -262,7 +270,12 @@ class Budget:
             state = budget_file.read(path)
         self.load_state_dict(state)
 
-    # The next two methods, and the attribute `reference`, are for `protect` and not for users.
+    # The next three methods, and the attribute `reference`, are for `protect` and not for users.
+
+    def follow_model(self) -> None:
+        """Internal. Takes the reference of new weights, which must not have stepped yet."""
+        if self._kl is not None:
+            self._ensure_bound().follow_model(self._kl, stepped=False)
 
     def split_into(self, probes: int) -> int:
         """Internal. Splits the batches anew, into at most so many probes. Returns their number."""
@@ -296,7 +309,7 @@ class Budget:
 
     def _ensure_bound(self) -> Bound:
         if self._bound is None:
-            weights = ReferenceWeights.from_anchors(self.penalty)
+            weights = ReferenceWeights.from_anchors(self.penalty, not self._off_anchor)
             self._bound = Bound(self.penalty.model, self.reference, weights)
         return self._bound
 

@@ -11,13 +11,19 @@ import torch
 _CHUNK = 1 << 24  # bytes that are read at a time
 
 
-def write(state: Any, path: str | os.PathLike[str]) -> None:
-    """Writes the file atomically."""
+def write(state: Any, path: str | os.PathLike[str], must_load: bool = False) -> None:
+    """Writes the file atomically. With `must_load`, it refuses objects that `read` would."""
     with_checksums = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:
         with TemporaryDirectory(dir=Path(path).parent) as folder:
             torch.save(state, draft := Path(folder, "budget"))
+            unsafe = must_load and torch.serialization.get_unsafe_globals_in_checkpoint(draft)
+            if unsafe:
+                raise ValueError(
+                    f"the batches hold a {unsafe[0]}, which cannot be loaded safely; remove such "
+                    "items from them, or save with batches=False"
+                )
             draft.replace(path)
     finally:
         torch.serialization.set_crc32_options(with_checksums)

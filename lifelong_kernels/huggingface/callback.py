@@ -82,7 +82,7 @@ class Protection(TrainerCallback):
                     f"from its run's output_dir into {str(path.parent)!r}"
                 )
             batches = budget_file.read(path)
-        elif not (batches := self._rebuild(recipe, saved)):
+        elif not (batches := self._rebuild(recipe, saved["reference"]["digests"])):
             argument = "prompts" if "replies" in recipe else "old_data"
             raise ValueError(
                 f"the checkpoint {str(folder)!r} was saved with other {argument}, and holds only "
@@ -108,6 +108,7 @@ class Protection(TrainerCallback):
                     error.add_note("If the model needs its labels, give protect a forward=")
                     raise
         self.penalty.hold_statistics(self._hold_statistics)
+        self.budget.follow_model()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self.budget.every is None:
@@ -131,7 +132,11 @@ class Protection(TrainerCallback):
         if self.budget and self.budget.kl is not None:
             # A schedule-free optimizer puts other weights into the model for an evaluation.
             getattr(self._trainer.optimizer, "eval", lambda: None)()
-            self.budget.enforce()
+            try:
+                self.budget.enforce()
+            except (RuntimeError, ValueError) as error:
+                error.add_note("To use the model as it is, set trainer.protection.budget.kl = None")
+                raise
 
     def add_to_logs(self, logs: dict[str, float], final: bool) -> None:
         """Adds our entries to Trainer's log, after enforcing the budget if it is the `final` one.
@@ -210,11 +215,11 @@ class Protection(TrainerCallback):
 
     def _adopt(self, recipe: Recipe | None) -> None:
         """Takes the recipe if it gives the budget's batches. Otherwise a file must keep them."""
-        self._recipe, state = recipe, self.budget.state_dict(batches=False)
-        if recipe is None or (recipe and self._rebuild(recipe, state)):
+        self._recipe, digests = recipe, [*map(digest, self.budget.reference.batches)]
+        if recipe is None or (recipe and self._rebuild(recipe, digests)):
             return
         # Trainer uploads no file whose name starts with an underscore.
-        name = f"_budget_batches_{digest(state['reference']['digests'])[:16]}.pt"
+        name = f"_budget_batches_{digest(digests)[:16]}.pt"
         self._recipe, args = {"file": name}, self._trainer.args
         if args.should_save and args.save_strategy != "no":
             warnings.warn(
@@ -224,5 +229,5 @@ class Protection(TrainerCallback):
                 stacklevel=1,
             )
 
-    def _rebuild(self, recipe: Recipe, budget_state: dict[str, Any]) -> list[Any] | None:
-        return find_batches(budget_state["reference"]["digests"], self._old_data.rebuild(recipe))
+    def _rebuild(self, recipe: Recipe, digests: list[str]) -> list[Any] | None:
+        return find_batches(digests, self._old_data.rebuild(recipe))

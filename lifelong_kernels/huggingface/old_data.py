@@ -60,6 +60,12 @@ class OldData:
         self._writes_texts = generates or causal
         self._held_batch_size = trainer.args.per_device_train_batch_size
         self._streamed: list[Any] = []  # the start of a stream, which may be readable only once
+        is_plain = not peft.class_names(trainer, "trl") or trainers.is_sft_trainer(trainer)
+        if not (is_plain or causal):
+            raise ValueError(
+                f"protect cannot read a {type(trainer).__name__}'s data; use a plain Trainer, or "
+                "lk.Budget in a loop of your own"
+            )
         if data is None and not causal:
             raise ValueError(
                 f"a {type(base).__name__} cannot generate its own old data, as a causal language "
@@ -70,7 +76,7 @@ class OldData:
             return
         if prompts is not None:
             raise ValueError("prompts are to generate old data; pass them or old_data, not both")
-        if peft.class_names(trainer, "trl") and not trainers.is_sft_trainer(trainer):
+        if not is_plain:
             raise ValueError(
                 f"a {type(trainer).__name__}'s data is no plain text; pass prompts, not old_data"
             )

@@ -134,6 +134,8 @@ class _ProtectedTrainer:
         is_checkpoint = folder.name == f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
         if self.protection.budget and is_checkpoint:
             self.protection.save(folder)
+        elif self.protection.budget and self.is_in_train and self.args.world_size == 1:
+            self.protection.budget.enforce()  # with several ranks, perhaps only one has called
         super().save_model(output_dir, *args, **kwargs)  # type: ignore[misc]
 
 

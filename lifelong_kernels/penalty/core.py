@@ -364,7 +364,7 @@ class Penalty:
         self.usage = self.usage._replace(budget_steps=steps, loaded=False)
 
     def lend_anchors(self, user: Any) -> None:
-        """Internal. Calls `user.copy_anchors()` before a `consolidate` or `release` changes any."""
+        """Internal. Calls `user.copy_anchors(loading)` before any anchor changes or is dropped."""
         self._anchor_users = WeakSet([*self._anchor_users, user])
 
     def recorded_statistics(self) -> dict[Tensor, Tensor]:
@@ -433,6 +433,9 @@ class Penalty:
 
         def commit() -> None:
             held = self._statistics.held or (saved.extras.held and self._follows_saved_hold)
+            kept = self._terms.diagonal.items()
+            if not all(p in loaded and loaded[p].anchor is term.anchor for p, term in kept):
+                self._recall_anchors(loading=True)
             self._set_terms(TermSet(loaded, layers))
             self.strength, self.tasks = saved.strength, saved.tasks
             self.usage = self.usage._replace(budget_steps=saved.extras.budget_steps, loaded=True)
@@ -442,10 +445,9 @@ class Penalty:
 
         return commit
 
-    def _recall_anchors(self) -> None:
+    def _recall_anchors(self, loading: bool = False) -> None:
         for user in self._anchor_users:
-            user.copy_anchors()
-        self._anchor_users = ()
+            user.copy_anchors(loading)
 
     def _follow_model(self) -> None:
         names = Names(self.model)

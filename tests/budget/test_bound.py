@@ -167,11 +167,17 @@ class TwoHeads(nn.Module):
         return self.old(features := self.body(x)), self.new(features)
 
 
-def test_a_new_head_that_the_measured_output_does_not_depend_on_stays_free():
-    model = TwoHeads()
-    budget = lk.Budget(lk.Penalty(model, 1), HELD_OUT, kl=0.01, forward=lambda m, b: m(b[0])[0])
+@pytest.mark.parametrize("kl", [0.01, None], ids=["at once", "set later"])
+@pytest.mark.parametrize("hides_the_body", [False, True])
+def test_a_new_head_that_the_measured_output_does_not_depend_on_stays_free(kl, hides_the_body):
+    def forward(model, batch):
+        return model.old(model.body(batch[0]).detach()) if hides_the_body else model(batch[0])[0]
+
+    penalty = lk.Penalty(model := TwoHeads(), 1)
+    penalty.consolidate(1.0)
+    budget = lk.Budget(penalty, HELD_OUT, kl=kl, forward=forward)
     perturb(model, 0.2), model(OLD_INPUTS)
-    head = copy.deepcopy(model.new.state_dict())
+    head, budget.kl = copy.deepcopy(model.new.state_dict()), 0.01
     assert budget.enforce() <= 0.01 and budget.shrinks == 1
     assert_same(model.new.state_dict(), head)
 
@@ -273,13 +279,34 @@ def test_an_interrupted_shrinking_leaves_the_trained_weights():
     assert_same(weights(model), before)
 
 
-def test_anchors_serve_as_the_reference_until_the_penalty_changes_them():
+@pytest.mark.parametrize("loads", [False, True])
+def test_anchors_serve_as_the_reference_until_the_penalty_changes_them(loads):
     model, penalty = pretrained_with_penalty()
     kl, budget = kl_from(model), lk.Budget(penalty, HELD_OUT, kl=0.01)
+    penalty.load_state_dict(penalty.state_dict())
     assert not budget.state_dict()["weights"]["copies"]
     perturb(model, 0.3)
-    penalty.consolidate(1.0, online=True)
+    (changed := lk.Penalty(model, 1.0) if loads else penalty).consolidate(1.0, online=True)
+    penalty.load_state_dict(changed.state_dict())
     assert budget.enforce() == pytest.approx(kl(), rel=1e-3) and 0.008 <= kl() <= 0.01
+
+
+def test_an_adapter_that_is_added_later_counts_from_zero():
+    model, penalty = pretrained_with_penalty()
+    kl, budget = kl_from(model), lk.Budget(penalty, HELD_OUT, kl=0.01)
+    peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["0", "3"]), model)
+    train_on_task(model, torch.optim.Adam(model.parameters(), 0.3), range(2))
+    assert kl() > 0.1 and budget.enforce() <= 0.01 and 0.008 <= kl() <= 0.01
+
+
+def test_a_deep_copy_goes_on_as_the_original_does():
+    model, penalty = pretrained_with_penalty()
+    model[0].bias.requires_grad_(False)
+    budget = lk.Budget(penalty, HELD_OUT, kl=0.01)
+    perturb(model[3], 0.3)
+    copied = copy.deepcopy(budget)
+    assert copied.enforce() == budget.enforce() and copied.penalty.model is not model
+    assert_same(weights(copied.penalty.model), weights(model))
 
 
 def test_the_classes_that_a_head_gains_stay_free():
@@ -306,7 +333,7 @@ def test_a_budget_that_is_set_later_raises_if_weights_with_no_anchor_exceed_it_a
     budget = lk.Budget(penalty, HELD_OUT, kl=None)
     perturb(model, 0.3)
     budget.kl = 0.01
-    with pytest.raises(RuntimeError, match=r"'3\.weight' were not kept"):
+    with pytest.raises(RuntimeError, match=r"not kept.*'3\.weight'"):
         budget.enforce()
 
 

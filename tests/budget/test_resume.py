@@ -147,6 +147,14 @@ def test_a_file_with_a_flipped_bit_or_cut_short_is_refused_or_loads_unharmed(tmp
             budget.load(path)
 
 
+def test_batches_that_would_not_load_are_refused_when_they_are_saved(tmp_path):
+    batches = [{"x": torch.randn(5, 3), "file": tmp_path}]
+    budget = measuring_budget(nn.Linear(3, 4), batches, forward=lambda m, b: m(b["x"]))
+    with pytest.raises(ValueError, match="batches=False"):
+        budget.save(tmp_path / "budget")
+    assert not [*tmp_path.iterdir()]
+
+
 def test_reference_weights_of_another_model_are_refused():
     saved = lk.Budget(lk.Penalty(nn.Linear(3, 4), 1), [torch.randn(5, 3)], kl=1).state_dict()
     with pytest.raises(ValueError, match="'weight', of shape"):

@@ -92,7 +92,7 @@ def check_the_bound_and_its_file(rank, folder):
     for wrap in (DistributedDataParallel, shard):
         model, budget = with_a_bound(wrap, batches[rank::2])
         move(model), budget.save(folder / "two ranks")
-        assert (budget.state_dict()["weights"] is None) == (wrap is shard)
+        assert_same(*(b.state_dict()["weights"]["copies"] for b in (budget, expected)))
         assert budget.enforce() == pytest.approx(kl)
         assert_close(gathered(model.parameters()), gathered(plain.parameters()))
         for loading, path, options in [
@@ -108,6 +108,9 @@ def check_the_bound_and_its_file(rank, folder):
             assert resumed.enforce() == pytest.approx(kl)
             assert_close(gathered(model.parameters()), gathered(plain.parameters()))
         dist.barrier()
+    with pytest.MonkeyPatch.context() as patch, pytest.warns(RuntimeWarning, match="budget.save"):
+        patch.setattr("lifelong_kernels.budget.weights._WHOLE_BYTES", 0)
+        assert with_a_bound(shard, batches)[1].state_dict()["weights"] is None
     with pytest.raises((OSError, RuntimeError)):
         budget.save(folder / "no such folder/budget")
 

@@ -86,6 +86,18 @@ def test_weights_that_thaw_before_a_second_train_are_bounded(tmp_path):
     assert kl_of(model) <= 0.1 and not model.lm_head.weight.equal(head)
 
 
+def test_a_model_that_a_callback_saves_is_within_the_budget(tmp_path, monkeypatch):
+    class Saver(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            trainer.save_model(tmp_path / f"step {state.global_step}")
+
+    monkeypatch.setattr(pacing, "set_pace", lambda budget, _: setattr(budget, "every", 100))
+    trainer, kl_of = markov_trainer(tmp_path, markov_model(), max_steps=7)
+    trainer.add_callback(Saver())
+    trainer.train()
+    assert max(kl_of(hf.LlamaForCausalLM.from_pretrained(f)) for f in tmp_path.glob("step*")) <= 0.1
+
+
 def test_a_checkpoint_holds_each_reference_weight_once(tmp_path):
     model = markov_model()
     trainer, _ = markov_trainer(tmp_path, model, max_steps=1, save_strategy="steps", save_steps=1)

@@ -133,7 +133,7 @@ def test_a_resume_with_other_data_is_refused_before_the_weights_load(case, other
 
 @pytest.mark.filterwarnings("error:the budget's batches")
 @pytest.mark.parametrize("case", ["a list", "prompts"])
-def test_a_checkpoint_in_format_3_resumes_and_later_ones_drop_the_data(case, tmp_path):
+def test_a_checkpoint_that_holds_its_batches_resumes_and_later_ones_drop_the_data(case, tmp_path):
     def run(steps, checkpoint=None):
         trainer, _ = protected_trainer(tmp_path, protection=USERS_DATA[case](), max_steps=steps)
         trainer.train(checkpoint)
@@ -168,7 +168,7 @@ def test_old_data_that_differs_on_each_read_resumes_from_a_file_beside_the_check
         trainer_in("b").train(True)
 
 
-def test_a_checkpoint_in_format_3_that_resumes_without_old_data_passes_no_data_on(tmp_path):
+def test_a_checkpoint_with_batches_that_resumes_without_old_data_passes_no_data_on(tmp_path):
     first, _ = protected_trainer(tmp_path, protection=USERS_DATA["a list"](), max_steps=3)
     first.train()
     torch.save(first.protection.budget.state_dict(), tmp_path / "checkpoint-3/budget.pt")
