@@ -12,7 +12,7 @@ from ..penalty import Penalty
 
 def diagonal_anchor(penalty: Penalty, param: Tensor, shape: list[int]) -> Tensor | None:
     """This rank's shard of the parameter's anchor, as it was when it had this shape. No copy."""
-    if (term := penalty.diagonal_terms().get(param)) is None:
+    if (term := penalty.term_set().diagonal.get(param)) is None:
         return None
     if sharding.is_sharded(param):
         fits = [*term.anchor.shape] == [*param.shape] == shape

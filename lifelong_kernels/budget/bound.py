@@ -1,6 +1,7 @@
 """Keeps the KL within the budget, by shrinking the model's change toward the reference weights."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -60,17 +61,20 @@ class Bound:
         with changes_of(self.weights.pairs()) as changes:
             self._refuse_invalid(changes)
 
-            def kl_at(factor: float) -> float:
-                scale(changes, factor, seed)
+            def kl_at(chosen: list[Change], factor: float) -> float:
+                scale(chosen, factor, seed)
                 return measure()
 
-            if not (kl := search(kl_at, kl, budget)[1]) <= budget:
-                self._refuse_unreachable(kl, budget)
-        return kl
+            # The test for free weights can miss a use, and the bound must not rest on that test.
+            bounded = [change for change in changes if change.name not in self.weights.free]
+            for chosen in [bounded, changes] if self.weights.free else [changes]:
+                if (found := search(partial(kl_at, chosen), kl, budget)[1]) <= budget:
+                    return found
+            self._refuse_unreachable(found, budget)
 
     def _free_if_unused(self, tensors: dict[str, Tensor], budget: float) -> bool:
         if is_unused := self._effect_of([*tensors.values()]) <= _NO_EFFECT * budget:
-            self.weights.set_free({*tensors})
+            self.weights.free.update(tensors)
         return is_unused
 
     def _effect_of(self, tensors: list[Tensor]) -> float:

@@ -209,7 +209,7 @@ class Budget:
             batches: With False, the state has only the batches' digests. It then loads only into a
                 Budget that was made with the same batches.
         """
-        weights = self._bound and self._bound.weights.state_dict()
+        weights = self._bound.weights.state_dict() if self._bound else None
         if self._bound and not weights:
             warnings.warn(
                 "this state lacks the reference weights, which are sharded, so a resumed run may "
@@ -286,7 +286,8 @@ class Budget:
         """Internal. The state with whole weights, on the ranks that `keep` it. It is collective."""
         if self._kl is not None:
             self._ensure_bound().follow_model(self._kl)
-        return self._state(batches, self._bound and self._bound.weights.gathered_state_dict(keep))
+        weights = self._bound.weights.gathered_state_dict(keep) if self._bound else None
+        return self._state(batches, weights)
 
     def _state(self, batches: bool, weights: dict[str, Any] | None) -> dict[str, Any]:
         return {

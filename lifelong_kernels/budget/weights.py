@@ -23,12 +23,12 @@ _WHOLE_BYTES = 1 << 28  # sharded copies up to this size, such as an adapter's, 
 class ReferenceWeights:
     """The reference value of each trained weight and each floating buffer, by name.
 
-    A tensor's name is in one of three places, or else the tensor has always been frozen:
+    A tensor's name is in one of two places, unless the tensor has always been frozen:
     - `_copies` has its values in host memory. Under FSDP2 those are this rank's shard.
     - `_anchored` has its shape, if the penalty's anchor has its values.
-    - `_free` has the tensors that the measured output does not depend on, which are never shrunk.
 
     Attributes:
+        free: The names of the tensors that the measured output does not seem to depend on.
         doubt: Why these values may not give the reference predictions, or "".
     """
 
@@ -36,7 +36,7 @@ class ReferenceWeights:
         self._penalty, self.doubt = penalty, ""
         self._copies: dict[str, Tensor] = {}
         self._anchored: dict[str, list[int]] = {}
-        self._free: set[str] = set()
+        self.free: set[str] = set()
         self._whole: dict[str, Tensor] = {}  # for `state_dict`, which cannot gather
         self._thawed: dict[str, Tensor] = {}  # copies that hooks have taken, for `follow_model`
         self._adopted: set[str] = set()  # from anchors, and not yet returned by `follow_model`
@@ -55,11 +55,11 @@ class ReferenceWeights:
         others, late = dict(other_anchors(penalty) if at_anchor else ()), []
         for name, tensor in tensors.items():
             if tensor in terms:
-                self._anchored[name] = [*terms[tensor].anchor.shape]
+                self._anchored[name] = [*terms[tensor]["anchor"].shape]
             elif tensor in others and (anchor := others[tensor]) is not None:
                 self._copies[name] = host_copy(sharding.matching_shard(anchor, tensor))
             elif tensor in others:
-                self._free.add(name)
+                self.free.add(name)
             elif _can_change(tensor):
                 self._on_thaw(name, tensor)
                 late.append(name)
@@ -91,10 +91,6 @@ class ReferenceWeights:
         self._penalty.lend_anchors(self)
         adopted, self._adopted, self._awaits_penalty = self._adopted, set(), False
         return {name: tensor for name, tensor in tensors.items() if name in new or name in adopted}
-
-    def set_free(self, names: set[str]) -> None:
-        self._free |= names
-        self._forget(names)
 
     def pairs(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Each name, this rank's part of that tensor, and the part's reference values."""
@@ -143,7 +139,7 @@ class ReferenceWeights:
             n: host_copy(sharding.matching_shard(copies[n], tensors[n])) for n in copies
         }
         self._whole = {name: host_copy(copies[name]) for name in self._small_shards(tensors)}
-        self._anchored, self._free = dict(state["anchored"]), {*state["free"]}
+        self._anchored, self.free = dict(state["anchored"]), {*state["free"]}
         self._awaits_penalty = True
         self.doubt = (
             "the frozen weights, the penalty's anchors or a setting of the model are not those "
@@ -157,7 +153,7 @@ class ReferenceWeights:
         return {
             "copies": {name: copies[name] for name in names if name in copies},
             "anchored": {name: self._anchored[name] for name in names if name in self._anchored},
-            "free": sorted(self._free),
+            "free": sorted(self.free),
         }
 
     def _on_thaw(self, name: str, param: Tensor) -> None:
@@ -180,7 +176,7 @@ class ReferenceWeights:
         return {
             name: tensor
             for name, tensor in tensors.items()
-            if name not in self._free and self._values(name, tensor) is None
+            if name not in self.free and self._values(name, tensor) is None
         }
 
     def _add(self, new: Mapping[str, Tensor], ranks: Ranks) -> None:
@@ -188,8 +184,9 @@ class ReferenceWeights:
         anchors = (diagonal_anchor(self._penalty, t, [*t.shape]) for t in new.values())
         same = torch.tensor([*map(_equal, anchors, values.values())], device="cpu").int()
         ranks.reduce(same, how="MIN")
-        self._forget({*new})
         for (name, tensor), is_anchored in zip(new.items(), same.tolist(), strict=True):
+            for place in self._copies, self._anchored, self._whole:
+                place.pop(name, None)
             if is_anchored:
                 self._anchored[name] = [*tensor.shape]
             else:
@@ -198,11 +195,6 @@ class ReferenceWeights:
         if small := self._small_shards(named_tensors(self._penalty.model)):
             copies = self.gathered_state_dict(keep=True)["copies"]
             self._whole = {name: copies[name] for name in small}
-
-    def _forget(self, names: set[str]) -> None:
-        for place in self._copies, self._anchored, self._whole:
-            for name in names & place.keys():
-                del place[name]
 
     def _small_shards(self, tensors: Mapping[str, Tensor]) -> list[str]:
         """The names of the sharded copies, if those are small enough to be kept whole too."""

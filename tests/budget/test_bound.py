@@ -203,6 +203,16 @@ def test_a_weight_that_autograd_does_not_see_is_shrunk_too(hide):
     assert budget.measure() > 0.01 >= budget.enforce() > 0
 
 
+def test_a_use_that_neither_autograd_nor_noise_shows_is_shrunk_as_a_last_resort():
+    def forward(model, batch):
+        return model.old(model.body(batch[0])) * (1 + (model.new[1].bias.sum() < -50))
+
+    model = TwoHeads()
+    budget = lk.Budget(lk.Penalty(model, 1), HELD_OUT, kl=1e-4, forward=forward)
+    model.new[1].bias.data.fill_(-100)
+    assert budget.measure() > 1e-4 >= budget.enforce()
+
+
 @pytest.mark.parametrize("in_backward", [False, True])
 @pytest.mark.parametrize("saved", [False, True])
 def test_a_weight_that_thaws_is_copied_before_its_first_step(in_backward, saved):

@@ -138,7 +138,12 @@ def test_protect_gives_a_reward_model_the_gaussian_likelihood(tmp_path):
     )
     model = hf.LlamaForSequenceClassification(config)
     trainer_for(0).train()
-    before, trainer = rewards(), trainer_for(1)
-    protect(trainer, rows(0, 768, seed=1), budget=0.02)
-    assert 0.01 <= trainer.train().metrics["protect/kl"] <= 0.02
-    assert 0.008 < gaussian_kl(before, rewards()) <= 0.025
+    before, original = rewards(), copy.deepcopy(model.state_dict())
+    free_loss = trainer_for(1).train().training_loss
+    assert gaussian_kl(before, rewards()) > 0.02
+    model.load_state_dict(original)
+    trainer = trainer_for(1)
+    protect(trainer, rows(0, 768, seed=1), budget=0.002)
+    result = trainer.train()
+    assert 0 < result.metrics["protect/kl"] <= 0.002 and result.training_loss < 1.5 * free_loss
+    assert gaussian_kl(before, rewards()) == pytest.approx(result.metrics["protect/kl"], rel=0.25)

@@ -21,15 +21,18 @@ from tests.support.two_tasks import (
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("strength", [1e-6, 1e6])
+@pytest.mark.parametrize(("strength", "decay", "least"), [(1e-6, True, 0.75), (1e6, False, 0.6)])
 @pytest.mark.parametrize("estimator", [lk.ewc, lk.mas, lk.scp])
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_the_final_kl_is_near_the_budget(name, estimator, strength):
+def test_the_final_kl_is_near_the_budget(name, estimator, strength, decay, least):
+    """At a constant rate the KL moves within a band, so the last step may end anywhere in it."""
     model, penalty = pretrained_with_penalty(estimator, strength)
     x, _ = task_batch(0, 4096, 4000)
     before, budget = model(x), lk.Budget(penalty, HELD_OUT, kl=0.05)
-    train_on_task(model, OPTIMIZERS[name](model.parameters(), penalty), range(200), budget)
-    assert 0.75 < true_kl(before, model(x)).mean() / 0.05 < 1.25
+    train_on_task(
+        model, OPTIMIZERS[name](model.parameters(), penalty), range(200), budget, decay=decay
+    )
+    assert least < true_kl(before, model(x)).mean() / 0.05 < 1.25
 
 
 @pytest.mark.parametrize("lr", [2.25e-4, 3e-4, 4.5e-4])
