@@ -16,9 +16,10 @@ _MIN_SAMPLES, _MAX_SAMPLES = 8, 8192  # for each position
 _CHUNK = 1 << 20  # outputs that are converted to float32 at a time
 
 # "expected" has a row for each prediction: its probabilities, its sampled classes, or a Gaussian's
-# mean. "score" is the sum of E_p[log p], without any constant. The other keys are the name of the
-# "likelihood", and the counts of "positions" and "classes".
+# mean. "score" is the sum of E_p[log p], without any constant. The other keys are the counts of
+# "positions" and "classes", and whether the likelihood is "bernoulli" or "gaussian".
 Entry = dict[str, Any]
+_FLAGS = ("bernoulli", "gaussian")
 
 
 def new_entry(
@@ -37,17 +38,18 @@ def new_entry(
     if not (score := torch.stack(scores).sum()).isfinite():
         raise ValueError("the model's outputs are NaN or inf")
     counts = {"positions": positions, "classes": current.shape[1]}
-    return {"expected": torch.cat(kept), "score": score.item(), "likelihood": likelihood, **counts}
+    flags = {name: name == likelihood for name in _FLAGS}
+    return {"expected": torch.cat(kept), "score": score.item(), **counts, **flags}
 
 
 def summed_kl(prediction: Prediction, entry: Entry) -> float:
     """The KL, summed over the positions. A Gaussian's is for a variance of 1."""
-    scores, start = [], 0
-    for current in _distributions(prediction, entry["likelihood"]):
+    likelihood, scores, start = next(filter(entry.__getitem__, _FLAGS), "softmax"), [], 0
+    for current in _distributions(prediction, likelihood):
         expected, start = entry["expected"][start : start + len(current)], start + len(current)
         if current.shape[1] != entry["classes"] or len(expected) != len(current):
             break
-        scores.append(_score(current, expected.to(current.device), entry["likelihood"]))
+        scores.append(_score(current, expected.to(current.device), likelihood))
     else:
         if start == len(entry["expected"]):
             return entry["score"] - torch.stack(scores).sum().item()

@@ -41,10 +41,7 @@ def upgrade_budget(state: Any) -> Mapping[str, Any]:
     version = state.get("format") if isinstance(state, Mapping) else None
     if check_format(version, "budget", BUDGET_FORMAT) == BUDGET_FORMAT:
         return state
-    entries = [
-        [{**e, "likelihood": "bernoulli" if e["bernoulli"] else "softmax"} for e in batch]
-        for batch in state["reference"]["entries"]
-    ]
+    entries = [[{**e, "gaussian": False} for e in batch] for batch in state["reference"]["entries"]]
     control, shares = json.loads(state["control"]), state["shares"]
     positions = [sum(e["positions"] for index in share for e in entries[index]) for share in shares]
     zeros = [0.0] * len(shares)
