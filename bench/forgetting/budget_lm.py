@@ -3,8 +3,7 @@
     python -m bench budget_lm --seed 0
 
 All weights learn German, protected by EWC on texts that the model has written. A step measures one
-probe of 256 tokens, and `sparse` does so at every third step, which is what `protect` picks
-for steps of 512 tokens.
+probe of 256 tokens, and `sparse` does so at every third step.
 The German is from Debian's package fortunes-de, and the model is downloaded.
 """
 

@@ -24,7 +24,7 @@ class _Unit(NamedTuple):
     tiny_step: int  # a smaller step is so noisy that each one measures, whatever that costs
 
 
-_TOKENS, _SAMPLES = _Unit(96, 512), _Unit(16, 0)
+_TOKENS, _SAMPLES = _Unit(64, 512), _Unit(16, 0)
 
 
 def tokens_in(batch: Any) -> int:

@@ -116,7 +116,7 @@ def test_a_damaged_budget_file_is_refused_before_the_weights_load(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("step_tokens", "most_added"), [(512, 0.1), (2048, 0.03), (8192, 0.02), (2**20, 0.02)]
+    ("step_tokens", "most_added"), [(512, 0.07), (2048, 0.03), (8192, 0.02), (2**20, 0.02)]
 )
 @pytest.mark.parametrize(("texts", "length"), [(2, 128), (16, 16), (1, 512)])
 def test_the_pace_keeps_the_measured_tokens_a_small_share(step_tokens, most_added, texts, length):
@@ -126,4 +126,4 @@ def test_the_pace_keeps_the_measured_tokens_a_small_share(step_tokens, most_adde
     pacing.set_pace(budget, step_tokens)
     probe = 32 * length / len(budget.state_dict()["probes"]["batches"])
     assert probe / budget.every <= most_added * 2 * step_tokens  # a LoRA step is two passes
-    assert budget.every <= 6
+    assert budget.every <= 8
