@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from transformers import BitsAndBytesConfig
 
 import lifelong_kernels as lk
 from bench.common.markov import markov_model, markov_texts
@@ -317,6 +318,25 @@ def test_a_deep_copy_goes_on_as_the_original_does():
     copied = copy.deepcopy(budget)
     assert copied.enforce() == budget.enforce() and copied.penalty.model is not model
     assert_same(weights(copied.penalty.model), weights(model))
+
+
+@pytest.mark.parametrize("kind", ["tied", "4-bit"])
+def test_tied_weights_and_a_quantized_base(kind, tmp_path):
+    model, old = markov_model(), markov_texts(0, 16).split(8)
+    if kind == "tied":
+        model.lm_head.weight = model.model.embed_tokens.weight
+    else:
+        model.save_pretrained(tmp_path)
+        options = {
+            "quantization_config": BitsAndBytesConfig(load_in_4bit=True),
+            "device_map": "cpu",
+        }
+        model = type(model).from_pretrained(tmp_path, **options)
+        model = peft.get_peft_model(model, copy.deepcopy(ADAPTERS["LoRA"]))
+    budget = lk.Budget(lk.Penalty(model, 1.0), old, kl=0.01, forward=lk.causal_lm)
+    for param in filter(lambda param: param.requires_grad, model.parameters()):
+        param.data += 0.3 * torch.randn_like(param)
+    assert budget.measure() > 0.01 >= budget.enforce() >= 0.008
 
 
 def test_the_classes_that_a_head_gains_stay_free():
