@@ -103,8 +103,8 @@ def write_build_file(path: Path, target: Path) -> None:
         units[f"{source.parent.name}_{source.stem}.o"] = (source, cxx)
     if platform.machine() == "x86_64":
         for name, flags in X86_INSTRUCTION_SETS.items():
-            units[f"{name}.o"] = (CSRC / "cpu/kernel.cpp", cxx + flags)
-            units[f"per_sample_{name}.o"] = (CSRC / "per_sample/kernel.cpp", cxx + flags)
+            for source in sorted(CSRC.glob("*/kernel.cpp")):
+                units[f"{source.parent.name}_{name}.o"] = (source, cxx + flags)
 
     def quoted(words: list[str]) -> str:
         return ninja.escape(shlex.join(words))

@@ -27,7 +27,7 @@ struct FixedLayout : Layout {
   static constexpr uint64_t default_bits(unsigned streams) {
     Layout layout{kMayBeCompact ? kStochastic : 0};
     for (int s = 0; s < kNumValues + (kNarrow && !kMayBeCompact); ++s) {
-      if (streams >> s & 1) layout.add(s, format(s));
+      if (streams >> s & 1) layout.set(s, format(s));
     }
     return layout.bits;
   }

@@ -9,6 +9,7 @@
 #include "cpu/backend.h"
 #include "dispatch.h"
 #include "launches.h"
+#include "low_rank/backend.h"
 #include "table/table.h"
 
 #ifndef LK_CUDA_ARCHITECTURES
@@ -41,7 +42,7 @@ PYBIND11_MODULE(_C, m) {
       .def("run", &Work::run, py::arg("rule"), py::arg("settings"), py::arg("strength"),
            py::arg("backend"), py::arg("grad_scale") = py::none(),
            py::arg("found_inf") = py::none(), py::arg("stochastic") = false,
-           py::arg("per_row") = false)
+           py::arg("per_row") = false, py::arg("low_rank_steps") = py::none())
       .def_readonly("params_with_new_grad", &Work::params_with_new_grad);
   py::class_<DictWatcher>(m, "DictWatcher").def(py::init()).def("changed", &DictWatcher::changed);
 
@@ -59,6 +60,11 @@ PYBIND11_MODULE(_C, m) {
   m.attr("max_strength") = kMaxStrength;
   m.attr("layout_flags") = py::make_tuple(Layout::kStochastic, Layout::kMisaligned);
 
+  m.def("project", [](py::handle weight, py::handle directions, py::handle out) {
+    const TensorList handles = handles_of(py::list(py::make_tuple(weight, directions, out)));
+    const py::gil_scoped_release unlocked;
+    low_rank::project(handles[0], handles[1], handles[2]);
+  });
   m.def("chunk_size", [](uint64_t layout, bool sums) { return chunk_size({layout}, sums); });
   m.def("cuda_unavailable_reason", cuda_unavailable_reason);
   m.attr("cuda_architectures") = LK_CUDA_ARCHITECTURES;

@@ -25,7 +25,13 @@ Setting with_range(const std::string& name) {
 template <template <class> class Rule>
 RuleInfo describe(const char* name) {
   using Typed = Rule<float>;
-  RuleInfo info{name,   {}, Typed::kReads, Typed::kWrites, kIsReduction<Typed>, cpu::run_rule<Rule>,
+  RuleInfo info{name,
+                {},
+                Typed::kReads,
+                Typed::kWrites,
+                kIsReduction<Typed>,
+                cpu::chosen_kernel<Rule>,
+                cpu::run_rule<Rule>,
                 nullptr};
   std::ranges::transform(split(Typed::kSettings), std::back_inserter(info.settings), with_range);
 #ifdef LK_CUDA_ARCHITECTURES

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "cpu/kernel.h"
 #include "cuda/backend.h"
 
 namespace lk {
@@ -21,6 +22,7 @@ struct RuleInfo {
   std::vector<Setting> settings;
   unsigned reads, writes;  // sets of streams
   bool is_reduction;
+  cpu::Kernel (*cpu_kernel)();  // for the instruction set that is in use
   std::vector<double> (*on_cpu)(std::span<const Span>, const CallScalars&);
   void (*on_cuda)(std::span<Span>, const CallScalars&,
                   const cuda::LaunchContext&);  // null without CUDA code

@@ -61,8 +61,8 @@ struct Layout {
     return format(kMomentum) == kQuantized8 || format(kVariance) == kQuantized8 ||
            format(kImportance) == kQuantized8;
   }
-  LK_INLINE constexpr void add(int stream, Format format) {
-    bits |= uint64_t{format} << 4 * stream;
+  LK_INLINE constexpr void set(int stream, Format format) {
+    bits = (bits & ~(15ull << 4 * stream)) | uint64_t{format} << 4 * stream;
   }
 
   // `bits & mask(streams)` keeps the flags and the formats of `streams`, and drops other streams.
@@ -103,8 +103,10 @@ struct Span {
   double settings[kMaxSettings];  // the rule's Settings
 
   LK_INLINE double steps() const { return step ? *step : 0.0; }
-  LK_INLINE int64_t slots() const {
-    return row_length ? size / row_length * round_up(row_length, kGroupSize) : size;
+  LK_INLINE int64_t slots() const { return slot_of(size); }
+  LK_INLINE int64_t slot_of(int64_t element) const {
+    const int64_t padding = round_up(row_length, kGroupSize) - row_length;
+    return row_length ? element + element / row_length * padding : element;
   }
 
   void copy_settings(const Span& other) {

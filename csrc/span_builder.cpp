@@ -119,7 +119,7 @@ void SpanBuilder::add_stream(Span& span, int stream, const TensorView& view,
     data = stage(view, reference.strides, written);
   }
   span.data[stream] = data;
-  span.layout.add(stream, view.format);
+  span.layout.set(stream, view.format);
   if (reinterpret_cast<uintptr_t>(data) % 16) span.layout.bits |= Layout::kMisaligned;
 }
 

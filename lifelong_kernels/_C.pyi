@@ -18,6 +18,7 @@ def use_instruction_set(name: str) -> None: ...
 def advise_huge_pages(address: int, size: int) -> None: ...
 def chunk_size(layout: int, is_reduction: bool) -> int: ...  # slots for each GPU thread block
 def cuda_unavailable_reason(device: int) -> str: ...
+def project(weight: Tensor, directions: Tensor, out: Tensor) -> None: ...  # csrc/low_rank/backend.h
 
 class DictWatcher:
     """Tells whether dicts changed since the last call; see csrc/table/dict_watcher.h."""
@@ -61,6 +62,7 @@ class Work:
         found_inf: Any = None,
         stochastic: bool = False,
         per_row: bool = False,
+        low_rank_steps: dict[Tensor, tuple[list[Tensor], float] | Callable[[], None]] | None = None,
     ) -> list[tuple[Tensor, Any, Any]]:
         """Runs the table's rule, or any read-only rule, on the collected spans.
 
@@ -69,6 +71,8 @@ class Work:
         Args:
             settings: For each group, the rule's settings by name.
             per_row: Keep a reduction's sum for each row apart.
+            low_rank_steps: For a parameter with a low-rank term, the tensors and the factor of a
+                `Step` in csrc/low_rank/backend.h, or a function that takes the parameter's step.
 
         Returns:
             For a reduction, a tuple for each device and set of ranks: the sums, the ranks that

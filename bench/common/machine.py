@@ -19,6 +19,12 @@ def describe(device: torch.device) -> str:
     return f"{processor}; {torch.get_num_threads()} threads; torch {torch.__version__}"
 
 
+def follow_torchs_instruction_set() -> None:
+    """Makes ATEN_CPU_CAPABILITY=avx2 restrict our kernels too."""
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":
+        _C.use_instruction_set("avx2")
+
+
 def peak_megabytes(action: Action, device: torch.device) -> float:
     """Runs `action`, and returns its peak of tensor memory beyond what existed before the call."""
     if device.type == "cuda":

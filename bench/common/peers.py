@@ -118,8 +118,6 @@ def compiled_step(problem: Problem, optimizer: str, foreach: bool) -> Action:
     first_moments = [torch.zeros_like(p) for p in params]
     second_moments = [torch.zeros_like(p) for p in params] if optimizer == "AdamW" else []
     columns = params, grads, first_moments, second_moments, problem.importances, problem.anchors
-    # AdamW's step size and the scale of sqrt(v), both with bias correction. Floats would make
-    # torch compile again at every step.
     scales = torch.ones(2, device=problem.device)
     step_count = 0
 
@@ -144,13 +142,19 @@ def compiled_step(problem: Problem, optimizer: str, foreach: bool) -> Action:
         nonlocal step_count
         if optimizer == "AdamW":
             step_count += 1
-            lr, (beta1, beta2) = SETTINGS[optimizer]["lr"], SETTINGS[optimizer]["betas"]
-            scales[0].fill_(lr / (1 - beta1**step_count))
-            scales[1].fill_((1 - beta2**step_count) ** -0.5)
+            set_adamw_scales(scales, step_count)
         for chunk in chunks:
             graph(*chunk)
 
     return step
+
+
+def set_adamw_scales(scales: Tensor, step_count: int) -> None:
+    """AdamW's step size and the scale of sqrt(v), both with bias correction. Floats would make
+    torch compile again at every step."""
+    lr, (beta1, beta2) = SETTINGS["AdamW"]["lr"], SETTINGS["AdamW"]["betas"]
+    scales[0].fill_(lr / (1 - beta1**step_count))
+    scales[1].fill_((1 - beta2**step_count) ** -0.5)
 
 
 def _nesterov(p: Tensor, g: Tensor, m: Tensor, v: Tensor, scales: Tensor) -> None:
@@ -165,7 +169,7 @@ def _nesterov_foreach(p: Tensors, g: Tensors, m: Tensors, v: Tensors, scales: Te
     torch._foreach_add_(p, torch._foreach_add(g, m, alpha=momentum), alpha=-lr)
 
 
-def _adamw(p: Tensor, g: Tensor, m: Tensor, v: Tensor, scales: Tensor) -> None:
+def adamw_update(p: Tensor, g: Tensor, m: Tensor, v: Tensor, scales: Tensor) -> None:
     lr, (beta1, beta2), eps, decay = SETTINGS["AdamW"].values()
     m.lerp_(g, 1 - beta1)
     v.mul_(beta2).add_((1 - beta2) * g * g)
@@ -182,4 +186,4 @@ def _adamw_foreach(p: Tensors, g: Tensors, m: Tensors, v: Tensors, scales: Tenso
     torch._foreach_sub_(p, torch._foreach_mul(torch._foreach_div(m, denominators), scales[0]))
 
 
-_UPDATES = {"SGD": (_nesterov, _nesterov_foreach), "AdamW": (_adamw, _adamw_foreach)}
+_UPDATES = {"SGD": (_nesterov, _nesterov_foreach), "AdamW": (adamw_update, _adamw_foreach)}

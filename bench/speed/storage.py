@@ -20,10 +20,9 @@ from itertools import product
 
 import torch
 
-from lifelong_kernels import _C
 from lifelong_kernels.timing import ratio
 
-from ..common import options, peers
+from ..common import machine, options, peers
 from ..common.contenders import Comparison, Contender, ours
 from ..common.problem import Compact
 from ..common.report import Report, ratio_columns
@@ -86,8 +85,7 @@ def main(argv: list[str]) -> None:
         "--channels-last", action="store_true", help="use that layout for 4-D parameters"
     )
     args = parser.parse_args(argv)
-    if torch.backends.cpu.get_cpu_capability() == "AVX2":
-        _C.use_instruction_set("avx2")
+    machine.follow_torchs_instruction_set()
     report = Report(args.csv, args.device)
     for shapes, suite in product(args.shapes, args.suites):
         run_suite(shapes, suite, args, report)

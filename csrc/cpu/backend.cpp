@@ -7,7 +7,6 @@
 #include <stdexcept>
 
 #include "../rules.h"
-#include "kernel.h"
 
 namespace lk::cpu {
 namespace {
@@ -19,18 +18,9 @@ constexpr int64_t kSpanCost = 128;     // the overhead of starting a span, in el
 constexpr int64_t kMinShare = 16384;   // elements: less is not worth waking a thread
 constexpr int64_t kMaxShares = 1024;
 
-std::atomic<Isa>& chosen_isa() {
+std::atomic<Isa>& isa_setting() {
   static std::atomic<Isa> isa{static_cast<Isa>(instruction_sets().size() - 1)};
   return isa;
-}
-
-template <template <class> class Rule>
-auto chosen_kernel() {
-#ifdef __x86_64__
-  if (chosen_isa() == Isa::kAvx512) return kernel<Isa::kAvx512, Rule>;
-  if (chosen_isa() == Isa::kAvx2) return kernel<Isa::kAvx2, Rule>;
-#endif
-  return kernel<Isa::kBaseline, Rule>;
 }
 
 }  // namespace
@@ -91,14 +81,16 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-std::string instruction_set() { return instruction_sets()[static_cast<int>(chosen_isa().load())]; }
+Isa chosen_isa() { return isa_setting(); }
+
+std::string instruction_set() { return instruction_sets()[static_cast<int>(chosen_isa())]; }
 
 void use_instruction_set(const std::string& name) {
   const auto names = instruction_sets();
   const auto found = std::ranges::find(names, name);
   if (found == names.end())
     throw std::invalid_argument("this CPU does not support the instruction set " + name);
-  chosen_isa() = static_cast<Isa>(found - names.begin());
+  isa_setting() = static_cast<Isa>(found - names.begin());
 }
 
 }  // namespace lk::cpu

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "../span.h"
+#include "kernel.h"
 
 namespace lk::cpu {
 
@@ -18,5 +18,21 @@ std::vector<double> run_rule(std::span<const Span> spans, const CallScalars& cal
 std::vector<std::string> instruction_sets();
 std::string instruction_set();
 void use_instruction_set(const std::string& name);
+Isa chosen_isa();
+
+// Returns `body.operator()<isa>()` for the instruction set that is in use.
+template <class Body>
+auto with_chosen_isa(Body body) {
+#ifdef __x86_64__
+  if (chosen_isa() == Isa::kAvx512) return body.template operator()<Isa::kAvx512>();
+  if (chosen_isa() == Isa::kAvx2) return body.template operator()<Isa::kAvx2>();
+#endif
+  return body.template operator()<Isa::kBaseline>();
+}
+
+template <template <class> class Rule>
+Kernel chosen_kernel() {
+  return with_chosen_isa([]<Isa isa> { return kernel<isa, Rule>; });
+}
 
 }  // namespace lk::cpu

@@ -9,10 +9,6 @@
 namespace lk::cpu {
 namespace {
 
-constexpr Isa kIsa = kRegisterBytes == 64   ? Isa::kAvx512
-                     : kRegisterBytes == 32 ? Isa::kAvx2
-                                            : Isa::kBaseline;
-
 // A float64 accumulator for each lane of a register. It is split into register-sized vectors,
 // because the compiler would keep one oversized vector in memory.
 template <class T>

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "../pairs.h"
-#include "../span.h"
+#include "kernel.h"
 
 namespace lk::cpu {
 namespace {  // keeps the linker from merging copies for different instruction sets
@@ -16,6 +16,10 @@ constexpr int kRegisterBytes = 32;
 #else
 constexpr int kRegisterBytes = 16;
 #endif
+
+constexpr Isa kIsa = kRegisterBytes == 64   ? Isa::kAvx512
+                     : kRegisterBytes == 32 ? Isa::kAvx2
+                                            : Isa::kBaseline;
 
 constexpr int kWords = kRegisterBytes / 4;
 using Words = Vector<uint32_t, kWords>;

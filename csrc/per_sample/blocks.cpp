@@ -145,12 +145,7 @@ void add_shares(const Layer& layer, float* totals, int64_t count) {
 }
 
 auto chosen_kernel() {
-#ifdef __x86_64__
-  const std::string name = cpu::instruction_set();
-  if (name == "avx512") return add_block<cpu::Isa::kAvx512>;
-  if (name == "avx2") return add_block<cpu::Isa::kAvx2>;
-#endif
-  return add_block<cpu::Isa::kBaseline>;
+  return cpu::with_chosen_isa([]<cpu::Isa isa> { return add_block<isa>; });
 }
 
 }  // namespace

@@ -93,6 +93,9 @@ std::unique_ptr<Work> Table::collect_work(const py::list& groups, const py::tupl
     Span& span = builder.spans.emplace_back(row.span);
     span.seed = position < rounding_seeds.size() ? rounding_seeds[position] : position;
     part.positions.push_back(position), part.groups.push_back(row.group);
+    part.params.push_back(row.param);
+    // A parameter with only a low-rank term is here so that its gradient is made writable.
+    if (writes_grads && !span.layout.has(kImportance)) span.size = 0;
     if (writes_weights) work->written.append(py::handle(row.param));
     if (grad < 0) continue;
     const TensorView view = builder.view_of(kGrad, {handles[grad], {"grads", position}});

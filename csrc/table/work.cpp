@@ -5,6 +5,7 @@
 #include <csignal>
 
 #include "../dispatch.h"
+#include "../low_rank/backend.h"
 
 namespace lk {
 namespace {
@@ -42,8 +43,8 @@ std::vector<Span> restricted_to(std::vector<Span> spans, unsigned streams) {
   return spans;
 }
 
-// Defers Ctrl-C until the end of a scope. The Triton back end runs Python code, where an interrupt
-// between two launches would leave a step half applied.
+// Defers Ctrl-C until the end of a scope. The Triton back end and low-rank steps run Python code,
+// where an interrupt between two launches would leave a step half applied.
 class DeferredInterrupt {
  public:
   DeferredInterrupt() {
@@ -64,11 +65,39 @@ class DeferredInterrupt {
   static inline volatile std::sig_atomic_t pending_;
 };
 
+// The spans that have a low-rank term, which do not take the ordinary kernel.
+struct LowRankWork {
+  std::vector<low_rank::Step> fused;
+  std::vector<py::object> callbacks;
+
+  // Takes the spans whose parameters are in `steps`, and leaves them empty in `part`.
+  void take_from(Work::Part& part, const py::dict& steps, std::vector<TensorList>& keep_alive) {
+    for (size_t i = 0; i < part.params.size(); ++i) {
+      const py::handle step = PyDict_GetItem(steps.ptr(), part.params[i].ptr());
+      if (!step) continue;
+      Span& span = part.builder.spans[i];
+      if (PyCallable_Check(step.ptr())) {
+        callbacks.push_back(py::reinterpret_borrow<py::object>(step));
+      } else {
+        const auto [tensors, factor] = step.cast<std::pair<py::list, float>>();
+        if (!part.builder.device.is_cpu() || tensors.size() < 2)
+          fail("a fused low-rank step takes two or three tensors, and a weight on the CPU");
+        const TensorList& handles = keep_alive.emplace_back(handles_of(tensors));
+        const auto importance =
+            handles.size() > 2 ? low_rank::Stack(handles[2], "importance") : low_rank::Stack();
+        fused.push_back({span, {handles[0], "left"}, {handles[1], "right"}, importance, factor});
+        fused.back().check();
+      }
+      span.size = 0, span.step = nullptr;
+    }
+  }
+};
+
 }  // namespace
 
 py::list Work::run(std::string_view name, const py::list& settings, py::handle strength,
                    std::string_view backend, py::handle grad_scale, py::handle found_inf,
-                   bool stochastic, bool per_row) {
+                   bool stochastic, bool per_row, py::handle low_rank_steps) {
   const RuleInfo& rule = find_rule(name);
   if (rule.writes && &rule != table_rule)
     fail("the rule ", name, " writes, so it needs work from a table for that rule, not for ",
@@ -79,10 +108,12 @@ py::list Work::run(std::string_view name, const py::list& settings, py::handle s
   std::vector<CallScalars> calls(parts.size(),
                                  {checked_non_negative("strength", fixed, kMaxStrength)});
   std::optional<DeferredInterrupt> deferred;
+  std::vector<LowRankWork> low_rank_work(parts.size());
   for (size_t p = 0; p < parts.size(); ++p) {
     Part& part = parts[p];
     if (part.builder.spans.empty()) continue;
-    if (uses_triton(backend, part.builder.device) && rule.writes && !deferred) deferred.emplace();
+    const bool runs_python = uses_triton(backend, part.builder.device) || !low_rank_steps.is_none();
+    if (runs_python && rule.writes && !deferred) deferred.emplace();
     const auto device_scalar = [&](py::handle number, const char* name) {
       // GradScaler passes a plain 0 if there are no gradients.
       if (!is_tensor(number)) return DeviceScalar{};
@@ -100,6 +131,8 @@ py::list Work::run(std::string_view name, const py::list& settings, py::handle s
       span.copy_settings(span.layout.has(kGrad) ? group->with_grad : group->without_grad);
       if (stochastic) span.layout.bits |= Layout::kStochastic;
     }
+    if (!low_rank_steps.is_none())
+      low_rank_work[p].take_from(part, low_rank_steps.cast<py::dict>(), keep_alive);
   }
 
   for (size_t p = 0; p < parts.size(); ++p) {
@@ -112,10 +145,14 @@ py::list Work::run(std::string_view name, const py::list& settings, py::handle s
       part.sum = run_rule(rule, read_only, calls[p], part.builder.device, backend, sum);
       continue;
     }
+    low_rank::run_steps(rule.cpu_kernel(), low_rank_work[p].fused, calls[p]);
     if (!part.done)
       part.sum = run_rule(rule, part.builder.spans, calls[p], part.builder.device, backend, sum);
     part.done = true;
     part.builder.copy_back();
+  }
+  for (const LowRankWork& work : low_rank_work) {
+    for (const py::object& callback : work.callbacks) callback();
   }
   if (rule.writes && !written.empty()) python_callback("increment_version")(written);
 

@@ -5,6 +5,9 @@ DCP loads in place: it asks for a state dict, overwrites its tensors, and only t
 Copying the terms in `state_dict` would double their memory at every save, and nothing tells a save
 from a load. So `state_dict` returns aliases, and an alias gets memory of its own just before DCP
 writes to it. DCP has no hook for that moment, so its default planner's `lookup_tensor` is wrapped.
+
+DCP also demands every tensor that the loading side has. That side cannot know which parameters
+had a diagonal term, so the planner's `create_local_plan` is wrapped to make those terms optional.
 """
 
 import sys
@@ -21,6 +24,8 @@ from .dtensor import local_tensor
 
 # For each alias, the tensor whose memory it shares, or None once DCP has loaded into the alias.
 _originals = WeakIdKeyDictionary()
+# For each tensor that a checkpoint may lack, whether a load has found that it does.
+_is_absent = WeakIdKeyDictionary()
 
 
 def guard() -> Callable[[Any], Any]:
@@ -37,6 +42,12 @@ def guard() -> Callable[[Any], Any]:
     return partial(_map_tensors, _alias)
 
 
+def optional(value: Any) -> Any:
+    """Marks a tensor, or a dict of them, as one that a checkpoint may lack. Returns the value."""
+    _map_tensors(lambda tensor: _is_absent.setdefault(tensor, False), value)
+    return value
+
+
 def unguard(values: Iterable[Any]) -> Callable[[Any], Any]:
     """Returns the function that undoes `guard` for these values of one state dict.
 
@@ -51,6 +62,8 @@ def unguard(values: Iterable[Any]) -> Callable[[Any], Any]:
     any_loaded = any(loaded)
 
     def original_of(tensor: Tensor) -> Tensor | None:
+        if _is_absent.get(tensor):
+            return None
         if (original := _originals.get(tensor)) is None:
             return tensor
         return None if any_loaded and local_tensor(tensor).numel() else original
@@ -86,3 +99,15 @@ def _wrap_planner() -> None:
         return lookup_tensor(self, index)
 
     DefaultLoadPlanner.lookup_tensor = wrapper  # type: ignore[method-assign]
+    create_local_plan = DefaultLoadPlanner.create_local_plan
+
+    @wraps(create_local_plan)
+    def without_optional(self: Any) -> Any:
+        saved = self.metadata.state_dict_metadata
+        for key, value in [*self.state_dict.items()]:
+            if isinstance(value, Tensor) and value in _is_absent and key not in saved:
+                _is_absent[value] = True
+                del self.state_dict[key]
+        return create_local_plan(self)
+
+    DefaultLoadPlanner.create_local_plan = without_optional  # type: ignore[method-assign]

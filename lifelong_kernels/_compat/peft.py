@@ -55,6 +55,11 @@ def lora_parameters(layer: Any) -> list[Tensor]:
     return [*layer.lora_A.parameters(), *layer.lora_B.parameters()]
 
 
+def adapter_parameters(layer: Any) -> set[Tensor]:
+    """The parameters that an adapter layer of any kind has added to its base layer's."""
+    return {*layer.parameters()} - {*layer.get_base_layer().parameters()}
+
+
 def check_lora_layer(layer: Any, name: str) -> None:
     """Raises unless the layer is LoRA on a linear layer."""
     if not is_adapter_layer(layer):

@@ -156,6 +156,17 @@ def _fill(shard: Tensor, spec: TensorSpec) -> Tensor:
     return shard.copy_(sharding.matching_shard(value, spec.like))
 
 
+def zeros_without_memory(spec: TensorSpec) -> MaybeQuantized:
+    """Read-only zeros in the spec's form, which all share one element."""
+    made = []
+    for like, dtype, _, _ in spec.parts():
+        shard = sharding.local(like)
+        made.append(
+            sharding.sharded_like(shard.new_zeros((), dtype=dtype).expand(shard.shape), like)
+        )
+    return dict(zip(quantization.KEYS, made, strict=True)) if len(made) > 1 else made[0]
+
+
 def _identical(a: MaybeQuantized, b: MaybeQuantized) -> bool:
     return [*map(id, quantization.tensors_of(a))] == [*map(id, quantization.tensors_of(b))]
 

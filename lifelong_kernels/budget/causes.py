@@ -39,6 +39,11 @@ def _penalty_problems(penalty: Penalty, off_anchor: bool) -> Iterator[str]:
             "the importance has no floor, so more strength only moves the learning into weights "
             "whose importance is near zero; consolidate with floor=0.05"
         )
+    if penalty.term_set().low_rank.keys() - penalty.term_set().diagonal.keys():
+        yield (
+            "the weights have moved in directions that the low-rank terms leave free; lower the "
+            "learning rate, raise rank=, or consolidate with low_rank_floor=0.05"
+        )
     if off_anchor:
         yield (
             "the penalty pulls toward an anchor that is not the budget's reference; consolidate "
@@ -49,7 +54,7 @@ def _penalty_problems(penalty: Penalty, off_anchor: bool) -> Iterator[str]:
 def unprotected_names(penalty: Penalty) -> list[str]:
     """The names of the trainable parameters that no term covers."""
     terms, names = penalty.term_set(), penalty.parameter_names()
-    covered = {*terms.diagonal}.union(*map(peft.lora_parameters, terms.kronecker))
+    covered = {*terms.entries}.union(*map(peft.lora_parameters, terms.kronecker))
     return [name for param, name in names.items() if is_trainable(param) and param not in covered]
 
 

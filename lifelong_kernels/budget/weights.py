@@ -51,7 +51,7 @@ class ReferenceWeights:
         So do all weights, unless the reference was taken `at_anchor`.
         """
         self, tensors = cls(penalty), named_tensors(penalty.model)
-        terms = penalty.diagonal_terms() if at_anchor else {}
+        terms = penalty.term_set().diagonal if at_anchor else {}
         others, late = dict(other_anchors(penalty) if at_anchor else ()), []
         for name, tensor in tensors.items():
             if tensor in terms:

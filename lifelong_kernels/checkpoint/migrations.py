@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from math import exp
 from typing import Any
 
-FORMAT = 3  # of a penalty and an optimizer
+FORMAT = 4  # of a penalty and an optimizer
 BUDGET_FORMAT = 5
 
 
@@ -75,9 +75,10 @@ def upgrade_header(header: Any, names: list[str | None] | None) -> dict[str, Any
         others = tuple(tensor for _, *tensors in terms for tensor in tensors)
         added = {"names": names, "whose": whose, "others": others}
         # In format 1 the order of a group's keys does not show whether the penalty is current.
-        return {**header, **added, "ids": [], "kronecker": {}, "format": FORMAT, "is_current": True}
+        added |= {"ids": [], "kronecker": {}, "low_rank": {}, "is_current": True}
+        return {**header, **added, "format": FORMAT}
     header = {**header, **json.loads(header["constants"])}
     if check_format(header["format"], "penalty") == 2:
         for layer in header["kronecker"].values():
             layer["parts"] = [0.0] * layer["parts"]  # from a count of parts to each one's floor
-    return {**header, "format": FORMAT}
+    return {"low_rank": {}, **header, "format": FORMAT}  # formats 2 and 3 have no such terms

@@ -5,7 +5,8 @@ moments. All else goes into a header, `param_groups[0]["penalty"]`. Each oddity 
 answers a habit of torch.optim or torch.distributed.checkpoint (DCP):
 
 - DCP loads only the keys that the loading side has, and demands all of them. So every trainable
-  parameter saves a term, if only zeros, and the header has a fixed set of keys.
+  parameter saves a term, if only zeros, and the header has a fixed set of keys. A weight with just
+  a low-rank term saves no zeros, and `_compat/dcp.py` keeps DCP from demanding them.
 - DCP loads a tuple or a string whole, but a full state dict takes tuples apart and merges them with
   the loading side's. So what varies in length is one JSON string and one flat tuple of tensors.
 - DCP drops the header if the loading optimizer has no penalty. So the format marker, which every
@@ -15,7 +16,8 @@ answers a habit of torch.optim or torch.distributed.checkpoint (DCP):
 
 The header's "constants" is that JSON string. It has the state dict's "format" and "constants",
 the "names" and rounding seeds ("ids") of the optimizer's parameters, the floors of "kronecker"
-terms, and the names ("whose") of the diagonal terms in the header's tuple of tensors ("others").
+terms, all of the "low_rank" terms but their tensors, and the names ("whose") of the diagonal terms
+in the header's tuple of tensors ("others").
 """
 
 import json
@@ -31,7 +33,15 @@ from .._compat import dcp
 from .._native import quantization
 from ..distributed import sharding
 from .migrations import FORMAT, check_format, upgrade_header
-from .schema import PART_KEYS, TERM_KEYS, SavedPenalty, from_state_dict, has_terms, to_state_dict
+from .schema import (
+    LOW_RANK_KEYS,
+    PART_KEYS,
+    TERM_KEYS,
+    SavedPenalty,
+    from_state_dict,
+    has_terms,
+    to_state_dict,
+)
 
 StateDict = dict[str, Any]
 Names = list[str | None]  # of an optimizer's parameters, by position; None outside the model
@@ -79,7 +89,8 @@ def encode(
     for index, name in entry_names.items():
         entry = state_dict["state"][index] = {**state_dict["state"].get(index, {})}
         for key, values in by_key.items():
-            entry[key] = values.pop(name) if name in values else guard(zero_terms[name][key])
+            value = values.pop(name) if name in values else guard(zero_terms[name][key])
+            entry[key] = dcp.optional(value)
 
     # The header takes the remaining terms, such as those of frozen parameters, unsharded.
     whose, layers = [*by_key["anchor"]], header.pop("kronecker", {})
@@ -88,15 +99,20 @@ def encode(
     for layer in layers.values():
         others += [part[key] for part in layer["parts"] for key in PART_KEYS]
         layer["parts"] = [part["floor"] for part in layer["parts"]]
+    low_rank = header.pop("low_rank", {})
+    for name, term in low_rank.items():
+        others += [saved.low_rank[name].tensors[key] for key in LOW_RANK_KEYS]
+        del term["tensors"]
     header["others"] = tuple(
         t.as_subclass(_PickledOnHost) if t.is_cuda and entry_names else t for t in others
     )
     manifest = {key: header.pop(key) for key in ("format", "constants")}
     manifest |= {"names": names, "ids": rounding_seeds, "whose": whose, "kronecker": layers}
+    manifest["low_rank"] = low_rank
     header["constants"] = json.dumps(manifest, default=Tensor.tolist)
 
     first_group = state_dict["param_groups"][0]
-    if saved.terms or saved.layers:
+    if saved.terms or saved.layers or saved.low_rank:
         # Only the key's presence counts: an empty penalty lacks it, so DCP refuses to load one.
         header["format"] = ()
         if FORMAT_KEY in first_group:
@@ -140,9 +156,10 @@ def decode(state_dict: StateDict, names: Names | None, sharded: bool) -> Decoded
 
 
 def _terms_in_header(header: StateDict, sharded: bool) -> dict[str, dict[Any, Any]]:
-    """Returns the diagonal terms in "others", and puts the Kronecker terms' tensors in place."""
+    """Returns the diagonal terms in "others", and puts the other terms' tensors in place."""
     others = [header.get("others", [])]
-    if sharded and not isinstance(others[0], tuple) and (header["whose"] or header["kronecker"]):
+    has_others = header["whose"] or header["kronecker"] or header["low_rank"]
+    if sharded and not isinstance(others[0], tuple) and has_others:
         # This was a full state dict, and broadcast_from_rank0 skips what the loading side lacks.
         others = [[tensor.as_subclass(_PickledOnHost) for tensor in others[0]]]
         dist.broadcast_object_list(others)
@@ -160,6 +177,8 @@ def _terms_in_header(header: StateDict, sharded: bool) -> dict[str, dict[Any, An
     for layer in header["kronecker"].values():
         floors = layer["parts"]
         layer["parts"] = [dict(zip(PART_KEYS, tensors, strict=False), floor=f) for f in floors]
+    for term in header["low_rank"].values():
+        term["tensors"] = dict(zip(LOW_RANK_KEYS, tensors, strict=False))
     return terms
 
 

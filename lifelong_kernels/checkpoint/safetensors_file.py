@@ -6,7 +6,7 @@ The file's metadata holds the state dict as JSON, with each tensor replaced by a
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -26,10 +26,9 @@ def _checksum(tensor: Tensor) -> int:
     return zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy()) if tensor.numel() else 0  # type: ignore[arg-type]
 
 
-def write(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-    """Writes the file atomically. All ranks of a sharded model call this, and the first writes."""
+def write(state: Mapping[str, Any], path: str | os.PathLike[str], meshes: Set[Any]) -> None:
+    """Writes the file atomically. All ranks of the `meshes` call this, and the first writes."""
     tensors: dict[str, Tensor] = {}
-    meshes = {t.device_mesh for t in state["anchor"].values() if sharding.is_sharded(t)}
     writes = not any(any(mesh.get_coordinate()) for mesh in meshes)
 
     def to_json(item: Any, name: str) -> Any:

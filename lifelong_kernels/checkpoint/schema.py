@@ -22,6 +22,8 @@ from .migrations import FORMAT, upgrade_penalty
 TERM_KEYS = ("importance", "anchor")
 # The tensors of one task in a Kronecker term. `lk.kronecker` returns the first four.
 PART_KEYS = ("inputs", "input_diagonal", "outputs", "output_diagonal", "anchor_up", "anchor_down")
+LOW_RANK_KEYS = ("directions", "importance", "anchor")  # the tensors of a low-rank term
+_LOW_RANK_MARK = "/low_rank"  # follows a parameter's name in "constants"
 # A new key would make torch.distributed.checkpoint reject older checkpoints, as it demands every
 # key that the loading side has. It loads a tuple whole, though. So the extras are one more item of
 # the tuple "constants", under a name that no parameter can have.
@@ -43,6 +45,17 @@ class SavedLayer(NamedTuple):
     parts: tuple[Mapping[str, Any], ...]  # for each task, the tensors of PART_KEYS and a "floor"
 
 
+class SavedLowRank(NamedTuple):
+    """The low-rank term of one parameter. `penalty/low_rank.py` describes the fields."""
+
+    tensors: Mapping[str, Any]  # by LOW_RANK_KEYS
+    shape: tuple[int, ...]
+    stacked: bool
+    transposed: bool
+    roles: tuple[int, ...]
+    digest: int | None
+
+
 class Extras(NamedTuple):
     """What a penalty saves besides its terms. Each value must survive a round trip through JSON,
     in which tensors and tuples become lists."""
@@ -59,6 +72,7 @@ class SavedPenalty(NamedTuple):
     tasks: int
     terms: dict[str, SavedTerm]
     layers: dict[str, SavedLayer]
+    low_rank: dict[str, SavedLowRank]
     extras: Extras
 
 
@@ -66,6 +80,7 @@ def to_state_dict(saved: SavedPenalty) -> dict[str, Any]:
     """The result of `penalty.state_dict()`. It shares memory with `saved`."""
     constants: list[Any] = [(name, term.constant) for name, term in saved.terms.items()]
     constants += [(name, 0.0) for name in saved.layers]
+    constants += [(name + _LOW_RANK_MARK, 0.0) for name in saved.low_rank]
     # Statistics and a budget's steps belong to the terms, so an empty penalty does not save them.
     extras = saved.extras if constants else saved.extras._replace(**_RESET_WHEN_EMPTY)
     if extras != Extras():
@@ -76,6 +91,11 @@ def to_state_dict(saved: SavedPenalty) -> dict[str, Any]:
         state[key] = {name: guard(term.tensors[key]) for name, term in saved.terms.items()}
     if saved.layers:
         state["kronecker"] = {name: layer._asdict() for name, layer in saved.layers.items()}
+    if saved.low_rank:
+        state["low_rank"] = {
+            name: term._replace(tensors=guard(dict(term.tensors)))._asdict()
+            for name, term in saved.low_rank.items()
+        }
     return state
 
 
@@ -89,10 +109,8 @@ def from_state_dict(state: Any) -> SavedPenalty:
     state = upgrade_penalty(state)
     if missing := [k for k in ("strength", "tasks", "constants", *TERM_KEYS) if k not in state]:
         raise ValueError(f"the saved penalty is incomplete: it has no {missing[0]!r}")
-    if state["anchor"] and not has_terms(
-        state["constants"]
-    ):  # as a partial distributed load leaves it
-        raise empty_checkpoint_error()
+    if (state["anchor"] or state.get("low_rank")) and not has_terms(state["constants"]):
+        raise empty_checkpoint_error()  # a partial distributed load leaves such a state
     # "constants" lists what was saved. A partial distributed load leaves other keys around it.
     constants = dict(state["constants"])
     extras = constants.pop(_EXTRAS_NAME, {})
@@ -102,6 +120,14 @@ def from_state_dict(state: Any) -> SavedPenalty:
         if constants.pop(name, None) is not None
     }
     unguard = dcp.unguard(value for key in TERM_KEYS for value in state[key].values())
+    low_rank = {}
+    for name in [name for name in constants if name.endswith(_LOW_RANK_MARK)]:
+        del constants[name]
+        term = state.get("low_rank", {}).get(name := name.removesuffix(_LOW_RANK_MARK), {})
+        if missing := [field for field in SavedLowRank._fields if field not in term]:
+            raise ValueError(f"the saved low-rank term of {name!r} has no {missing[0]!r}")
+        fields = {field: term[field] for field in SavedLowRank._fields}
+        low_rank[name] = SavedLowRank(**fields | {"tensors": unguard(dict(term["tensors"]))})
     terms = {
         name: SavedTerm(
             {key: unguard(state[key].get(name)) for key in TERM_KEYS},
@@ -114,6 +140,7 @@ def from_state_dict(state: Any) -> SavedPenalty:
         int(check_number("the saved count of tasks", state["tasks"])),
         terms,
         layers,
+        low_rank,
         Extras(**{field: extras[field] for field in Extras._fields if field in extras}),
     )
 

@@ -4,8 +4,9 @@ torch.distributed.tensor is slow to import, so it is imported only where a DTens
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Sequence
 from itertools import chain
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -69,16 +70,46 @@ class ShardGroup(NamedTuple):
     comm_device: str = "cpu"  # the type of device that the groups communicate on
 
     @classmethod
-    def of(cls, tensor: Any) -> "ShardGroup":
+    def of(cls, tensor: Any, dims: Container[int] | None = None) -> "ShardGroup":
+        """With `dims`, only the groups that shard those dimensions of the tensor."""
         if not is_sharded(tensor):
             return cls(tensor.device)
-        split = [dim for dim, how in enumerate(tensor.placements) if not how.is_replicate()]
+        split = [
+            mesh_dim
+            for mesh_dim, how in enumerate(tensor.placements)
+            if not how.is_replicate() and (dims is None or how.dim in dims)
+        ]
         mesh = tensor.device_mesh
         return cls(local(tensor).device, tuple(map(mesh.get_group, split)), mesh.device_type)
 
     def reduce(self, value: Tensor, how: str = "SUM") -> Tensor:
         """All-reduces `value` in place, over the ranks that hold the shards."""
         return all_reduce(value, how, self.groups, self.comm_device)
+
+
+def local_indices(tensor: Any, dims: Sequence[int]) -> Tensor | None:
+    """This rank's indices into the flattened `dims` of the tensor, or None if it has them all."""
+    if not ShardGroup.of(tensor, dims).groups:
+        return None
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    shape = [size if dim in dims else 1 for dim, size in enumerate(tensor.shape)]
+    mesh, ways = tensor.device_mesh, tensor.placements
+    ways = [Replicate() if how.is_replicate() or how.dim not in dims else how for how in ways]
+    indices = torch.arange(prod(shape), device=mesh.device_type).view(shape)
+    split = distribute_tensor(indices, mesh, ways, src_data_rank=None)
+    return local(split).flatten().to(local(tensor).device)
+
+
+def gather_along(values: Tensor, axis: int, like: Tensor, dims: Sequence[int]) -> Tensor:
+    """Completes an axis of `values` that runs over `local_indices(like, dims)`, on all ranks."""
+    if (indices := local_indices(like, dims)) is None:
+        return values
+    shape = [*values.shape]
+    shape[axis] = prod(like.shape[dim] for dim in dims)
+    return ShardGroup.of(like, dims).reduce(
+        values.new_zeros(shape).index_copy_(axis, indices, values)
+    )
 
 
 def all_reduce(value: Tensor, how: str, groups: Iterable[Any], comm_device: Any) -> Tensor:

@@ -110,9 +110,10 @@ class ShardedWeights(Weights):
         self._in_forward = False
         undo.callback(self._set_gathered, ())
 
-    def sums(self, signed: bool = False) -> Sums:
+    def sums(self, signed: bool = False, params: list[Tensor] | None = None) -> Sums:
         """New sums. From now on every reduce-scatter goes into these, whichever rank asks."""
-        self._sums = _ShardedSums(self._full, self.params, self._ranks, signed)
+        params = self.params if params is None else params
+        self._sums = _ShardedSums(self._full, params, self._ranks, signed)
         return self._sums
 
     @contextmanager

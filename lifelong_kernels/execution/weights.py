@@ -70,8 +70,9 @@ class Weights:
     def param_of_leaf(self) -> dict[Tensor, Tensor]:
         return {leaf: param for param, leaves in self.leaves.items() for leaf in leaves}
 
-    def sums(self, signed: bool = False) -> Sums:
-        return Sums(self.params, self._ranks, signed)
+    def sums(self, signed: bool = False, params: list[Tensor] | None = None) -> Sums:
+        """New sums, by default for all trainable parameters."""
+        return Sums(self.params if params is None else params, self._ranks, signed)
 
     def pop_gradient(self, param: Tensor) -> Tensor | None:
         total = None

@@ -178,7 +178,7 @@ class Protection(TrainerCallback):
             )
         # If the model has left a loaded penalty's anchor, the penalty would undo that training. So
         # the curvature is estimated again, which also moves the anchor.
-        moved = is_empty or any(row.drift for row in penalty.summary().values())
+        moved = is_empty or not penalty.is_at_anchor()
         estimates = any(ranks.gather_numbers(int(moved)))
         if not estimates and (free := unprotected_names(penalty)):
             message = f"the loaded penalty leaves {free[0]!r} unprotected ({len(free)} in all)"
@@ -186,7 +186,8 @@ class Protection(TrainerCallback):
         held_out, batches = self._old_data.batches(ranks, group, estimates)
         if estimates:
             draws = torch.Generator().manual_seed(self._trainer.args.seed + ranks.rank)
-            curvature.consolidate(penalty, batches, generator=draws, group=group, **reading)
+            options = {"generator": draws, "group": group, **reading}
+            curvature.consolidate(penalty, batches, self._kl is not None, **options)
         if self._kl is None:
             penalty.strength = self._given_strength
         penalty.hold_statistics(self._hold_statistics)

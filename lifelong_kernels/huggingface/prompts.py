@@ -77,8 +77,7 @@ def tokenize_prompts(prompts: Iterable[Any], tokenizer: Any) -> list[Ids]:
 def invent_prompts(tokenizer: Any, write: Callable[[Ids], list[tuple[Ids, Ids]]]) -> list[Ids]:
     """Has the model `write` user turns, after the template's opening of one, and templates them."""
     opening, _, closing = _templated(tokenizer, _PLACEHOLDER).partition(_PLACEHOLDER)
-    added = tokenizer.added_tokens_decoder.items()
-    special = {*tokenizer.all_special_ids, *(index for index, token in added if token.special)}
+    special = _special_ids(tokenizer)
     start = _encoded(tokenizer, opening) or [tokenizer.bos_token_id or tokenizer.eos_token_id]
     turns = []
     for _, ids in write(start):
@@ -87,6 +86,19 @@ def invent_prompts(tokenizer: Any, write: Callable[[Ids], list[tuple[Ids, Ids]]]
         turns.append(text.partition(closing.split()[0])[0].strip() if closing.strip() else text)
     turns = [*filter(None, turns)] or turns
     return [_encoded(tokenizer, _templated(tokenizer, turn)) for turn in turns]
+
+
+def varied_starts(tokenizer: Any, texts: Iterable[Ids]) -> list[Ids]:
+    """A start for each distinct token of `texts`, after any BOS that the tokenizer gives a text."""
+    tokens = sorted({token for text in texts for token in text} - _special_ids(tokenizer))
+    example = tokenizer("a", return_special_tokens_mask=True)
+    opening = example.input_ids[: [*example.special_tokens_mask, 0].index(0)]
+    return [[*opening, token] for token in tokens]
+
+
+def _special_ids(tokenizer: Any) -> set[int]:
+    added = tokenizer.added_tokens_decoder.items()
+    return {*tokenizer.all_special_ids, *(index for index, token in added if token.special)}
 
 
 def _templated(tokenizer: Any, chat: Any) -> str:

@@ -1,6 +1,7 @@
 """Has a causal language model write its own old data."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,14 @@ from .._compat import peft
 from .._compat.modules import unwrap
 from ..distributed.ranks import Ranks
 from ..execution import IGNORED, config_value, generated_batches
-from .prompts import Ids, find_tokenizer, has_chat_template, invent_prompts, tokenize_prompts
+from .prompts import (
+    Ids,
+    find_tokenizer,
+    has_chat_template,
+    invent_prompts,
+    tokenize_prompts,
+    varied_starts,
+)
 
 _BATCH_SIZE = 32  # texts that are written at once
 _USER_TURN = 64  # the most tokens in a user's turn that a chat model invents
@@ -18,7 +26,12 @@ Text = tuple[Ids, Ids]  # a prompt, and the model's reply
 
 
 class Writer:
-    """Writes from the BOS token or after the user's `prompts`. A chat model writes replies."""
+    """Writes after the user's `prompts`, or else texts of two kinds.
+
+    Half of those start at the BOS token, or are a chat model's replies to turns that it invents.
+    Such texts cover little of what a model knows, so the other half are plain texts that start
+    with varied tokens.
+    """
 
     def __init__(self, trainer: Any, prompts: Iterable[Any] | None, tokens: int) -> None:
         self._trainer, self._tokens, self._tokenizer = trainer, tokens, find_tokenizer(trainer)
@@ -32,7 +45,7 @@ class Writer:
     def write(self, count: int, ranks: Ranks, group: Any) -> list[Text]:
         """Returns all ranks' texts, in a random order that is the same on any number of ranks."""
 
-        def generate(prompts: list[Ids] | None, tokens: int) -> list[Text]:
+        def generate(prompts: list[Ids] | None, tokens: int, count: int) -> list[Text]:
             batches = generated_batches(
                 self._trainer.model,
                 samples=count,
@@ -44,13 +57,19 @@ class Writer:
             )
             return _shuffled(sorted(ranks.gather([t for b in batches for t in texts_in(b)])))
 
-        prompts = None
         if self.prompts is not None:
-            prompts = _shuffled(self.prompts)[:count]
-        elif has_chat_template(self._tokenizer):
+            return generate(_shuffled(self.prompts)[:count], self._tokens, count)
+        # Without the tokenizer it is unknown whether the model needs a BOS token.
+        varied, prompts = 0 if self._tokenizer is None else count // 2, None
+        if has_chat_template(self._tokenizer):
             length = min(_USER_TURN, self._tokens, self._context // 4)
-            prompts = invent_prompts(self._tokenizer, lambda start: generate([start], length))
-        return generate(prompts, self._tokens)
+            write_turns = partial(generate, tokens=length, count=count - varied)
+            prompts = invent_prompts(self._tokenizer, lambda start: write_turns([start]))
+        texts = generate(prompts, self._tokens, count - varied)
+        if varied:
+            starts = _shuffled(varied_starts(self._tokenizer, (reply for _, reply in texts)))
+            texts += generate(starts[:varied] or prompts, self._tokens, varied)
+        return _shuffled(texts)
 
     def _tokens_after(self, prompts: list[Ids] | None, wanted: int) -> int:
         """How many tokens fit after the longest prompt. It raises if that cuts every text short."""

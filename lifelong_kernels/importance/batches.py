@@ -1,6 +1,6 @@
 """A batch with its path, and the forward and backward passes that the path calls for."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,7 @@ class Batch:
     counted: Tensor | None  # of the first pass's prediction
     positions: list[int]  # how many count, in each sample
     samples: list[int]  # those that count
+    node_hooks: Callable[[ForwardPass], Any] = lambda _: ()  # gives `ForwardPass.node_hooks`
 
     def backward_passes(self, objective: Objective, *, whole: bool) -> Iterator[ForwardPass]:
         """For each backward pass that the caller must make, a forward pass that is ready for it.
@@ -39,6 +40,7 @@ class Batch:
                     break
                 retained = index + 1 < grad_outputs.passes and run.graph.reusable
                 run.index, run.scale = index, grad_outputs.scale
+                run.node_hooks = self.node_hooks(run)
                 run.set_grad_output(grad_outputs.tensors, retained)
                 yield run
 

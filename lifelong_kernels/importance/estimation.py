@@ -117,6 +117,8 @@ class Estimation:
         self.check_unused_params()
         result = {}
         for param, name in self.weights.names.items():
+            if param not in importances:
+                continue
             if importances[param].numel() and not importances[param].max().isfinite():
                 raise ValueError(
                     f"the importance of {name!r} is not finite: a gradient was NaN or inf; check "

@@ -6,6 +6,7 @@ Sample n's gradient is `grad_output[n] . d output[n] / d theta`. The two estimat
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from ..execution.predictions import masked
 from ..execution.readers import Forward
+from ..execution.weights import Sums
 from . import general_path
 from .batches import Batch
 from .estimation import Estimation, estimating
@@ -132,18 +134,29 @@ def _summed_power(
     power: int,
 ) -> dict[Tensor, Tensor]:
     sums = estimation.weights.sums()
-    for batch in filter(None, estimation.rounds(batches, max_samples, _needs_full_trace)):
-        objective, params = objective_for(batch), estimation.weights.params
-        if batch.path.fast:
-            left_out = fast_path.add(sums, power, batch, objective)
-            _log_left_out(estimation, left_out)
-            params = [param for param in params if param in left_out]
-        if params:
-            general_path.add(sums, power, batch, objective, params)
+    for batch in filter(None, estimation.rounds(batches, max_samples, needs_full_trace)):
+        add_powers(estimation, sums, power, batch, objective_for(batch), estimation.weights.params)
     return sums.over_ranks()
 
 
-def _needs_full_trace(run: ForwardPass) -> str:
+def add_powers(
+    estimation: Estimation,
+    sums: Sums,
+    power: int,
+    batch: Batch,
+    objective: Objective,
+    params: list[Tensor],
+) -> None:
+    """Adds `|gradient| ** power` of each sample to `sums`. The batch's node hooks see it once."""
+    if not batch.path.fast:
+        return general_path.add(sums, power, batch, objective, params)
+    if left_out := fast_path.add(sums, power, batch, objective, params):
+        _log_left_out(estimation, left_out)
+        plain = replace(batch, node_hooks=lambda _: ())
+        general_path.add(sums, power, plain, objective, [p for p in params if p in left_out])
+
+
+def needs_full_trace(run: ForwardPass) -> str:
     return run.trace.lost_at and f"no batch-dimension rule covers this use of {run.trace.lost_at}"
 
 

@@ -1,27 +1,31 @@
-"""The Kronecker factors of the Fisher information, for the layers that carry a LoRA adapter."""
+"""`kronecker`: the curvature of each trainable parameter, in the form that suits its layer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_count, check_number
+from .._checks import check_count, check_number, is_trainable
 from .._compat import peft
+from .._compat.autograd import Node, result_shape
+from .._compat.modules import strip_wrappers, unwrap
 from ..distributed import sharding
-from ..distributed.ranks import Ranks
 from ..execution.readers import Forward
+from ..execution.weights import Sums
 from .batch_cache import epochs
 from .batches import Batch
-from .estimation import estimating
-from .layer_hooks import LayerCall, calls_in, record_calls
+from .estimation import Estimation, estimating
+from .ewc_mas import add_powers, needs_full_trace
+from .layer_hooks import Masks, calls_in, record_calls
 from .likelihoods import LogLikelihood, declared_likelihood
+from .lora_factors import LoraFactors
 from .padding import Padding
 from .passes import ForwardPass, GradOutputs, Objective
-from .sketch import Sketch
-from .spectrum import FACTORS
+from .weight_factors import WeightFactors
 
 
 def kronecker(
@@ -38,21 +42,25 @@ def kronecker(
     max_samples: int | None = None,
     generator: torch.Generator | None = None,
     group: Any = None,
-) -> dict[str, dict[str, Tensor]]:
-    """The curvature of each layer with a LoRA adapter, as two Kronecker factors `C` and `G`.
+) -> dict[str, Any]:
+    """The curvature of every trainable parameter, for `Penalty.consolidate`, in little memory.
 
-    `Penalty.consolidate` turns them into the penalty `trace(D.T @ G @ D @ C)`, where `D` is the
-    change of the layer's whole weight. `C` is the mean of `x x.T` over the layer's inputs. `G` is
-    the sum of `g g.T` over the gradients at its outputs, divided by the number of samples.
+    A layer's Fisher information is taken as the Kronecker product of `C`, the mean of `x x.T` over
+    its inputs, and `G`, the sum of `g g.T` over the gradients at its outputs, for each sample.
+
+    - A layer whose own weight `W` trains gets `sum_i G_ii * |V (W_i - W0_i)|**2` over the rows of
+      `W`, where `V` is the top of `C`. Other directions stay free, so use an `lk.Budget` too.
+    - A LoRA layer gets `trace(D.T @ G @ D @ C)`, where `D` is the change of its whole weight.
+    - Any other parameter, such as a bias or a norm's scale, gets the diagonal Fisher of `lk.ewc`.
 
     Args:
-        model: A PEFT model with LoRA. It runs in evaluation mode, and is left as it was.
+        model: The model. It runs in evaluation mode, and is left as it was.
         batches: An iterable of batches of old data, as for `lk.ewc`. It is read once.
         forward: As for `lk.ewc`. For a language model, pass `lk.causal_lm`.
         labels: "true", "predicted", "sampled" or "expected", as for `lk.ewc`.
         rank: The number of eigenvectors that are kept of each factor.
         damping: The share of a factor's mean eigenvalue that is added to its diagonal.
-        skip: The names of modules whose adapters are left out.
+        skip: The names of modules that are left out.
         likelihood: "softmax", "bernoulli" or "gaussian", as for `lk.ewc`.
         split: Promises that each tensor in a batch has a row for each sample.
         max_samples: Stop after this many samples, over all ranks.
@@ -60,120 +68,144 @@ def kronecker(
         group: The process group whose ranks hold different data. DDP and FSDP2 models imply it.
 
     Returns:
-        Four tensors for each layer, under the layer's name in the base model. `inputs` and
-        `outputs` are the top eigenvectors of `C` and `G`, each times the root of its eigenvalue.
-        `input_diagonal` and `output_diagonal` are the rest of each factor's diagonal.
+        An entry for each LoRA layer, under its name in the base model, and for each other
+        parameter, under its own name. docs/kronecker.md describes the entries. To give a parameter
+        a diagonal term instead, replace its entry: `curvature | {name: importance}`.
 
     Raises:
-        ValueError: If the model has no LoRA layer, an adapter that is not in `skip` is merged or
-            is not plain LoRA on a linear layer, or for any cause that `lk.ewc` lists.
+        ValueError: If an adapter that is not in `skip` is merged, or for any cause that `lk.ewc`
+            lists.
 
     Example:
-        >>> from peft import LoraConfig, get_peft_model
-        >>> base = torch.nn.Sequential(torch.nn.Linear(4, 3))
-        >>> model = get_peft_model(base, LoraConfig(r=2, target_modules=["0"]))
-        >>> curvature = lk.kronecker(model, [torch.randn(8, 4)], labels="sampled", rank=2)
-        >>> curvature["0"]["inputs"].shape
-        torch.Size([2, 4])
+        >>> model = torch.nn.Linear(16, 3)
+        >>> curvature = lk.kronecker(model, [torch.randn(8, 16)], labels="sampled", rank=2)
+        >>> curvature["weight"]["directions"].shape, curvature["bias"].shape
+        (torch.Size([1, 2, 16]), torch.Size([3]))
     """
     rank, damping = check_count("rank", rank), check_number("damping", damping)
     log_likelihood = LogLikelihood(declared_likelihood(model, likelihood), labels, generator)
-    layers = _lora_layers(model, [skip] if isinstance(skip, str) else [*skip])
     with torch.inference_mode(False):  # as in `estimating`, where the sketches are written
-        factors = {name: _LayerFactors(layer, rank) for name, layer in layers.items()}
-    exact = all(each.inputs.exact and each.outputs.exact for each in factors.values())
+        curvature = _Curvature(model, [skip] if isinstance(skip, str) else [*skip], rank)
     with ExitStack() as undo:
-        record_calls(model, layers, undo)
+        masks = record_calls(model, curvature.layers, undo)
         estimation = undo.enter_context(estimating("Kronecker", model, forward, split, group))
-        rounds = estimation.rounds(batches, max_samples, _needs_unshared_rows)
-        data = epochs(filter(None, rounds), 1 if exact else 2, batches)
+        ranks, rounds = estimation.ranks, estimation.rounds(batches, max_samples, curvature.needs)
+        data = epochs(filter(None, rounds), curvature.epochs, batches)
         objectives = []  # kept, so that the second epoch has the same sampled labels
         for batch in next(data):
             objectives.append(log_likelihood.objective_for(batch))
-            _add_batch(factors, batch, objectives[-1])
+            curvature.add(estimation, batch, objectives[-1], masks)
         for second_epoch in data:
-            for each in factors.values():
-                each.inputs.refine_basis(estimation.ranks)
-                each.outputs.refine_basis(estimation.ranks)
+            curvature.end_first_epoch(estimation)
             for batch, objective in zip(second_epoch, objectives, strict=True):
-                _add_batch(factors, batch, objective)
-        ranks = estimation.ranks
+                curvature.add(estimation, batch, objective, masks)
         divisor = estimation.samples * log_likelihood.divisor(ranks)
-        result = {name: factors.pop(name).finish(name, ranks, divisor, damping) for name in layers}
-        estimation.check_unused_params()
-    return result
+        return curvature.finish(estimation, divisor, damping)
 
 
-def _lora_layers(model: nn.Module, skip: list[str]) -> dict[str, nn.Module]:
-    sharding.reshard(model)
-    found = {}
-    for name, module in peft.adapter_layers(model):
-        if not any(f".{skipped}." in f".{name}." for skipped in skip):
-            try:  # refuse now what the penalty would refuse later
-                peft.check_lora_layer(module, name)
-                peft.active_adapters(module, name)
-            except ValueError as error:
-                raise ValueError(f"{error}. To leave the layer out, name it in skip=") from None
-            if len(module.lora_A):
-                found[name] = module
-    if not found:
-        raise ValueError("the model has no LoRA layer; call get_peft_model first, or use lk.ewc")
-    return found
+class _Curvature:
+    """The sums of one call. The first epoch also finds out which parameters need a diagonal."""
 
+    def __init__(self, model: nn.Module, skip: list[str], rank: int) -> None:
+        def is_skipped(name: str) -> bool:
+            return any(f".{each}." in f".{peft.base_name(strip_wrappers(name))}." for each in skip)
 
-def _needs_unshared_rows(run: ForwardPass) -> str:
-    """`g g.T` of a row that several samples share would have terms across samples."""
-    for node, call in calls_in(run).items():
-        if run.trace.rows(node, call.rows) is None:
-            return f"the rows of the layer {call.name!r} do not each belong to one sample"
-    return ""
+        sharding.reshard(model)
+        adapters = {name: m for name, m in peft.adapter_layers(model) if not is_skipped(name)}
+        self.layers = {name: m for name, m in adapters.items() if _is_plain_lora(m, name)}
+        named = [*unwrap(model).named_parameters(remove_duplicate=False)]
+        covered: set[Tensor] = {param for name, param in named if is_skipped(name)}
+        covered.update(*map(peft.lora_parameters, self.layers.values()))
+        self._params = [p for p in model.parameters() if is_trainable(p) and p not in covered]
+        if skip and not (self._params or self.layers):
+            raise ValueError("skip leaves out every trainable parameter")
+        # Other adapters multiply a factor by one that starts at zero, which leaves it no gradient.
+        factors = set().union(*map(peft.adapter_parameters, adapters.values()))
+        self._weights = WeightFactors((p for p in self._params if p not in factors), rank)
+        self._lora = {name: LoraFactors(layer, rank) for name, layer in self.layers.items()}
+        is_exact = all(sketch.exact for each in self._lora.values() for sketch in each.sketches)
+        self.epochs = 1 if is_exact and not self._params else 2
+        self._diagonal: list[Tensor] = []
+        self._sums: Sums | None = None
 
+    def needs(self, run: ForwardPass) -> str:
+        """`g g.T` of a row that several samples share would have terms across samples."""
+        for node, call in calls_in(run).items() if self.layers else ():
+            if run.trace.rows(node, call.rows) is None:
+                return f"the rows of the layer {call.name!r} do not each belong to one sample"
+        for _, _, use in self._weights.uses_in(run):
+            if run.trace.rows(use.node, use.rule.rows) is None:
+                return (
+                    f"the rows of {run.graph.describe(use.node)} do not each belong to one sample"
+                )
+        return needs_full_trace(run) if self._params else ""
 
-class _LayerFactors:
-    """The sketches of one layer's `C` and `G`."""
+    def add(self, estimation: Estimation, batch: Batch, objective: Objective, masks: Masks) -> None:
+        paddings: list[Padding] = []
 
-    def __init__(self, layer: Any, rank: int) -> None:
-        like = peft.compute_like(layer)
-        self.inputs = Sketch(layer.in_features, rank, like.dtype, like.device)
-        self.outputs = Sketch(layer.out_features, rank, like.dtype, like.device)
+        def noting_padding(run: ForwardPass) -> GradOutputs:
+            paddings[:] = [Padding(batch, run)]  # now, as the prediction is freed next
+            return objective(run)
 
-    @torch.no_grad()
-    def add(self, call: LayerCall, padding: Padding | None, scale: float, grads: Any) -> None:
-        """A backward hook on the layer's output. With no `padding`, the inputs are not added."""
-        if (grad := grads[0]) is None:
-            return
-        self.outputs.add(grad.reshape(-1, grad.shape[-1]), scale)
-        if padding is not None:
-            inputs, real = call.inputs(), padding.real_rows(grad.any(-1), call.masks)
-            self.inputs.add(inputs.reshape(-1, inputs.shape[-1]), keep=real.to(inputs.device))
+        def hooks(run: ForwardPass) -> Iterator[tuple[Node, Any]]:
+            def real_rows(node: Node, has_gradient: Tensor) -> Tensor:
+                shaped = (
+                    has_gradient
+                    if has_gradient.dim() > 1
+                    else _unflattened(run, node, has_gradient)
+                )
+                return paddings[0].real_rows(shaped, masks.around(node))
 
-    def finish(self, name: str, ranks: Ranks, divisor: float, damping: float) -> dict[str, Tensor]:
-        """The four tensors of `kronecker`'s result, with `G` divided by `divisor`."""
-        rows = sum(ranks.gather_numbers(int(self.inputs.rows)))
-        inputs = self.inputs.finish(ranks, max(rows, 1))
-        outputs = self.outputs.finish(ranks, divisor)
-        if inputs is None or outputs is None:
+            for node, call in calls_in(run).items() if self.layers else ():
+                rows = None if run.index else partial(real_rows, node)  # the inputs count once
+                yield node, partial(self._lora[call.name].add, call, rows, run.scale)
+            yield from self._weights.hooks(run, real_rows)
+
+        hooked = replace(batch, node_hooks=lambda run: [*hooks(run)])
+        sums = self._sums or estimation.weights.sums(params=[])
+        add_powers(estimation, sums, 2, hooked, noting_padding, self._diagonal)
+        masks.clear()
+
+    def end_first_epoch(self, estimation: Estimation) -> None:
+        for sketch in (sketch for each in self._lora.values() for sketch in each.sketches):
+            sketch.refine_basis(estimation.ranks)
+        self._weights.end_first_epoch(estimation.ranks)
+        low_rank = {*self._weights.params}
+        self._diagonal = [param for param in self._params if param not in low_rank]
+        self._sums = estimation.weights.sums(params=self._diagonal)
+
+    def finish(self, estimation: Estimation, divisor: float, damping: float) -> dict[str, Any]:
+        names, settings = estimation.weights.names, (estimation.ranks, divisor, damping)
+        totals = self._sums.over_ranks() if self._sums else {}
+        found = {name: self._lora.pop(name).finish(*settings) for name in self.layers}
+        found |= {names[p]: self._weights.finish(p, *settings) for p in self._weights.params}
+        if invalid := [name for name, entry in found.items() if entry is None]:
             raise ValueError(
-                f"the curvature of {name!r} is not finite: an input or a gradient was NaN or inf; "
-                "check the batches, or use a wider dtype"
+                f"the curvature of {invalid[0]!r} is not finite: an input or a gradient was NaN or "
+                "inf; check the batches, or use a wider dtype"
             )
-        for spectrum in inputs, outputs:
-            spectrum.rest.add_(damping * spectrum.diagonal().mean())
-        return dict(zip(FACTORS, (*inputs, *outputs), strict=True))
+        return found | estimation.by_name({p: total.div_(divisor) for p, total in totals.items()})
 
 
-def _add_batch(factors: dict[str, _LayerFactors], batch: Batch, objective: Objective) -> None:
-    paddings: list[Padding] = []
+def _is_plain_lora(layer: Any, name: str) -> bool:
+    if layer.merged_adapters:
+        raise ValueError(
+            f"the adapter of {name!r} is merged; call unmerge_adapter() first. To leave the layer "
+            "out, name it in skip="
+        )
+    try:
+        peft.check_lora_layer(layer, name)
+        peft.active_adapters(layer, name)
+    except ValueError:
+        return False
+    return bool(len(layer.lora_A))
 
-    def noting_padding(run: ForwardPass) -> GradOutputs:
-        paddings[:] = [Padding(batch, run)]  # now, as the prediction is freed next
-        return objective(run)
 
-    for run in batch.backward_passes(noting_padding, whole=batch.path.fast):
-        padding = paddings[0] if run.index == 0 else None  # the inputs count once
-        hooks = {
-            node: partial(factors[call.name].add, call, padding, run.scale)
-            for node, call in calls_in(run).items()
-        }
-        if hooks:
-            run.backward_to_nodes(hooks, lambda _: None)
+def _unflattened(run: ForwardPass, node: Node, rows: Tensor) -> Tensor:
+    """One value for each row of a matrix product, in the shape that the layer's caller sees."""
+    (consumer, _), *_ = run.graph.consumers[node]
+    if type(consumer).__name__ in ("ViewBackward0", "UnsafeViewBackward0"):
+        *shape, width = result_shape(consumer) or (1,)
+        if shape and width == result_shape(node)[-1]:
+            return rows.view(shape)
+    return rows

@@ -1,4 +1,4 @@
-"""Records each call of chosen layers in the autograd graph, with the layer's input."""
+"""Records each call of a LoRA layer in the autograd graph, and the attention masks around it."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._compat.autograd import Node
+from .._compat.autograd import Node, sequence_nr
 from ..execution.snapshots import ContainerSnapshot
 from .passes import ForwardPass
 
@@ -27,7 +27,6 @@ class _SaveInput(torch.autograd.Function):
 class LayerCall(NamedTuple):
     name: str
     rows: int  # of the layer's input and output
-    masks: list[Tensor]  # the attention masks that the models around the layer were given
     saver: Any  # the result of `_SaveInput`
 
     def inputs(self) -> Tensor:
@@ -42,30 +41,34 @@ def calls_in(run: ForwardPass) -> dict[Node, LayerCall]:
     return {node: node.metadata[_KEY] for node in run.graph.sources if _KEY in node.metadata}
 
 
-def record_calls(model: nn.Module, layers: dict[str, nn.Module], undo: ExitStack) -> None:
-    """Records the calls of these LoRA layers, until `undo` closes."""
-    masks: list[Tensor] = []
-    wrappers = {layer: partial(_record, name, layer, masks) for name, layer in layers.items()}
+class Masks(list[tuple[range, Tensor]]):
+    """The sequence numbers of the nodes of each call of a model, and the call's attention mask."""
+
+    def around(self, node: Node) -> list[Tensor]:
+        return [mask for numbers, mask in self if sequence_nr(node) in numbers]
+
+
+def record_calls(model: nn.Module, layers: dict[str, nn.Module], undo: ExitStack) -> Masks:
+    """Records the calls of these LoRA layers, and the masks, until `undo` closes."""
+    masks = Masks()
+    wrappers = {layer: partial(_record, name, layer) for name, layer in layers.items()}
     for module in model.modules():
         if hasattr(module, "base_model_prefix") and "config" in vars(module):  # Hugging Face's
             wrappers[module] = partial(_note_mask, masks)
     undo.callback(ContainerSnapshot(map(vars, wrappers)).restore)
     for module, wrapper in wrappers.items():  # a module hook would miss a direct call of `forward`
         vars(module)["forward"] = update_wrapper(partial(wrapper, module.forward), module.forward)
+    return masks
 
 
-def _note_mask(masks: list[Tensor], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    count = len(masks)
-    masks += [mask for mask in [kwargs.get("attention_mask")] if isinstance(mask, Tensor)]
-    try:
-        return forward(*args, **kwargs)
-    finally:
-        del masks[count:]
+def _note_mask(masks: Masks, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    first, output = sequence_nr(), forward(*args, **kwargs)
+    if isinstance(mask := kwargs.get("attention_mask"), Tensor):
+        masks.append((range(first, sequence_nr()), mask))
+    return output
 
 
-def _record(
-    name: str, layer: Any, masks: list[Tensor], forward: Any, x: Tensor, *args: Any, **kwargs: Any
-) -> Tensor:
+def _record(name: str, layer: Any, forward: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     output = forward(x, *args, **kwargs)
     if not torch.is_grad_enabled():
         return output
@@ -74,7 +77,7 @@ def _record(
     is_cast = down.dtype != x.dtype or torch.is_autocast_enabled(x.device.type)
     x = x.detach() if down.requires_grad and not is_cast else x.detach().clone()
     zero = output.new_zeros((), requires_grad=True)  # so that frozen layers get a node too
-    call = LayerCall(name, output.shape[:-1].numel(), [*masks], _SaveInput.apply(zero, x))
+    call = LayerCall(name, output.shape[:-1].numel(), _SaveInput.apply(zero, x))
     output = output + zero
     output.grad_fn.metadata[_KEY] = call
     return output

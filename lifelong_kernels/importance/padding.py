@@ -43,7 +43,7 @@ class Padding:
             model_masks: The attention masks that the models around the layer were given.
         """
         flat = has_gradient.flatten()
-        # A recorded call keeps its masks alive for as long as this pass, so their ids are unique.
+        # The masks stay alive for as long as this pass, so their ids are unique.
         key = flat.device, len(flat), has_gradient.dim() > 1, *map(id, model_masks)
         if key not in self._known:
             self._known[key] = self._candidates(has_gradient, model_masks)

@@ -96,6 +96,7 @@ class ForwardPass:
     mask: Tensor | None = None  # False at the positions that do not count; None if all count
     index = 0  # of the next backward pass, among those that the objective asked for
     scale = 1.0  # of that backward pass, from `GradOutputs`
+    node_hooks: Sequence[tuple[Node, Any]] = ()  # join any backward pass; see `backward_to_nodes`
 
     def __init__(self, runner: Runner, prediction: Prediction, graph: Graph) -> None:
         self.graph, self._runner, self._weights = graph, runner, runner.sandbox.weights
@@ -118,6 +119,11 @@ class ForwardPass:
             return output
         return output.clone(memory_format=torch.contiguous_format)
 
+    def leaf_nodes(self, param: Tensor) -> list[Node]:
+        """The nodes through which the parameter enters the graph."""
+        leaves = self.graph.leaves
+        return [leaves[leaf] for leaf in self._weights.leaves[param] if leaf in leaves]
+
     def is_unused(self) -> bool:
         """Whether the pass is still open, and no backward pass has been set up on it."""
         return "prediction" in vars(self)
@@ -131,6 +137,8 @@ class ForwardPass:
 
     def backward_to_nodes(self, hooks: Mapping[Node, Any], on_complete: OnComplete) -> None:
         """Calls each node's hook with the gradients of its results. No weight gets a gradient."""
+        if not (hooks or self.node_hooks):
+            return
         with self._backward([GradientEdge(node, 0) for node in hooks], on_complete) as undo:
             for node, hook in hooks.items():
                 undo.enter_context(node.register_prehook(hook))
@@ -144,6 +152,9 @@ class ForwardPass:
         """
         graph, weights, wanted = self.graph, self._weights, set(params)
 
+        if not (wanted or graph.unsafe):
+            return self.backward_to_nodes({}, lambda _: None)
+
         @torch.no_grad()
         def on_complete(complete: Iterable[Tensor]) -> None:
             for param in complete:
@@ -154,7 +165,8 @@ class ForwardPass:
         # Reentrant checkpointing allows no partial backward pass, so then all leaves get gradients.
         leaves = None if graph.unsafe else [leaf for p in wanted for leaf in weights.leaves[p]]
         with self._backward(leaves, on_complete) as undo:
-            for param in wanted if additive else ():
+            unwanted = set(weights.params) - wanted if graph.unsafe else set()  # freed at once
+            for param in unwanted | (wanted if additive else set()):
                 hook = weights.leaves[param][0].register_post_accumulate_grad_hook
                 undo.enter_context(hook(lambda _, param=param: on_complete([param])))
             for other in graph.leaves.keys() - weights.param_of_leaf if graph.unsafe else ():
@@ -174,6 +186,10 @@ class ForwardPass:
             if "trace" in vars(self):
                 self.trace.finish_in_backward(undo)
             yield undo
+            for node, hook in self.node_hooks:
+                undo.enter_context(node.register_prehook(hook))
+            if inputs is not None:
+                inputs = [*inputs, *(GradientEdge(node, 0) for node, _ in self.node_hooks)]
             for kind in {device.type for device in (root.device, *self._runner.sandbox.devices)}:
                 undo.enter_context(torch.autocast(kind, enabled=False))
             with tensors.watching():

@@ -10,6 +10,11 @@ from .spectrum import Spectrum
 _CHUNK = 1 << 22  # elements that are cast to the sketch's dtype at a time
 
 
+def row_chunks(rows: Tensor) -> tuple[Tensor, ...]:
+    """Splits a tensor along dimension 0, so that a float32 copy of each part is small."""
+    return rows.split(max(_CHUNK // max(rows.shape[1:].numel(), 1), 1))
+
+
 class Sketch:
     """A randomized sketch: the matrix's product with a thin basis, and its diagonal.
 
@@ -32,7 +37,7 @@ class Sketch:
 
     def add(self, rows: Tensor, scale: float = 1.0, keep: Tensor | None = None) -> None:
         """Adds all rows, or those that the mask `keep` marks."""
-        device = self._product.device
+        device, keep = self._product.device, keep if keep is None else keep.to(rows.device)
         if keep is not None and rows.is_cpu:
             rows, keep = rows if keep.all() else rows[keep], None
         if keep is not None:  # to select rows, the host would have to wait for their number
@@ -40,7 +45,7 @@ class Sketch:
         self.rows += len(rows) if keep is None else keep.sum().to(device)
         # `finish` inverts small eigenvalues, which would magnify the rounding error of TF32.
         with exact_matmul:
-            for chunk in rows.split(max(_CHUNK // rows.shape[1], 1)):
+            for chunk in row_chunks(rows):
                 chunk = chunk.to(self._product)
                 along = chunk if self._basis is None else chunk @ self._basis.T
                 self._product.addmm_(along.T, chunk, alpha=scale)
@@ -54,11 +59,13 @@ class Sketch:
         self._product.zero_(), self._diagonal.zero_()
         self.rows = 0
 
-    def finish(self, ranks: Ranks, divisor: float) -> Spectrum | None:
-        """The matrix over `divisor`, or None if it is not finite.
+    def finish(self, ranks: Ranks, divisor: float | None = None) -> Spectrum | None:
+        """The matrix over `divisor`, by default the number of rows. None if it is not finite.
 
         This is Nystrom's approximation, which never exceeds the matrix.
         """
+        if divisor is None:
+            divisor = max(sum(ranks.gather_numbers(int(self.rows))), 1)
         ranks.reduce(self._product, self._diagonal)
         product, diagonal = self._product.double() / divisor, self._diagonal / divisor
         if not (product.isfinite().all() and diagonal.isfinite().all()):

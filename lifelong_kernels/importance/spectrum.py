@@ -8,6 +8,8 @@ from torch import Tensor
 
 # What lk.kronecker calls the two tensors of a layer's C, and then of its G.
 FACTORS = ("inputs", "input_diagonal", "outputs", "output_diagonal")
+# Its keys for a weight that trains in full. An entry has directions, and one of the importances.
+DIRECTIONS, ROW_IMPORTANCE, COLUMN_IMPORTANCE = "directions", "row_importance", "column_importance"
 
 
 class Spectrum(NamedTuple):

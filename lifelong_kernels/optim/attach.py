@@ -119,9 +119,15 @@ class _AttachedOptimizer(PenalizedOptimizer):
         )
 
 
-def _max_importance(terms: Terms, params: list[Tensor]) -> float:
-    """The largest importance of these parameters, over all ranks."""
-    entries, largest = [terms[param] for param in params if param in terms], 0.0
+def _max_importance(penalty: PenaltyLike, terms: Terms, params: list[Tensor]) -> float:
+    """A bound on the importance of these parameters in any direction, over all ranks."""
+    low_rank = {p: each.largest for p in params if (each := penalty.low_rank_factors(p))}
+    with_both = _max_diagonal_importance(terms, [*low_rank]) + max(low_rank.values(), default=0)
+    return max(with_both, _max_diagonal_importance(terms, [p for p in params if p not in low_rank]))
+
+
+def _max_diagonal_importance(terms: Terms, params: list[Tensor]) -> float:
+    entries, largest = [terms[param] for param in params if terms.get(param)], 0.0
     for group, positions in sharding.by_shard_group(entry["anchor"] for entry in entries).items():
         values = (dequantize(entries[i]["importance"], "importance") for i in positions)
         maxima = [part.real.max().double() for part in map(sharding.local, values) if part.numel()]
@@ -201,6 +207,7 @@ class _StepHooks:
         self._temporary_grads += work.params_with_new_grad
         settings = [{"maximize": bool(group.get("maximize"))} for group in groups]
         work.run("PenaltyGrad", settings, penalty.step_strength(), penalty.backend, scale)
+        penalty.add_low_rank_gradients(groups, scale)
 
     def _check_stability(
         self, optimizer: PenalizedOptimizer, penalty: PenaltyLike, terms: Terms
@@ -210,12 +217,14 @@ class _StepHooks:
         key = penalty.revision, [len(group["params"]) for group in groups]
         changes_each_step = optimizer.needs_curvature_bound and penalty.has_kronecker_terms()
         if key != self._maxima_key or changes_each_step:
-            self._maxima = [_max_importance(terms, group["params"]) for group in groups]
+            self._maxima = [_max_importance(penalty, terms, group["params"]) for group in groups]
             self._maxima_key = key
         for group, largest in zip(groups, self._maxima, strict=True):
             limit = _max_stable_stiffness(optimizer, group) * (_BUDGET_MARGIN if has_budget else 1)
             if 2 * penalty.strength * largest >= limit:  # the stiffest weights may be frozen
-                largest = _max_importance(terms, [p for p in group["params"] if p.requires_grad])
+                largest = _max_importance(
+                    penalty, terms, [p for p in group["params"] if p.requires_grad]
+                )
             if not (stiffness := 2 * penalty.strength * largest) or stiffness < limit:
                 continue
             if not has_budget:

@@ -126,7 +126,7 @@ class StepInBackward:
             if penalty.has_kronecker_terms():
                 raise _refusal("Kronecker terms under FSDP2")
             # During a pass, FSDP2 puts gathered copies in the place of the model's parameters.
-            self._terms = penalty.diagonal_terms(follow_model=False)
+            self._terms = penalty.weight_terms(follow_model=False)
         else:
             self._terms = self._optimizer.step_terms()
         self._revision = penalty.revision if penalty else None
@@ -158,7 +158,7 @@ class StepInBackward:
     def _add_hooks(self) -> None:
         """Hooks the parameters that are new or were unfrozen."""
         if self._optimizer.penalty:
-            self._optimizer.penalty.diagonal_terms()  # follows the model, which a hook may not
+            self._optimizer.penalty.weight_terms()  # follows the model, which a hook may not
         for param in self._group_and_seed:
             if param not in self._hooks and is_trainable(param):
                 self._hooks[param] = param.register_post_accumulate_grad_hook(self._on_gradient)

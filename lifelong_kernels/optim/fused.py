@@ -1,6 +1,6 @@
 """The base class of lk.SGD, lk.Adam and lk.AdamW. A subclass names its rule and its state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any, ClassVar
 
@@ -17,6 +17,7 @@ from ..checkpoint.migrations import FORMAT
 from ..checkpoint.optimizer_state import FORMAT_KEY, StateDict
 from . import saving
 from .backward import StepInBackward, refuse_shared_params
+from .low_rank_step import Call, LowRankStep
 from .penalized import PenalizedOptimizer
 from .protocols import TERM_STREAMS, Group, PenaltyLike, Terms
 from .state import CORRECTION, STEP, STREAM_OF, Needs, specs_for
@@ -169,7 +170,29 @@ class FusedOptimizer(UnscalesGradients, PenalizedOptimizer):
             scale = excess if scale is None else excess * scale.to(excess.device).reshape(())
         settings = [*map(self.settings, groups)]
         strength = self.penalty.step_strength() if self.penalty else 0
-        work.run(self.rule, settings, strength, self.backend, scale, found_inf, bool(self.compact))
+        call = Call(table, self.rule, strength, self.backend, scale, found_inf, bool(self.compact))
+        steps = None
+        if self.penalty and self.penalty.has_low_rank_terms():
+            steps = dict(self._low_rank_steps(self.penalty, call, settings, streams, terms))
+        work.run(self.rule, settings, *call[2:], False, steps)
+
+    def _low_rank_steps(
+        self,
+        penalty: PenaltyLike,
+        call: Call,
+        groups: list[Group],
+        streams: list[int],
+        terms: Terms,
+    ) -> Iterator[tuple[Tensor, Any]]:
+        seeds = call.table.rounding_seeds
+        rows = ((param, n) for n, group in enumerate(groups) for param in group["params"])
+        for row, (param, n) in enumerate(rows):
+            if param.requires_grad and (factors := penalty.low_rank_factors(param)):
+                seed, state = seeds[row] if row < len(seeds) else row, self.state.get(param, {})
+                step = LowRankStep(
+                    call, factors, param, groups[n], streams[n], state, terms[param], seed
+                )
+                yield param, step.plan()
 
     def _prepare_rows(self, groups: list[Group], rows: list[tuple[Tensor, int]]) -> None:
         """Creates or converts the state of parameters that are new or have changed."""

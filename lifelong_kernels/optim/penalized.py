@@ -72,7 +72,7 @@ class PenalizedOptimizer(Optimizer):
         """
         if self.penalty is None or not self._saves_penalty:
             return {}
-        sharded = any(map(sharding.is_sharded, self.penalty.diagonal_terms()))
+        sharded = any(map(sharding.is_sharded, self.penalty.weight_terms()))
         if not (self._has_stepped or self.state or sharded) and self.penalty.terms:
             return {}
         params = params_by_index(self.param_groups, state_dict)
@@ -86,8 +86,10 @@ class PenalizedOptimizer(Optimizer):
             return
         saved, names = self.penalty.export(), self.penalty.parameter_names()
         entry_names = {index: names[param] for index, param in params.items() if param in names}
+        low_rank_only = saved.low_rank.keys() - saved.terms.keys()
+        entry_names = {i: name for i, name in entry_names.items() if name not in low_rank_only}
         bare = {name: params[i] for i, name in entry_names.items() if name not in saved.terms}
-        zeros = dict(zip(bare, self.penalty.zero_terms([*bare.values()]), strict=True))
+        zeros = {name: self.penalty.placeholder_term(param) for name, param in bare.items()}
         by_position = [*map(names.get, all_params(self.param_groups))]
         encode(state_dict, saved, by_position, seeds, entry_names, zeros)
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from itertools import starmap
 from typing import Any
 from weakref import WeakSet
 
@@ -20,8 +21,9 @@ from ..checkpoint import safetensors_file
 from ..checkpoint.schema import Extras, SavedPenalty, SavedTerm, from_state_dict, to_state_dict
 from ..distributed import sharding
 from ..optim.attach import attach
-from ..optim.protocols import TERM_STREAMS, Terms, Usage
-from . import diagonal, folding, kronecker, kronecker_math
+from ..optim.projections import Factors, add_to_grad
+from ..optim.protocols import TERM_STREAMS, Group, Terms, Usage
+from . import diagonal, folding, kronecker, kronecker_math, low_rank
 from .names import Names
 from .running_statistics import RunningStatistics
 from .summary import Summary, summarize
@@ -78,7 +80,7 @@ class Penalty:
         self.strength = strength
         self.compact = quantization.check_compact(compact)
         self.backend = ops.check_backend(backend)
-        self._set_terms(TermSet({}, {}))
+        self._set_terms(TermSet({}, {}, {}))
         self._statistics = RunningStatistics(model)
         self._follows_saved_hold = True
         self._optimizers: Any = ()  # a WeakSet once there is one
@@ -107,6 +109,7 @@ class Penalty:
         decay: float = 1.0,
         online: bool = False,
         floor: float = 0.0,
+        low_rank_floor: float | None = None,
     ) -> None:
         """Adds a task, anchored at the current weights. Call it when training on that task ends.
 
@@ -119,6 +122,8 @@ class Penalty:
             decay: Multiplies the importance of the earlier tasks.
             online: Moves the anchor of the earlier tasks to the current weights too.
             floor: Adds this share of the mean importance to each weight, so that none is free.
+            low_rank_floor: Takes the place of `floor` for low-rank terms. Above 0, it costs those
+                weights an importance and an anchor each, as a diagonal term does.
 
         Raises:
             ValueError: For an unknown name, a wrong shape, or NaN, inf or a negative importance.
@@ -132,30 +137,42 @@ class Penalty:
             ['weight']
         """
         floor = check_number("floor", floor, _MAX_IMPORTANCE)
+        low_rank_floor = floor if low_rank_floor is None else low_rank_floor
+        low_rank_floor = check_number("low_rank_floor", low_rank_floor, _MAX_IMPORTANCE)
         decay = check_number("decay", decay, _MAX_IMPORTANCE)
         rwkv.restore_training_scale(self.model)
         terms = self.term_set()
         names = Names(self.model, terms.params_by_name)
         additions: Mapping[Tensor, Tensor | None]
         if isinstance(importance, Mapping):
-            (additions, factors), uniform = folding.read_importance(importance, names), 0.0
+            (additions, entries, factors), uniform = folding.read_importance(importance, names), 0.0
         else:
             uniform = check_number("importance", importance, _MAX_IMPORTANCE) * (1 + floor)
-            additions, factors = dict.fromkeys(filter(is_trainable, names.locations)), {}
-        if not (additions or factors):
+            additions, entries, factors = (
+                dict.fromkeys(filter(is_trainable, names.locations)),
+                {},
+                {},
+            )
+        if not (additions or entries or factors):
             raise ValueError("importance covers no parameter")
 
         changes_earlier, layers = decay != 1 or online, terms.kronecker
         if factors or (layers and changes_earlier):
             layers = kronecker.consolidated(names, layers, factors, decay, online, floor)
-        new = [param for param in additions if param not in terms.diagonal]
-        if new or layers is not terms.kronecker:
-            zeros = dict(zip(new, self.zero_terms(new), strict=True))
-            terms = TermSet(diagonal.in_model_order(terms.diagonal | zeros, names), layers)
-        unlisted = [p for p in terms.diagonal if p not in additions] if changes_earlier else []
+        weights, constants = terms.low_rank, {}
+        if entries or (weights and changes_earlier):
+            weights, means = low_rank.consolidated(names, weights, entries, decay, online)
+            constants = {p: low_rank_floor * mean for p, mean in means.items() if low_rank_floor}
+        check_number("the floor's importance", max(constants.values(), default=0), _MAX_IMPORTANCE)
+        new = [param for param in (*additions, *constants) if param not in terms.diagonal]
+        if new or layers is not terms.kronecker or weights is not terms.low_rank:
+            by_param = terms.diagonal | diagonal.zero_terms(new, self.compact)
+            terms = TermSet(diagonal.in_model_order(by_param, names), weights, layers)
+        if changes_earlier:
+            constants = {p: 0.0 for p in terms.diagonal if p not in additions} | constants
         # Rounding to nearest would drop a small task from a compact importance.
         seed = self.tasks if self.compact else 0
-        fold = folding.Fold(self._fold_table, terms.diagonal, additions, unlisted, self, seed)
+        fold = folding.Fold(self._fold_table, terms.diagonal, additions, constants, self, seed)
         if floor and isinstance(importance, Mapping):
             uniform = floor * folding.mean(additions)
         check_number("the floor's importance", uniform, _MAX_IMPORTANCE)
@@ -208,9 +225,10 @@ class Penalty:
                 "optimizer is no longer in use, delete it and call gc.collect()"
             )
         terms = self.step_terms()
-        groups = self._terms.groups if terms is self._terms.diagonal else [{"params": [*terms]}]
+        groups = [{"params": [*terms]}]
         work = self._grad_table.collect_work(groups, (terms,), self.prepare_rows)
         work.run("PenaltyGrad", self._terms.groups, self.step_strength(), self.backend)
+        self.add_low_rank_gradients(groups)
 
     @uncompiled
     def value(self) -> Tensor:
@@ -235,7 +253,8 @@ class Penalty:
             bias            25.0%         0.0%  0.00e+00
         """
         terms = self.term_set()
-        layers = kronecker_math.totals(self.model, terms.kronecker)
+        layers = [*kronecker_math.totals(self.model, terms.kronecker)]
+        layers += starmap(low_rank.totals, terms.low_rank.items())
         return summarize(diagonal.readable(terms.diagonal, self.compact), layers, self._statistics)
 
     @property
@@ -304,7 +323,9 @@ class Penalty:
         """
         if not self.terms:
             raise ValueError("the penalty is empty; consolidate before you save it")
-        safetensors_file.write(self.state_dict(), path)
+        params: Any = self._terms.entries
+        meshes = {param.device_mesh for param in params if sharding.is_sharded(param)}
+        safetensors_file.write(self.state_dict(), path, meshes)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replaces the terms and the strength by those in a file that `save` wrote.
@@ -324,9 +345,31 @@ class Penalty:
                 raise diagonal.lost_error(self._terms.lost)
         return self._terms
 
-    def diagonal_terms(self, follow_model: bool = True) -> Terms:
-        """Internal. Each parameter's diagonal term."""
-        return (self.term_set() if follow_model else self._terms).diagonal
+    def weight_terms(self, follow_model: bool = True) -> Terms:
+        """Internal. Each parameter's diagonal term, or an empty entry if its term is low-rank."""
+        return (self.term_set() if follow_model else self._terms).entries
+
+    def has_low_rank_terms(self) -> bool:
+        """Internal. Like the next two methods, it does not look at the model."""
+        return bool(self._terms.low_rank)
+
+    def low_rank_factors(self, param: Tensor) -> Factors | None:
+        """Internal. The parameter's low-rank term, for this rank's shard."""
+        term = self._terms.low_rank.get(param)
+        return term and term.factors(param)
+
+    def add_low_rank_gradients(self, groups: list[Group], scale: Any = None) -> None:
+        """Internal. Completes the rule PenaltyGrad, which has made these gradients writable."""
+        for group in groups if self._terms.low_rank else ():
+            for param in dict.fromkeys(group["params"]):
+                if param.requires_grad and (factors := self.low_rank_factors(param)):
+                    add_to_grad(factors, param, self.step_strength(), scale, group.get("maximize"))
+
+    def is_at_anchor(self) -> bool:
+        """Internal. Whether nothing has moved since `consolidate`. All ranks must call it."""
+        has_drift = any(row.drift for row in self.summary().values())
+        anchored = [term.is_anchored_at(param) for param, term in self._terms.low_rank.items()]
+        return all(anchored) and not has_drift
 
     def has_kronecker_terms(self) -> bool:
         """Internal. It does not look at the model, so a hook of the backward pass may call it."""
@@ -343,9 +386,9 @@ class Penalty:
         """
         terms = self.term_set()
         if not terms.kronecker:
-            return terms.diagonal
+            return terms.entries
         lora = kronecker_math.as_diagonal_terms(self, self.model, terms, bound_curvature)
-        return terms.diagonal | lora
+        return terms.entries | lora
 
     def step_strength(self) -> float | Tensor:
         """Internal. The strength for a step's kernel: a device tensor during CUDA graph capture."""
@@ -388,6 +431,7 @@ class Penalty:
             values += [sum_all_rows(work.run("PenaltyValue", terms.groups, strength, self.backend))]
         if terms.kronecker:
             values += [kronecker_math.value(self.model, terms.kronecker).mul_(strength)]
+        values += [low_rank.value(*each).mul_(strength) for each in terms.low_rank.items()]
         if values:
             return sharding.sum_scalars(values)
         device = next((param.device for param in self.model.parameters()), None)
@@ -403,10 +447,10 @@ class Penalty:
                 scalar = buffers.allocate_bytes(8, gpus[0]).view(torch.float64)[0]
             self._device_strength = scalar.fill_(self._strength)
 
-    def zero_terms(self, params: list[Tensor]) -> list[Any]:
-        """Internal. A new term of zeros for each parameter, in this penalty's storage."""
-        specs = [diagonal.specs_for(param, {}, self.compact) for param in params]
-        return [*map(diagonal.DiagonalTerm, buffers.reuse_or_allocate(specs))]
+    def placeholder_term(self, param: Tensor) -> dict[str, Any]:
+        """Internal. A diagonal term of zeros in this penalty's storage, which takes no memory."""
+        specs = diagonal.specs_for(param, {}, self.compact)
+        return {key: buffers.zeros_without_memory(spec) for key, spec in specs.items()}
 
     def export(self) -> SavedPenalty:
         """Internal. Everything that is saved, by name. The tensors are not copied."""
@@ -419,7 +463,8 @@ class Penalty:
             held=self._statistics.held,
             budget_steps=self.usage.budget_steps,
         )
-        return SavedPenalty(self.strength, self.tasks, saved, layers, extras)
+        weights = {term.location.name: term.export() for term in terms.low_rank.values()}
+        return SavedPenalty(self.strength, self.tasks, saved, layers, weights, extras)
 
     def prepare_load(
         self, saved: SavedPenalty, may_have_grown: bool = True, assign: bool = False
@@ -428,6 +473,7 @@ class Penalty:
         names, fits = Names(self.model), buffers.fits_in if may_have_grown else torch.Size.__eq__
         records = self._statistics.read(saved.extras.statistics, names, fits)
         layers = kronecker.read_saved(saved.layers, names, self._terms.kronecker)
+        weights = low_rank.read_saved(saved.low_rank, names, fits)
         live = None if assign else self._terms.diagonal
         loaded = diagonal.read_saved(saved.terms, names, live, self.compact, fits)
 
@@ -436,7 +482,7 @@ class Penalty:
             kept = self._terms.diagonal.items()
             if not all(p in loaded and loaded[p].anchor is term.anchor for p, term in kept):
                 self._recall_anchors(loading=True)
-            self._set_terms(TermSet(loaded, layers))
+            self._set_terms(TermSet(loaded, weights, layers))
             self.strength, self.tasks = saved.strength, saved.tasks
             self.usage = self.usage._replace(budget_steps=saved.extras.budget_steps, loaded=True)
             self._statistics.replace(records, False)
@@ -462,5 +508,5 @@ class Penalty:
         return {**vars(self), "_optimizers": (), "_anchor_users": ()}
 
     def __repr__(self) -> str:
-        count = len(self._terms.diagonal) + len(self._terms.kronecker)
+        count = len(self._terms.entries) + len(self._terms.kronecker)
         return f"Penalty(strength={self.strength}, protecting {count} tensors)"

@@ -29,6 +29,18 @@ class DiagonalTerm(StateEntry):
         return quantization.dequantize(self["importance"], "importance")
 
     @property
+    def shape(self) -> torch.Size:
+        return self.anchor.shape
+
+    def duplicate(self) -> "DiagonalTerm":
+        """A copy with tensors of its own, as `consolidate` writes to them."""
+        result = DiagonalTerm(
+            {k: quantization.map_tensors(torch.clone, v) for k, v in self.items()}
+        )
+        result.constant = self.constant
+        return result
+
+    @property
     def anchor(self) -> Tensor:
         return self["anchor"]
 
@@ -36,7 +48,7 @@ class DiagonalTerm(StateEntry):
 DiagonalTerms = dict[Tensor, DiagonalTerm]
 
 
-def in_model_order(terms: DiagonalTerms, names: Names) -> DiagonalTerms:
+def in_model_order(terms: dict[Tensor, Any], names: Names) -> dict[Tensor, Any]:
     """Sorts the terms as the model's parameters are, and updates each one's location."""
     for param, term in terms.items():
         term.location = names.locations[param]
@@ -54,6 +66,11 @@ def specs_for(
             param, param.dtype if compact else dtype, values.get("anchor")
         ),
     }
+
+
+def zero_terms(params: list[Tensor], compact: quantization.Compact) -> DiagonalTerms:
+    tensors = buffers.reuse_or_allocate([specs_for(param, {}, compact) for param in params])
+    return dict(zip(params, map(DiagonalTerm, tensors), strict=True))
 
 
 def converted(

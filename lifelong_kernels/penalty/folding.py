@@ -10,6 +10,7 @@ from .._native import buffers
 from .._native.extension import _C
 from .._native.table import Table, sum_per_row
 from ..distributed import sharding
+from ..importance.spectrum import DIRECTIONS
 from ..optim.protocols import TERM_STREAMS, PenaltyLike
 from .diagonal import DiagonalTerms, first_invalid_row
 from .names import Names
@@ -19,17 +20,23 @@ _MIXABLE = {torch.float32, torch.bfloat16, torch.float16}  # the kernel reads an
 
 def read_importance(
     importance: Mapping[str, Any], names: Names
-) -> tuple[dict[Tensor, Tensor], dict[Any, Any]]:
+) -> tuple[dict[Tensor, Tensor], dict[Tensor, Any], dict[Any, Any]]:
     """Checks the argument of `consolidate`.
 
-    Returns this rank's shard of each importance, and each LoRA layer's name and factors.
+    Returns this rank's shard of each diagonal importance, each low-rank entry after its name, and
+    each LoRA layer's name and factors. A weight's diagonal importance replaces its low-rank entry.
     """
-    shards, factors = dict[Tensor, Tensor](), {}
-    for count, (name, value) in enumerate(importance.items(), 1):
-        if isinstance(value, dict):
+    shards, low_rank, factors = dict[Tensor, Tensor](), dict[Tensor, Any](), {}
+    for name, value in importance.items():
+        if isinstance(value, dict) and DIRECTIONS not in value:
             factors[names.find_layer(name, "importance")] = name, value
             continue
         param = names.find(name, "importance")
+        if param in (low_rank if isinstance(value, dict) else shards):
+            raise ValueError(f"importance names one parameter twice, once as {name!r}")
+        if isinstance(value, dict):
+            low_rank[param] = name, value
+            continue
         if not isinstance(value, Tensor) or value.is_complex():
             raise TypeError(f"importance[{name!r}] must be a real tensor")
         if value.shape != param.shape:
@@ -39,9 +46,7 @@ def read_importance(
             )
         dense = value.to_dense() if value.is_sparse else value
         shards[param] = sharding.matching_shard(dense, param)
-        if len(shards) + len(factors) < count:
-            raise ValueError(f"importance names one parameter twice, once as {name!r}")
-    return shards, factors
+    return shards, {p: entry for p, entry in low_rank.items() if p not in shards}, factors
 
 
 def mean(additions: Mapping[Tensor, Any]) -> float:
@@ -72,7 +77,8 @@ class Fold:
 
     Args:
         additions: Each parameter's new importance, or None for just the uniform one.
-        unlisted: Parameters with no new importance, whose terms decay or move all the same.
+        constants: Parameters whose new importance is this one number, with no uniform one added.
+            Those that the task leaves out have 0, if their terms decay or move all the same.
         seed: Rounds stochastically with this seed, or to nearest if it is 0.
     """
 
@@ -81,7 +87,7 @@ class Fold:
         table: Table,
         terms: DiagonalTerms,
         additions: Mapping[Tensor, Tensor | None],
-        unlisted: list[Tensor],
+        constants: Mapping[Tensor, float],
         penalty: PenaltyLike,
         seed: int,
     ) -> None:
@@ -96,10 +102,10 @@ class Fold:
             if (weight := sharding.local(param)).stride() != buffers.dense_strides(weight):
                 copy = weight.new_empty(weight.shape, dtype=buffers.state_dtype(param, False))
                 direct[param] = _copy_importance(copy, staged.pop(param))
-        groups = [{"params": [*direct]}, {"params": unlisted}]
-        values = [*direct.values(), *[None] * len(unlisted)]
+        groups = [{"params": [*direct]}, *({"params": [param]} for param in constants)]
+        values, self._uniforms = [*direct.values(), *[None] * len(constants)], [*constants.values()]
         work = table.collect_work(groups, (terms,), penalty.prepare_rows, None, values)
-        self._calls: list[tuple[list[Tensor], _C.Work, Any]] = [([*direct, *unlisted], work, None)]
+        self._calls: list[tuple[list[Tensor], _C.Work, Any]] = [([*direct, *constants], work, None)]
 
         scratch: dict[torch.device, Tensor] = {}
         for param in sorted(staged, key=Tensor.numel, reverse=True):
@@ -131,7 +137,9 @@ class Fold:
 
     def run(self, decay: float, online: bool, uniform: float) -> None:
         """Folds in place. A second call only completes an interrupted first one."""
-        groups = [{"decay": decay, "online": online, "uniform": u} for u in (uniform, 0.0)]
+        groups = [
+            {"decay": decay, "online": online, "uniform": u} for u in (uniform, *self._uniforms)
+        ]
         kept, options = 0.0 if online else decay, {"stochastic": self._stochastic, "per_row": True}
         sums = [
             (params, work.run("Fold", groups, 0.0, self._backend, **options))

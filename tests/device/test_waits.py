@@ -11,6 +11,7 @@ from torch import nn
 import lifelong_kernels as lk
 from tests.support import architectures
 from tests.support.lora import curvature_of, llama, perturb, with_lora
+from tests.support.low_rank import protected_weights, set_gradients
 from tests.support.targets import two_devices
 from tests.support.training import attached_optimizer, loss_of, mlp
 from tests.support.transfers import own_waits, transfers
@@ -54,6 +55,17 @@ def test_a_step_neither_waits_nor_copies_from_the_host(accelerator, kind, terms)
         optimizer.step(), penalty.value()
 
     assert transfers(step) == []
+
+
+@pytest.mark.parametrize("strength", [0.01, 1e6])
+@pytest.mark.parametrize("kind", [*OPTIMIZERS, "attached SGD"])
+def test_nor_does_a_step_with_low_rank_terms(accelerator, kind, strength):
+    model, penalty, _, _ = protected_weights(torch.bfloat16, accelerator, strength, tasks=2)
+    model.device = model.linear.device
+    make = OPTIMIZERS.get(kind, partial(attached_optimizer, torch.optim.SGD, lr=1e-9))
+    optimizer = make(model, penalty)
+    set_gradients(0, model), optimizer.step()
+    assert transfers(lambda: (optimizer.step(), penalty.value())) == []
 
 
 def test_nor_does_a_step_over_two_devices_under_a_loss_scaler(accelerator):
@@ -142,6 +154,8 @@ CASES = [
     (lk.mas, language_model),
     (partial(lk.scp, slices=2), language_model),
     (partial(lk.kronecker, rank=2), lora),
+    (partial(lk.kronecker, rank=2), language_model),
+    (partial(lk.kronecker, rank=2), convolutions),
     (budget, language_model),
 ]
 

@@ -1,7 +1,7 @@
 """Adds the powers of per-sample gradients to the sums, from hooks in one backward pass."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -10,22 +10,21 @@ import torch
 from torch import Tensor
 
 from ..._compat.autograd import Node
-from ...execution.weights import Sums, Weights
+from ...execution.weights import Sums
 from ..batches import Batch
 from ..passes import ForwardPass, Objective
 from .factors import Factor, accumulate
-from .host_indices import saved_indices
 from .layer_rules import UncoveredError
 from .weight_uses import Use, Views, uses_of
 
 
-def add(sums: Sums, power: int, batch: Batch, objective: Objective) -> dict[Tensor, str]:
-    """Adds this batch to the sums. Returns the parameters that it left out, each with a reason."""
-    weights = batch.runner.sandbox.weights
-    plan = _Plan(batch.first_pass, weights, sums, power)
-    left_out = plan.uncovered
-    for run in batch.backward_passes(objective, whole=True) if plan.uses else ():
-        plan = plan if run is plan.run else _Plan(run, weights, sums, power)
+def add(
+    sums: Sums, power: int, batch: Batch, objective: Objective, params: Sequence[Tensor]
+) -> dict[Tensor, str]:
+    """Adds this batch to the sums of `params`. Returns those that it left out, with the reasons."""
+    plan, left_out = None, dict[Tensor, str]()
+    for run in batch.backward_passes(objective, whole=True):
+        plan = plan if plan and run is plan.run else _Plan(run, params, sums, power)
         failed = plan.backward()
         if run.index and failed.keys() != left_out.keys():
             raise RuntimeError(
@@ -39,17 +38,16 @@ def add(sums: Sums, power: int, batch: Batch, objective: Objective) -> dict[Tens
 class _Plan:
     """The uses of the parameters in one forward pass, and the hooks that serve them."""
 
-    def __init__(self, run: ForwardPass, weights: Weights, sums: Sums, power: int) -> None:
+    def __init__(self, run: ForwardPass, params: Sequence[Tensor], sums: Sums, power: int) -> None:
         self.run, self._sums, self._power = run, sums, power
         self.uses: dict[Tensor, list[Use]] = {}
         self.uncovered: dict[Tensor, str] = {}
         # Factors wait here for a parameter's other uses, by operand and by group of samples.
         self._waiting: dict[Tensor, dict[tuple[Views, int], list[Factor]]] = defaultdict(dict)
-        graph, self._trace = run.graph, run.trace
-        for param, leaves in weights.leaves.items():
-            nodes = [graph.leaves[leaf] for leaf in leaves if leaf in graph.leaves]
+        self._trace = run.trace
+        for param in params:
             try:
-                if uses := uses_of(graph.consumers, nodes):
+                if uses := uses_of(run.graph.consumers, run.leaf_nodes(param)):
                     self.uses[param] = uses
             except UncoveredError as reason:
                 self.uncovered[param] = str(reason)
@@ -85,8 +83,8 @@ class _Plan:
             )
             return
         operands: list[tuple[Views, slice | None]] = [(use.views, None)]
-        if use.rule.stacked:
-            ranges = enumerate(pairwise([0, *saved_indices(use.node)[0].tolist()]))
+        if use.rule.expert_ends:
+            ranges = enumerate(pairwise([0, *use.rule.expert_ends()]))
             operands = [((*use.views, ("select", 0, n)), slice(*ends)) for n, ends in ranges]
         # Uses of one operand are added sample by sample, so they must all group the samples alike.
         in_groups = self._operands[param, use.views] == 1

@@ -23,6 +23,7 @@ functional calls and tied weights. To add a rule:
 """
 
 from collections.abc import Callable
+from enum import IntEnum, auto
 from functools import partial
 from math import prod
 from typing import NamedTuple
@@ -33,6 +34,7 @@ from torch import Tensor
 from ..._compat.autograd import Node, Shape, saved
 from .batch_dim_rules import signed
 from .factors import Convolved, Dense, Factor, Outer, Rows, widen
+from .host_indices import saved_indices
 from .sample_index import BySample
 
 
@@ -45,6 +47,15 @@ class Operand(NamedTuple):
     transposed: bool  # whether the weight's last two dimensions were swapped on the way there
 
 
+class Layer(IntEnum):
+    """The kinds of layer that a low-rank term describes."""
+
+    LINEAR = auto()  # the weight is outputs x inputs
+    TRANSPOSED = auto()  # the weight is inputs x outputs, as in GPT-2's Conv1D
+    CONVOLUTION = auto()
+    EMBEDDING = auto()
+
+
 class LayerRule(NamedTuple):
     """How to get one operand's per-sample gradients.
 
@@ -52,12 +63,14 @@ class LayerRule(NamedTuple):
         rows: How many rows the result is flattened into. Each must belong to one sample.
         factor: Called in the backward pass as `factor(grad, by_sample)`, with the gradient of the
             result. `by_sample` turns any `[rows, ...]` into `[samples, rows of a sample, ...]`.
-        stacked: Whether dimension 0 of the weight holds experts, each with its own range of rows.
+        layer: The kind of layer, if the weight can have a low-rank term.
+        expert_ends: If dimension 0 of the weight holds experts, tells where each one's rows end.
     """
 
     rows: int
     factor: Callable[[Tensor, BySample], Factor]
-    stacked: bool = False
+    layer: Layer | None = None
+    expert_ends: Callable[[], list[int]] | None = None
 
 
 class UncoveredError(Exception):
@@ -72,7 +85,7 @@ def rule_for(operand: Operand, argument: int) -> LayerRule:
     for setting, usual in _USUAL_SETTINGS.items():
         if (value := getattr(operand.node, f"_saved_{setting}", usual)) != usual:
             raise UncoveredError(f"the rule for {name} does not cover {setting}={value}")
-    if not operand.result or (operand.transposed and make not in (_linear, _experts)):
+    if not operand.result or (operand.transposed and make not in (_linear, _experts, _batched)):
         problem = "transposed weight" if operand.result else "scalar result"
         raise UncoveredError(f"the rule for {name} does not cover a {problem}")
     return make(operand)
@@ -82,17 +95,25 @@ def _linear(operand: Operand) -> LayerRule:
     name = "mat1" if type(operand.node).__name__ == "AddmmBackward0" else "self"
 
     def factor(grad: Tensor, by_sample: BySample) -> Factor:
-        inputs, grad = by_sample(saved(operand.node, name).to_dense()), by_sample(grad)
+        sides = saved(operand.node, name).to_dense(), grad
+        inputs, grad = (by_sample(side.flatten(0, -2)) for side in sides)
         return Outer(grad, inputs) if operand.transposed else Outer(inputs, grad)
 
-    return LayerRule(operand.result[0], factor)
+    layer = Layer.LINEAR if operand.transposed else Layer.TRANSPOSED
+    return LayerRule(prod(operand.result[:-1]), factor, layer)
 
 
 def _experts(operand: Operand) -> LayerRule:
     """`grouped_mm`, which is a linear layer for each range of rows."""
     if (len(operand.shape), len(operand.result)) != (3, 2):
         raise UncoveredError("the rule for grouped_mm covers only 3-D weights and 2-D inputs")
-    return _linear(operand)._replace(stacked=True)
+    return _linear(operand)._replace(expert_ends=lambda: saved_indices(operand.node)[0].tolist())
+
+
+def _batched(operand: Operand) -> LayerRule:
+    """`bmm`, in which each expert gets equally many rows."""
+    experts, rows, _ = operand.result
+    return _linear(operand)._replace(expert_ends=lambda: [rows * (n + 1) for n in range(experts)])
 
 
 def _embedding(operand: Operand) -> LayerRule:
@@ -104,7 +125,7 @@ def _embedding(operand: Operand) -> LayerRule:
             values = values * (indices != padding)[..., None]
         return Rows(indices, values)
 
-    return LayerRule(prod(operand.result[:-1]), factor)
+    return LayerRule(prod(operand.result[:-1]), factor, Layer.EMBEDDING)
 
 
 def _convolution(operand: Operand) -> LayerRule:
@@ -115,7 +136,8 @@ def _convolution(operand: Operand) -> LayerRule:
         settings = [s * dims if isinstance(s, tuple) and len(s) == 1 else s for s in settings]
         return Convolved(by_sample(grad), by_sample(saved(operand.node, "input")), *settings)
 
-    return LayerRule(operand.result[0], factor)
+    is_plain = operand.node._saved_groups == 1 and not operand.node._saved_transposed
+    return LayerRule(operand.result[0], factor, Layer.CONVOLUTION if is_plain else None)
 
 
 def _elementwise(multiplier: Callable[[Node], Tensor] | None, operand: Operand) -> LayerRule:
@@ -174,6 +196,7 @@ LAYER_RULES: dict[tuple[str, int], Callable[[Operand], LayerRule]] = {
     ("AddmmBackward0", 2): _linear,
     ("AddmmBackward0", 0): _bias,
     ("GroupedMmBackward0", 1): _experts,
+    ("BmmBackward0", 1): _batched,
     ("EmbeddingBackward0", 0): _embedding,
     ("ConvolutionBackward0", 1): _convolution,
     ("ConvolutionBackward0", 2): _channel_bias,

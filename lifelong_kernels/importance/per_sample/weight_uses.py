@@ -31,7 +31,7 @@ def uses_of(graph: Consumers, leaves: Iterable[Node]) -> list[Use]:
     """All uses of the parameter that has these leaves. Raises `UncoveredError`."""
     uses = [use for leaf in leaves for use in _follow(graph, leaf, (), transposed=False)]
     # Gradients that overlap are added before they are squared, which takes equal shapes.
-    operands = {(use.views, use.rule.stacked) for use in uses}
+    operands = {(use.views, use.rule.expert_ends is None) for use in uses}
     ranges = sorted(filter(None, (_row_range(views) for views, _ in operands)))
     disjoint = len(ranges) == len(operands) and all(a[1] <= b[0] for a, b in pairwise(ranges))
     if len(operands) > 1 and not disjoint:
@@ -68,7 +68,7 @@ def _follow(
                 start += length
         elif 0 in result_shape(node):
             continue  # such as an expert that got no rows
-        elif name in _COPIES or _adds_a_constant(node, shape):
+        elif name in _COPIES or _keeps_the_shape(node, shape) or _adds_a_constant(node, shape):
             yield from _follow(graph, node, views, transposed)
         elif _swaps_last_dims(node, len(shape)):
             yield from _follow(graph, node, views, not transposed)
@@ -107,6 +107,11 @@ def _swaps_last_dims(node: Node, dims: int) -> bool:
 
 def _is_plain_sum(node: Node) -> bool:
     return type(node).__name__ == "AddBackward0" and node._saved_alpha == 1
+
+
+def _keeps_the_shape(node: Node, shape: Shape) -> bool:
+    """`matmul` expands and reshapes a stack of matrices, even where that changes nothing."""
+    return type(node).__name__ in {"ExpandBackward0", *_RESHAPES} and result_shape(node) == shape
 
 
 def _adds_a_constant(node: Node, shape: Shape) -> bool:

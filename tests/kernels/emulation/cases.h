@@ -72,7 +72,7 @@ struct Data {
       memcpy(data + i * bytes, number, bytes);
     }
     span.data[s] = data;
-    span.layout.add(s, format);
+    span.layout.set(s, format);
     if (skipped % 16 || span.row_length) span.layout.bits |= Layout::kMisaligned;
   }
 
