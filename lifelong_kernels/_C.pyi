@@ -62,7 +62,7 @@ class Work:
         found_inf: Any = None,
         stochastic: bool = False,
         per_row: bool = False,
-        low_rank_steps: dict[Tensor, tuple[list[Tensor], float] | Callable[[], None]] | None = None,
+        low_rank_steps: dict[Tensor, Any] | None = None,
     ) -> list[tuple[Tensor, Any, Any]]:
         """Runs the table's rule, or any read-only rule, on the collected spans.
 
@@ -71,8 +71,8 @@ class Work:
         Args:
             settings: For each group, the rule's settings by name.
             per_row: Keep a reduction's sum for each row apart.
-            low_rank_steps: For a parameter with a low-rank term, the tensors and the factor of a
-                `Step` in csrc/low_rank/backend.h, or a function that takes the parameter's step.
+            low_rank_steps: For a parameter with a low-rank term, a `FusedStep` of
+                optim/low_rank_step.py, or a function that takes the parameter's step.
 
         Returns:
             For a reduction, a tuple for each device and set of ranks: the sums, the ranks that

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,8 @@ NEWS_LENGTH = 128  # the tokens that are scored, from the start of each article
 SPLITS = ("validation", "test")
 _GERMAN_ROWS = {"validation": slice(0, 48), "test": slice(48, 144), "train": slice(144, 944)}
 _NEWS_ROWS = {"validation": slice(0, 24), "test": slice(24, 72)}
+# A run on the CPU has one thread, whose time does not depend on what else the machine runs.
+clock = perf_counter if torch.cuda.is_available() else process_time
 
 
 class Score(NamedTuple):
@@ -45,9 +47,9 @@ class GermanTask:
         """The path of a file in the cache. The first run to need the file calls `write`."""
         with FileLock(self._cache / f"{name}.lock"):
             if not (path := self._cache / name).exists():
-                start, self.has_written = perf_counter(), True
+                start, self.has_written = clock(), True
                 write(draft := self._cache / f"{name}.draft")
-                (self._cache / f"{name}.seconds").write_text(f"{perf_counter() - start:.1f}")
+                (self._cache / f"{name}.seconds").write_text(f"{clock() - start:.1f}")
                 draft.replace(path)
         return path
 
@@ -114,7 +116,7 @@ class GermanTask:
         used = [*german, *_news(whole)]
         vocabulary.save_cut_model(self._name, {*torch.cat(used).tolist()}, folder)
         cut = AutoTokenizer.from_pretrained(folder)
-        ids = cut.convert_tokens_to_ids(whole.convert_ids_to_tokens(german.flatten()))
+        ids = cut.convert_tokens_to_ids(whole.convert_ids_to_tokens(german.flatten().tolist()))
         torch.save(torch.tensor(ids).view_as(german), folder / "german.pt")
 
 

@@ -1,7 +1,6 @@
 """A pretrained language model with a LoRA adapter: how it trains, and how it is scored."""
 
-from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,6 @@ LENGTH, BATCH, STEPS, RANK, LR = 64, 4, 40, 8, 2e-3
 OLD_TEXTS = 128  # how many texts the base model generates
 # Which blocks of a fortune file belong to each split.
 SPLITS = {"validation": slice(0, 12), "test": slice(12, 36), "train": slice(36, None)}
-AddGradient = Callable[[int], None]  # takes the step's index, and adds to the gradients
 
 
 class LoraModel:
@@ -38,7 +36,7 @@ class LoraModel:
             if isinstance(layer, LoraLayer)
         }
         self.params: list[Tensor] = [p for p in self.model.parameters() if p.requires_grad]
-        self._all_blocks, self.curvature = cache(self._read_blocks), cache(self._curvature)
+        self._all_blocks = cache(self._read_blocks)
         self._base_log_probs = {s: self._english_log_probs(s) for s in ("validation", "test")}
 
     def _read_blocks(self, language: str) -> Tensor:
@@ -55,55 +53,18 @@ class LoraModel:
         for layer in self.layers.values():
             layer.reset_lora_parameters("default", True)
 
-    @cached_property
-    def old_batches(self) -> list[dict[str, Tensor]]:
-        """Texts that the base model generates. Every method that needs old data gets these."""
+    def curvature(self, damping: float) -> dict[str, dict[str, Tensor]]:
+        """Returns the base model's Kronecker factors, on texts that the model generates."""
         self.reset(0)
-        return texts.generate(self.model, OLD_TEXTS, LENGTH, batch_size=8)
-
-    def _curvature(
-        self, rank: int = 32, texts: int = OLD_TEXTS, damping: float = 0
-    ) -> dict[str, dict[str, Tensor]]:
-        """Returns the base model's Kronecker factors. `--variants` names these arguments."""
-        batches = self.old_batches
+        batches = texts.generate(self.model, OLD_TEXTS, LENGTH, batch_size=8)
         self.reset(0)
-        return lk.kronecker(
-            self.model,
-            batches,
-            forward=lk.causal_lm,
-            rank=int(rank),
-            max_samples=int(texts),
-            damping=damping,
-        )
+        return lk.kronecker(self.model, batches, forward=lk.causal_lm, damping=damping)
 
-    @cached_property
-    def fisher(self) -> dict[str, Tensor]:
-        """The diagonal Fisher of each layer's base weight, as [outputs, inputs]."""
-        batches = self.old_batches
-        self.reset(0)
-        for layer in self.layers.values():
-            layer.base_layer.weight.requires_grad_()
-        importance = lk.ewc(self.model, batches, forward=lk.causal_lm)
-        result = {}
-        for name, layer in self.layers.items():
-            layer.base_layer.weight.requires_grad_(False)
-            fisher = importance[f"{name}.base_layer.weight"]
-            result[name] = fisher.T.contiguous() if layer.fan_in_fan_out else fisher
-        return result
-
-    def train(
-        self,
-        language: str,
-        optimizer: torch.optim.Optimizer,
-        seed: int,
-        add_gradient: AddGradient | None = None,
-    ) -> None:
+    def train(self, language: str, optimizer: torch.optim.Optimizer, seed: int) -> None:
         blocks = self.blocks(language, "train")
         order = torch.randperm(len(blocks), generator=torch.Generator().manual_seed(seed))
-        for step, ids in enumerate(blocks[order[: STEPS * BATCH]].split(BATCH)):
+        for ids in blocks[order[: STEPS * BATCH]].split(BATCH):
             self.model(ids, labels=ids, use_cache=False).loss.backward()
-            if add_gradient:
-                add_gradient(step)
             optimizer.step()
             optimizer.zero_grad()
 
@@ -120,22 +81,3 @@ class LoraModel:
 
     def loss(self, language: str, split: str) -> float:
         return texts.mean_loss(self.model, self.blocks(language, split).split(4))
-
-
-def lora_factors(layer: Any) -> tuple[Tensor, Tensor, float]:
-    """Returns a PEFT layer's `B`, `A` and scale. The adapter adds `scale * B @ A` to the weight."""
-    return layer.lora_B["default"].weight, layer.lora_A["default"].weight, layer.scaling["default"]
-
-
-@torch.no_grad()
-def add_dense_gradient(
-    lora_b: Tensor, lora_a: Tensor, scale: float, fisher: Tensor, strength: float
-) -> None:
-    """Adds the gradient of `strength * sum(fisher * (scale * B @ A)**2)` to those of `B` and `A`.
-
-    This peer is written by hand because that is faster than autograd.
-    """
-    assert lora_b.grad is not None and lora_a.grad is not None
-    weighted_change = (lora_b @ lora_a).mul_(fisher)
-    lora_b.grad.addmm_(weighted_change, lora_a.T, alpha=2 * strength * scale**2)
-    lora_a.grad.addmm_(lora_b.T, weighted_change, alpha=2 * strength * scale**2)

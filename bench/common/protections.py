@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from copy import deepcopy
 from itertools import cycle
 from pathlib import Path
-from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
@@ -20,9 +19,9 @@ from transformers.pytorch_utils import Conv1D
 import lifelong_kernels as lk
 from lifelong_kernels.distributed.ranks import Ranks
 from lifelong_kernels.huggingface import curvature, protect
-from lifelong_kernels.huggingface.writing import Text, Writer, collate_texts
+from lifelong_kernels.huggingface.writing import Text, Writer, collate_texts, length_of
 
-from .german_task import BATCH, LENGTH, SPLITS, GermanTask, as_row, use_fused_adamw
+from .german_task import BATCH, LENGTH, SPLITS, GermanTask, as_row, clock, use_fused_adamw
 
 LORA_RANK = 16
 TEXTS, HELD_OUT, TEXT_TOKENS = 256, 32, 128  # `protect`'s defaults
@@ -76,10 +75,10 @@ class _Runner:
         texts = self._own_texts()
 
         def write(path: Path) -> None:
-            penalty, rest = lk.Penalty(self._model(), 1.0), texts[HELD_OUT:]
+            penalty, rest = lk.Penalty(self._model(), 1.0), sorted(texts[HELD_OUT:], key=length_of)
             batches = [collate_texts(rest[at : at + BATCH]) for at in range(0, len(rest), BATCH)]
             with _autocast(penalty.model):
-                curvature.consolidate(penalty, batches, has_budget=True, forward=lk.causal_lm)
+                curvature.consolidate(penalty, batches, forward=lk.causal_lm)
             penalty.save(path)
 
         path = self._setup(f"penalty_{self._run.mode}.safetensors", write)
@@ -113,10 +112,10 @@ class _Runner:
 
     def osf(self) -> tuple[Any, Cost]:
         """The setting is the share of each weight's singular directions that is frozen."""
-        start, model = perf_counter(), _with_linear_layers(self._task.load_model())
+        start, model = clock(), _with_linear_layers(self._task.load_model())
         config = OSFConfig(effective_rank=self._run.setting, target_modules="all-linear")
         model = get_peft_model(model, config)
-        self._setup_seconds += perf_counter() - start
+        self._setup_seconds += clock() - start
         return self._train(self._trainer(model))
 
     def corda(self) -> tuple[Any, Cost]:
@@ -184,11 +183,11 @@ class _Runner:
         return self._train(self._trainer(model, WithOldTexts))
 
     def _train(self, trainer: Any) -> tuple[Any, Cost]:
-        start = perf_counter()
+        start = clock()
         trainer.train()
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak
-        return trainer.model, Cost(self._setup_seconds, perf_counter() - start, peak / 1e6)
+        return trainer.model, Cost(self._setup_seconds, clock() - start, peak / 1e6)
 
 
 def _autocast(model: Any) -> Any:
@@ -208,7 +207,7 @@ def _a_quarter_more(texts: list[Text], seed: int) -> Iterator[list[Text]]:
         chosen, owed = [], owed + BATCH * LENGTH // 4
         while owed > 0:
             chosen.append(text := next(remaining))
-            owed -= sum(map(len, text))
+            owed -= length_of(text)
         yield chosen
 
 

@@ -4,9 +4,11 @@
 
 A ResNet-18 that was pretrained on ImageNet learns MNIST through a new head, with and without a
 budget. The old data are random crops of scikit-image's photographs. The weights are downloaded.
-The four runs share one process, so `--workers` has no effect.
+The last run has `lk.kronecker`'s low-rank terms in place of the diagonal Fisher.
+The runs share one process, so `--workers` has no effect.
 
 Columns:
+  terms       "diagonal" or "low-rank"
   held        whether BatchNorm's running statistics are held
   kl          the KL of the ImageNet predictions, on crops that training has not seen
   same_class  the percentage of those crops that keep their predicted class
@@ -57,15 +59,20 @@ def main(argv: list[str]) -> None:
     splits, report = mnist.load(args.data or mnist.download()), Report(args.csv)
     torch.manual_seed(0)
     importance_crops, budget_crops, test_crops = map(random_crops, (256, 256, 512))
-    importance = lk.ewc(pretrained(), importance_crops.split(16), labels="sampled")
-    for kl, hold in product((None, BUDGET), (False, True)):
+    batches = importance_crops.split(16)
+    importances = {
+        "diagonal": lk.ewc(pretrained(), batches, labels="sampled"),
+        "low-rank": lk.kronecker(pretrained(), batches, labels="sampled", damping=0.3),
+    }
+    cases = [*product(["diagonal"], (None, BUDGET), (False, True)), ("low-rank", BUDGET, True)]
+    for terms, kl, hold in cases:
         torch.manual_seed(0)
         model, head = pretrained(), nn.Linear(512, 10)
         digit_model = nn.Sequential(*[*model.children()][:-1], nn.Flatten(), head)
         with torch.no_grad():
             original_classes = model(test_crops).argmax(1)
         penalty = lk.Penalty(model, 0.0)
-        penalty.consolidate(importance, floor=0.05)
+        penalty.consolidate(importances[terms], floor=0.05, low_rank_floor=0)
         penalty.hold_statistics(hold)
         groups = [{"params": model.parameters()}, {"params": head.parameters(), "lr": 10 * LR}]
         optimizer = lk.AdamW(groups, LR, weight_decay=0, penalty=penalty)
@@ -85,6 +92,7 @@ def main(argv: list[str]) -> None:
             budget.enforce()
         x, y = (part[:2000] for part in splits.test)
         report.add(
+            terms=terms,
             budget=kl,
             held=hold,
             kl=meter.measure(),

@@ -58,7 +58,7 @@ METHODS = {
     "replay": Method("replay", lambda r, v, n: (r[v], 0.3 * 3**n)),
     "WiSE-FT": Method("unprotected", lambda r, v, n: (r[v], min(0.85 ** (n + 1), 1.0))),
     "lower rate": Method("unprotected", lambda r, _, n: (r[1] / 2 ** (n / 2), 1.0), variants=1),
-    "OSF": Method("osf", lambda r, v, n: (4 * r[1] / 2**n, 0.5 / 2**v), ("full",)),
+    "OSF": Method("osf", lambda r, v, n: (r[1] / 2 ** (1 + n), 0.5 / 2**v), ("full",)),
     "CorDA": Method("corda", lambda r, v, n: (r[0] / 2 ** (1 + n), LORA_RANK * 4**v), ("lora",)),
 }
 

@@ -20,7 +20,6 @@ import lifelong_kernels as lk
 from lifelong_kernels.timing import interleaved, ratio
 
 from ..common import machine, options
-from ..common.lora_training import add_dense_gradient, lora_factors
 from ..common.report import Report
 
 WIDTH, MLP_WIDTH, BLOCKS = 4096, 11008, 32  # of Llama-7B
@@ -59,6 +58,25 @@ def llama_penalty(blocks: int, device: torch.device) -> tuple[lk.Penalty, dict[s
             param.data.normal_(std=0.01)
             param.grad = torch.zeros_like(param)
     return penalty, layers
+
+
+def lora_factors(layer: Any) -> tuple[Tensor, Tensor, float]:
+    """Returns a PEFT layer's `B`, `A` and scale. The adapter adds `scale * B @ A` to the weight."""
+    return layer.lora_B["default"].weight, layer.lora_A["default"].weight, layer.scaling["default"]
+
+
+@torch.no_grad()
+def add_dense_gradient(
+    lora_b: Tensor, lora_a: Tensor, scale: float, fisher: Tensor, strength: float
+) -> None:
+    """Adds the gradient of `strength * sum(fisher * (scale * B @ A)**2)` to those of `B` and `A`.
+
+    This peer is written by hand because that is faster than autograd.
+    """
+    assert lora_b.grad is not None and lora_a.grad is not None
+    weighted_change = (lora_b @ lora_a).mul_(fisher)
+    lora_b.grad.addmm_(weighted_change, lora_a.T, alpha=2 * strength * scale**2)
+    lora_a.grad.addmm_(lora_b.T, weighted_change, alpha=2 * strength * scale**2)
 
 
 def tensor_bytes(state: Any) -> int:

@@ -44,7 +44,7 @@ STORAGES: dict[str, tuple[torch.dtype, Compact]] = {
 
 
 def _llama(layers: int, width: int, inner: int, kv_heads: int, **options: Any) -> Any:
-    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
+    sizes: Any = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
     heads = {"num_attention_heads": width // 64, "num_key_value_heads": kv_heads}
     return LlamaConfig(**sizes | heads | options)
 
@@ -59,7 +59,7 @@ def term_gradient(
 
 
 def peer_steps(model: Any, penalty: lk.Penalty) -> dict[str, Action]:
-    rows: list[tuple[Tensor, Any]] = []
+    rows: list[tuple[Any, Any]] = []
     for param in model.parameters():
         if factors := penalty.low_rank_factors(param):
             share = factors.anchor.shape[2] // factors.importance.shape[2]
@@ -73,7 +73,7 @@ def peer_steps(model: Any, penalty: lk.Penalty) -> dict[str, Action]:
     scales, step_counts = torch.ones(2, device=model.device), count(1)
     fused = torch.optim.AdamW(model.parameters(), **SETTINGS["AdamW"], fused=True)
 
-    @torch.compile(dynamic=False)
+    @torch.compile(fullgraph=True, dynamic=False)  # a graph for each shape
     def update(p: Tensor, g: Tensor, m: Tensor, v: Tensor, scales: Tensor, term: Any) -> None:
         adamw_update(p, g if term is None else g + term_gradient(p, *term), m, v, scales)
 
@@ -114,7 +114,8 @@ class Problem:
         return lk.AdamW(params, **SETTINGS["AdamW"], penalty=penalty, compact=compact).step
 
     def displacement(self, step: Action) -> Tensor:
-        self.reset(), step()
+        self.reset()
+        step()
         pairs = zip(self.model.parameters(), self._start[0], strict=True)
         return torch.cat([(p.data - (w * 1.5).to(p)).flatten()[::16].float() for p, w in pairs])
 
@@ -162,6 +163,5 @@ def main(argv: list[str]) -> None:
     machine.follow_torchs_instruction_set()
     report = Report(args.csv, args.device)
     for name in args.models:
-        with torch.compiler.config.patch(recompile_limit=64):
-            run_model(name, args, report)
+        run_model(name, args, report)
         torch.compiler.reset()

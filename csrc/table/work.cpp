@@ -79,13 +79,14 @@ struct LowRankWork {
       if (PyCallable_Check(step.ptr())) {
         callbacks.push_back(py::reinterpret_borrow<py::object>(step));
       } else {
-        const auto [tensors, factor] = step.cast<std::pair<py::list, float>>();
-        if (!part.builder.device.is_cpu() || tensors.size() < 2)
-          fail("a fused low-rank step takes two or three tensors, and a weight on the CPU");
-        const TensorList& handles = keep_alive.emplace_back(handles_of(tensors));
-        const auto importance =
-            handles.size() > 2 ? low_rank::Stack(handles[2], "importance") : low_rank::Stack();
-        fused.push_back({span, {handles[0], "left"}, {handles[1], "right"}, importance, factor});
+        if (!part.builder.device.is_cpu()) fail("a fused low-rank step takes a weight on the CPU");
+        const auto stack = [&](const char* name) {
+          const py::object tensor = step.attr(name);
+          if (tensor.is_none()) return low_rank::Stack();
+          return low_rank::Stack(keep_alive.emplace_back(handle_of(tensor))[0], name);
+        };
+        fused.push_back({span, stack("left"), stack("right"), stack("importance"),
+                         step.attr("factor").cast<float>()});
         fused.back().check();
       }
       span.size = 0, span.step = nullptr;

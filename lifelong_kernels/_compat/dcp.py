@@ -36,7 +36,7 @@ def guard() -> Callable[[Any], Any]:
     if "torch.distributed.checkpoint" not in sys.modules:  # importing it would take a second
         return lambda value: value
     # With full_state_dict=True, DCP's `set_state_dict` copies in place without a planner.
-    if any(frame.f_code.co_name == "_load_optim_state_dict" for frame, _ in walk_stack(None)):
+    if _options_of_running_load():
         return partial(_map_tensors, Tensor.clone)
     _wrap_planner()
     return partial(_map_tensors, _alias)
@@ -69,6 +69,18 @@ def unguard(values: Iterable[Any]) -> Callable[[Any], Any]:
         return None if any_loaded and local_tensor(tensor).numel() else original
 
     return partial(_map_tensors, original_of)
+
+
+def is_broadcasting() -> bool:
+    """Whether `set_state_dict` is running with `broadcast_from_rank0=True`."""
+    return bool(getattr(_options_of_running_load(), "broadcast_from_rank0", False))
+
+
+def _options_of_running_load() -> Any:
+    """None unless DCP's `set_state_dict` is among the callers."""
+    frames = (frame for frame, _ in walk_stack(None))
+    loads = (frame for frame in frames if frame.f_code.co_name == "_load_optim_state_dict")
+    return next((frame.f_locals["info"] for frame in loads), None)
 
 
 def _map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:

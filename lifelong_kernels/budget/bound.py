@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..distributed import sharding
 from .reference import Reference
-from .scaling import Change, changes_of, scale
+from .scaling import Change, changes_of, host_copy, scale
 from .shrinking import search
 from .weights import ReferenceWeights, named_tensors
 
@@ -81,7 +81,7 @@ class Bound:
         """How much noise in these tensors changes the KL. No autograd graph shows every use."""
         before, generator = self._reference.kl(), torch.Generator().manual_seed(0)
         shards = [sharding.local(tensor).detach() for tensor in tensors]
-        originals = [shard.to("cpu", copy=True) for shard in shards]
+        originals = [*map(host_copy, shards)]
         try:
             for shard, original in zip(shards, originals, strict=True):
                 # The noise is positive, so that a variance stays one.

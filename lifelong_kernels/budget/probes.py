@@ -19,11 +19,6 @@ class Probes:
     turn: int = 0  # the probe that comes next
 
     @classmethod
-    def of(cls, batches: list[list[int]], batch_positions: Sequence[int]) -> "Probes":
-        positions = [sum(batch_positions[index] for index in probe) for probe in batches]
-        return cls(batches, positions, [0.0] * len(batches), [0.0] * len(batches))
-
-    @classmethod
     def dealt(cls, batch_positions: Sequence[int], most: int, ranks: int) -> "Probes":
         """At most `most` probes, of about equal size, that have a batch for every rank."""
         sizes = batch_positions
@@ -34,7 +29,7 @@ class Probes:
             smallest = totals.index(min(totals))
             batches[smallest].append(index)
             totals[smallest] += sizes[index]
-        return cls.of(batches, sizes)
+        return cls(batches, totals, [0.0] * count, [0.0] * count)
 
     def record_turn(self, sums: Sequence[float]) -> tuple[float, float]:
         """Takes the summed KL of each batch in `batches[turn]`, and passes the turn on.

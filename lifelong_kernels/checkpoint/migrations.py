@@ -73,7 +73,7 @@ def upgrade_header(header: Any, names: list[str | None] | None) -> dict[str, Any
         terms = header.get("others", ())
         whose = [name for name, *_ in terms]
         others = tuple(tensor for _, *tensors in terms for tensor in tensors)
-        added = {"names": names, "whose": whose, "others": others}
+        added: Any = {"names": names, "whose": whose, "others": others}
         # In format 1 the order of a group's keys does not show whether the penalty is current.
         added |= {"ids": [], "kronecker": {}, "low_rank": {}, "is_current": True}
         return {**header, **added, "format": FORMAT}

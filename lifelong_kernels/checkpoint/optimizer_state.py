@@ -47,6 +47,7 @@ StateDict = dict[str, Any]
 Names = list[str | None]  # of an optimizer's parameters, by position; None outside the model
 
 FORMAT_KEY, HEADER_KEY = "lifelong_format", "penalty"  # in a parameter group
+_MARKER_KEY = "low_rank"  # in an entry of "state"
 _WITH_PENALTY = " with a penalty"  # follows the number in the format marker
 
 
@@ -88,6 +89,10 @@ def encode(
     by_key = {key: header.pop(key) for key in TERM_KEYS}
     for index, name in entry_names.items():
         entry = state_dict["state"][index] = {**state_dict["state"].get(index, {})}
+        if name not in saved.terms and name in saved.low_rank:
+            if not entry:  # DCP demands an entry, even from an optimizer that has no state
+                entry[_MARKER_KEY] = dcp.optional(torch.zeros((), device="cpu"))
+            continue
         for key, values in by_key.items():
             value = values.pop(name) if name in values else guard(zero_terms[name][key])
             entry[key] = dcp.optional(value)
@@ -144,9 +149,10 @@ def decode(state_dict: StateDict, names: Names | None, sharded: bool) -> Decoded
         if names is not None:
             names, seeds = _match_by_name(state, groups, names, header)
         indices = [index for group in groups for index in group["params"]]
+        ours = {*terms, _MARKER_KEY}
         for position, index in enumerate(indices):
             if isinstance(entry := state.get(index), Mapping):
-                state[index] = {key: value for key, value in entry.items() if key not in terms}
+                state[index] = {key: value for key, value in entry.items() if key not in ours}
                 for key in terms.keys() & entry.keys() if names and had_terms else ():
                     terms[key].setdefault(names[position], entry[key])  # type: ignore[index]
         penalty = None if names is None else from_state_dict(header | terms)
@@ -159,7 +165,7 @@ def _terms_in_header(header: StateDict, sharded: bool) -> dict[str, dict[Any, An
     """Returns the diagonal terms in "others", and puts the other terms' tensors in place."""
     others = [header.get("others", [])]
     has_others = header["whose"] or header["kronecker"] or header["low_rank"]
-    if sharded and not isinstance(others[0], tuple) and has_others:
+    if (sharded or dcp.is_broadcasting()) and not isinstance(others[0], tuple) and has_others:
         # This was a full state dict, and broadcast_from_rank0 skips what the loading side lacks.
         others = [[tensor.as_subclass(_PickledOnHost) for tensor in others[0]]]
         dist.broadcast_object_list(others)

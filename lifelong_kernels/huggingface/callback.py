@@ -186,9 +186,9 @@ class Protection(TrainerCallback):
         held_out, batches = self._old_data.batches(ranks, group, estimates)
         if estimates:
             draws = torch.Generator().manual_seed(self._trainer.args.seed + ranks.rank)
-            options = {"generator": draws, "group": group, **reading}
-            curvature.consolidate(penalty, batches, self._kl is not None, **options)
+            curvature.consolidate(penalty, batches, generator=draws, group=group, **reading)
         if self._kl is None:
+            curvature.add_missing_floors(penalty)
             penalty.strength = self._given_strength
         penalty.hold_statistics(self._hold_statistics)
         self.budget = Budget(penalty, held_out, kl=self._kl, restart=True, **reading)
@@ -205,6 +205,7 @@ class Protection(TrainerCallback):
         if self._overrides_checkpoint:
             budget.kl = self._kl
             if self._kl is None:
+                curvature.add_missing_floors(self.penalty)
                 self.penalty.strength = self._given_strength
                 self.penalty.record_budget(None)
         self.budget, self._recipe = budget, saved.get("old_data")

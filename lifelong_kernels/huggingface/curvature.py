@@ -20,7 +20,7 @@ def default_likelihood(model: nn.Module) -> str | None:
     return "gaussian" if problem == "regression" or one_score else None
 
 
-def consolidate(penalty: Penalty, batches: list[Any], has_budget: bool, **options: Any) -> None:
+def consolidate(penalty: Penalty, batches: list[Any], **options: Any) -> None:
     """Adds the curvature of all that trains, from `lk.kronecker`.
 
     Labels are sampled from the model, as that Fisher is the curvature of the KL. Terms that the
@@ -29,7 +29,19 @@ def consolidate(penalty: Penalty, batches: list[Any], has_budget: bool, **option
     found = kronecker(penalty.model, batches, labels="sampled", damping=DAMPING, **options)
     # Damping acts as a floor for LoRA's terms, and an explicit one doubles their cost in a step.
     floor = FLOOR if any(isinstance(entry, Tensor) for entry in found.values()) else 0.0
-    # A budget bounds what the free directions of low-rank terms can do, at no cost in memory.
-    low_rank_floor = 0.0 if has_budget else FLOOR
-    online = bool(penalty.terms)
-    penalty.consolidate(found, floor=floor, low_rank_floor=low_rank_floor, online=online)
+    penalty.consolidate(found, floor=floor, low_rank_floor=0.0, online=bool(penalty.terms))
+
+
+def add_missing_floors(penalty: Penalty) -> None:
+    """For a run with no budget, in which nothing else holds the free directions of low-rank terms.
+
+    The floors are anchored at the current weights.
+    """
+    terms = penalty.term_set()
+    floors = {
+        term.location.name: term.anchor.new_tensor(FLOOR * term.trace() / p.numel()).expand(p.shape)
+        for p, term in terms.low_rank.items()
+        if p not in terms.diagonal
+    }
+    if floors:
+        penalty.consolidate(floors)

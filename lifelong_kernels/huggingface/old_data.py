@@ -22,7 +22,7 @@ from .._compat.modules import unwrap
 from ..distributed.ranks import Ranks
 from ..execution import Forward, causal_lm, placement
 from .pacing import PROBE_POSITIONS, PROBE_TOKENS, tokens_in
-from .writing import Writer, collate_texts, texts_in
+from .writing import Writer, collate_texts, length_of, texts_in
 
 # The samples in all, and how many of them are held out. One label tells far less than one text.
 _FOR_TEXTS, _FOR_OTHERS = (256, 32), (1536, 512)
@@ -100,6 +100,8 @@ class OldData:
         size = self._trainer.args.per_device_train_batch_size
         size = max(size, 4) if self._writer else size  # written texts are short
         held_rows, other_rows = _split(rows, recipe)
+        if self._writer:  # so that the estimate runs on little padding
+            other_rows.sort(key=length_of)
         self._held_batch_size = min(size, self._probe_rows(held_rows))
         held_out, rest = _cut(held_rows, self._held_batch_size), _cut(other_rows, size)
         local, seed = slice(ranks.rank, None, ranks.size), recipe["seed"]
@@ -130,7 +132,7 @@ class OldData:
         """The most rows in a held-out batch, which is the least that the budget can measure."""
         if not self._writes_texts:
             return PROBE_POSITIONS
-        lengths = (sum(map(len, row)) if self._writer else tokens_in(row) for row in rows)
+        lengths = (length_of(row) if self._writer else tokens_in(row) for row in rows)
         return ceil(PROBE_TOKENS * len(rows) / max(sum(lengths), 1))
 
     def _settings(self, estimates: bool) -> Recipe:

@@ -86,6 +86,10 @@ def _shuffled(items: list[Any]) -> list[Any]:
     return [items[index] for index in torch.randperm(len(items), device="cpu")]
 
 
+def length_of(text: Text) -> int:
+    return sum(map(len, text))
+
+
 def texts_in(batch: dict[str, Tensor]) -> list[Text]:
     """Undoes `collate_texts`. The tokens that have a label are the reply."""
     rows = zip(batch["input_ids"], batch["labels"] != IGNORED, strict=True)

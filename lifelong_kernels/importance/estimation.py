@@ -37,6 +37,11 @@ class Estimation:
         self._last_batch: list[Any] = []
         self._logged: set[tuple[str, str]] = set()
 
+    @property
+    def partly_hidden(self) -> set[Tensor]:
+        """The parameters that a custom function, such as a reentrant checkpoint, has also used."""
+        return self._runner.partly_hidden
+
     def log_general_path(self, subject: str, reason: str) -> None:
         """Logs why a batch or some parameters are slow. Each message comes once in a call."""
         if (subject, reason) not in self._logged:

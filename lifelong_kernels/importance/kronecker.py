@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._checks import check_count, check_number, is_trainable
 from .._compat import peft
-from .._compat.autograd import Node, result_shape
+from .._compat.autograd import Node
 from .._compat.modules import strip_wrappers, unwrap
 from ..distributed import sharding
 from ..execution.readers import Forward
@@ -69,8 +69,8 @@ def kronecker(
 
     Returns:
         An entry for each LoRA layer, under its name in the base model, and for each other
-        parameter, under its own name. docs/kronecker.md describes the entries. To give a parameter
-        a diagonal term instead, replace its entry: `curvature | {name: importance}`.
+        parameter, under its own name. docs/low_rank.md and docs/lora.md describe the entries. To
+        give a parameter a diagonal term instead, use `curvature | {name: importance}`.
 
     Raises:
         ValueError: If an adapter that is not in `skip` is merged, or for any cause that `lk.ewc`
@@ -113,10 +113,10 @@ class _Curvature:
         sharding.reshard(model)
         adapters = {name: m for name, m in peft.adapter_layers(model) if not is_skipped(name)}
         self.layers = {name: m for name, m in adapters.items() if _is_plain_lora(m, name)}
-        named = [*unwrap(model).named_parameters(remove_duplicate=False)]
-        covered: set[Tensor] = {param for name, param in named if is_skipped(name)}
-        covered.update(*map(peft.lora_parameters, self.layers.values()))
-        self._params = [p for p in model.parameters() if is_trainable(p) and p not in covered]
+        named = unwrap(model).named_parameters(remove_duplicate=False)
+        wanted: set[Tensor] = {p for name, p in named if is_trainable(p) and not is_skipped(name)}
+        wanted.difference_update(*map(peft.lora_parameters, self.layers.values()))
+        self._params = [param for param in model.parameters() if param in wanted]
         if skip and not (self._params or self.layers):
             raise ValueError("skip leaves out every trainable parameter")
         # Other adapters multiply a factor by one that starts at zero, which leaves it no gradient.
@@ -149,12 +149,7 @@ class _Curvature:
 
         def hooks(run: ForwardPass) -> Iterator[tuple[Node, Any]]:
             def real_rows(node: Node, has_gradient: Tensor) -> Tensor:
-                shaped = (
-                    has_gradient
-                    if has_gradient.dim() > 1
-                    else _unflattened(run, node, has_gradient)
-                )
-                return paddings[0].real_rows(shaped, masks.around(node))
+                return paddings[0].real_rows(has_gradient, masks.around(node))
 
             for node, call in calls_in(run).items() if self.layers else ():
                 rows = None if run.index else partial(real_rows, node)  # the inputs count once
@@ -169,7 +164,7 @@ class _Curvature:
     def end_first_epoch(self, estimation: Estimation) -> None:
         for sketch in (sketch for each in self._lora.values() for sketch in each.sketches):
             sketch.refine_basis(estimation.ranks)
-        self._weights.end_first_epoch(estimation.ranks)
+        self._weights.end_first_epoch(estimation.ranks, estimation.partly_hidden)
         low_rank = {*self._weights.params}
         self._diagonal = [param for param in self._params if param not in low_rank]
         self._sums = estimation.weights.sums(params=self._diagonal)
@@ -199,13 +194,3 @@ def _is_plain_lora(layer: Any, name: str) -> bool:
     except ValueError:
         return False
     return bool(len(layer.lora_A))
-
-
-def _unflattened(run: ForwardPass, node: Node, rows: Tensor) -> Tensor:
-    """One value for each row of a matrix product, in the shape that the layer's caller sees."""
-    (consumer, _), *_ = run.graph.consumers[node]
-    if type(consumer).__name__ in ("ViewBackward0", "UnsafeViewBackward0"):
-        *shape, width = result_shape(consumer) or (1,)
-        if shape and width == result_shape(node)[-1]:
-            return rows.view(shape)
-    return rows

@@ -44,7 +44,7 @@ class Padding:
         """
         flat = has_gradient.flatten()
         # The masks stay alive for as long as this pass, so their ids are unique.
-        key = flat.device, len(flat), has_gradient.dim() > 1, *map(id, model_masks)
+        key = flat.device, len(flat), *map(id, model_masks)
         if key not in self._known:
             self._known[key] = self._candidates(has_gradient, model_masks)
         if (known := self._known[key]) is None:
@@ -62,9 +62,10 @@ class Padding:
         counts, rows = self._counts.to(has_gradient.device), has_gradient.numel()
         given = [m for m in (*self._masks, *model_masks) if m.dim() == 2 and len(m) == len(counts)]
         padded = [(mask.to(counts.device) != 0) & counts for mask in given]
-        # Failing those, each sample may have as many rows, all real. Flattened tokens do not.
+        # Failing those, each sample may have as many rows, all real. Beside masks that is not safe
+        # to assume: flattened tokens and pairs of positions have padding too.
         each = rows // len(counts)
-        unpadded = each == 1 or has_gradient.dim() > 1 or not padded
+        unpadded = each == 1 or not padded
         candidates, ranking = [], []
         for tier, masks in enumerate((padded, [counts.expand(-1, each)] if unpadded else [])):
             for mask in (mask for mask in masks if mask.numel() == rows):

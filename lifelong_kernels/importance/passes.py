@@ -42,6 +42,7 @@ class Runner:
     def __init__(self, sandbox: Sandbox, reader: Reader) -> None:
         self.sandbox, self.reader = sandbox, reader
         self.used_params: set[Tensor] = set()  # those that any output has depended on
+        self.partly_hidden: set[Tensor] = set()  # those with a use that a graph did not show
         self._latest: ForwardPass | None = None
 
     def close(self) -> None:
@@ -154,13 +155,19 @@ class ForwardPass:
 
         if not (wanted or graph.unsafe):
             return self.backward_to_nodes({}, lambda _: None)
+        arrived: set[Tensor] = set()
 
         @torch.no_grad()
         def on_complete(complete: Iterable[Tensor]) -> None:
             for param in complete:
-                if (grad := weights.pop_gradient(param)) is not None and param in wanted:
+                if (grad := weights.pop_gradient(param)) is None:
+                    continue
+                if param in wanted:
                     self._runner.used_params.add(param)
                     consume(param, grad)
+                elif param in arrived:  # from a backward pass inside this one
+                    self._runner.partly_hidden.add(param)
+                arrived.add(param)
 
         # Reentrant checkpointing allows no partial backward pass, so then all leaves get gradients.
         leaves = None if graph.unsafe else [leaf for p in wanted for leaf in weights.leaves[p]]

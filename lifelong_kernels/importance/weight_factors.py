@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._compat.autograd import Node, result_shape
+from .._compat.autograd import Node, Shape, result_shape
 from .._compat.dtensor import compute_device
 from ..distributed.ranks import Ranks
 from .passes import ForwardPass
@@ -35,6 +35,11 @@ class _Role(NamedTuple):
     layer: Layer
     stacked: bool  # whether dimension 0 holds experts
 
+    @property
+    def layout(self) -> tuple[bool, bool]:
+        """What all roles of a weight must agree on: whether it is stacked, and is transposed."""
+        return self.stacked, self.layer is Layer.TRANSPOSED
+
 
 def _role(param: Tensor, use: Use) -> _Role | None:
     """None if no low-rank term describes this use."""
@@ -50,7 +55,7 @@ def _role(param: Tensor, use: Use) -> _Role | None:
     return None
 
 
-class _Sums:
+class _RoleSums:
     """What is summed for one role of a weight: for each expert, a sketch and a diagonal."""
 
     def __init__(self, param: Tensor, role: _Role, rank: int) -> None:
@@ -95,7 +100,7 @@ class WeightFactors:
     def __init__(self, params: Iterable[Tensor], rank: int) -> None:
         self.params = [param for param in params if param.dim() > 1 and param.numel()]
         self._rank, self._unsuited = rank, set[Tensor]()
-        self._sums: dict[Tensor, dict[_Role, _Sums]] = defaultdict(dict)
+        self._sums: dict[Tensor, dict[_Role, _RoleSums]] = defaultdict(dict)
         self._settled = False
 
     def uses_in(self, run: ForwardPass) -> Iterator[tuple[Tensor, _Role, Use]]:
@@ -115,12 +120,13 @@ class WeightFactors:
         """The hooks that add this pass to the sums."""
         for param, role, use in self.uses_in(run):
             if role not in self._sums[param] and not self._settled:
-                self._sums[param][role] = _Sums(param, role, self._rank)
+                self._sums[param][role] = _RoleSums(param, role, self._rank)
             if sums := self._sums[param].get(role):
-                yield use.node, partial(_add, sums, role, use, run, real_rows)
+                yield use.node, partial(_on_gradient, sums, role, use, run, real_rows)
 
-    def end_first_epoch(self, ranks: Ranks) -> None:
+    def end_first_epoch(self, ranks: Ranks, unsuited: set[Tensor]) -> None:
         """Cuts `params` down to those that qualify. All ranks must call it."""
+        self._unsuited |= unsuited
         seen: list[Any] = [(n, r) for n, p in enumerate(self.params) for r in self._sums[p]]
         seen += [(n, None) for n, param in enumerate(self.params) if param in self._unsuited]
         roles = defaultdict(set)
@@ -128,10 +134,9 @@ class WeightFactors:
             roles[number].add(role)
         found, self._sums, self._settled = self._sums, {}, True
         for number, param in enumerate(self.params):
-            layouts = {r and (r.layer is Layer.TRANSPOSED, r.stacked) for r in roles[number]}
-            if len(layouts) == 1 and None not in layouts:
+            if None not in roles[number] and len({role.layout for role in roles[number]}) == 1:
                 self._sums[param] = {
-                    role: found[param].get(role) or _Sums(param, role, self._rank)
+                    role: found[param].get(role) or _RoleSums(param, role, self._rank)
                     for role in sorted(roles[number])
                 }
         self.params = [*self._sums]
@@ -148,49 +153,62 @@ class WeightFactors:
         found = [sums.finish(ranks, divisor, damping) for sums in by_role.values()]
         if len(parts := [part for part in found if part is not None]) < len(found):
             return None
-        layer, stacked = next(iter(by_role))
-        keys = DIRECTIONS, COLUMN_IMPORTANCE if layer is Layer.TRANSPOSED else ROW_IMPORTANCE
+        stacked, transposed = next(iter(by_role)).layout
+        keys = DIRECTIONS, COLUMN_IMPORTANCE if transposed else ROW_IMPORTANCE
         tensors = map(torch.stack, zip(*parts, strict=True))
         return {key: t if stacked else t[:, 0] for key, t in zip(keys, tensors, strict=True)}
 
 
 @torch.no_grad()
-def _add(
-    sums: _Sums, role: _Role, use: Use, run: ForwardPass, real_rows: RealRows, grads: Any
+def _on_gradient(
+    sums: _RoleSums, role: _Role, use: Use, run: ForwardPass, real_rows: RealRows, grads: Any
 ) -> None:
     """A backward hook on the result of `use`. Inputs count in a pass's first backward pass only."""
     if (grad := grads[0]) is None:
         return
     factor: Any = use.rule.factor(grad, lambda rows: rows)
-    expert = use.views[0][2] if role.stacked and use.views else 0
-    sketch, diagonal = sums.sketches[expert], sums.diagonals[expert]
-    if role.layer is Layer.EMBEDDING:
-        sketch.add(factor.values, run.scale)
-        if not run.index:
-            real = real_rows(use.node, grad.any(-1))
-            diagonal.index_add_(0, factor.indices.to(diagonal.device), real.to(diagonal))
-    elif role.layer is Layer.CONVOLUTION:
-        _add_squares(diagonal, grad.movedim(1, -1).flatten(0, -2), run.scale)
-        if not run.index:
-            real = real_rows(use.node, grad.any(1)).view(len(grad), -1)
-            for patches, samples in _patches(factor, result_shape(use.node.next_functions[1][0])):
-                sketch.add(patches, keep=real[samples].flatten())
-    else:
-        grad, inputs = factor if role.layer is Layer.LINEAR else reversed(factor)
-        real = None
-        if not run.index:
-            real = grad.any(-1) if role.stacked else real_rows(use.node, grad.any(-1))
-        if use.views and not role.stacked:
-            diagonal = diagonal.narrow(*use.views[0][1:])
-        ranges = [slice(None)]
-        if use.rule.expert_ends:
-            ranges = [slice(*ends) for ends in pairwise([0, *use.rule.expert_ends()])]
-        for number, rows in enumerate(ranges):
-            if use.rule.expert_ends:
-                sketch, diagonal = sums.sketches[number], sums.diagonals[number]
-            _add_squares(diagonal, grad[rows], run.scale)
+    real = None
+    if not run.index:
+        has_gradient = grad.any(1 if role.layer is Layer.CONVOLUTION else -1)
+        real = has_gradient.flatten() if role.stacked else real_rows(use.node, has_gradient)
+    if role.layer is Layer.CONVOLUTION:
+        weight_shape = result_shape(*use.node.next_functions[1])
+        return _add_convolution(sums, factor, weight_shape, real, run.scale)
+    for expert, outputs, rows in _experts_of(use):
+        sketch, diagonal = sums.sketches[expert], sums.diagonals[expert, outputs]
+        if role.layer is Layer.EMBEDDING:
+            sketch.add(factor.values, run.scale)
             if real is not None:
-                sketch.add(inputs[rows], keep=real[rows])
+                diagonal.index_add_(0, factor.indices.to(diagonal.device), real.to(diagonal))
+            continue
+        gradients, inputs = factor if role.layer is Layer.LINEAR else reversed(factor)
+        _add_squares(diagonal, gradients[rows], run.scale)
+        if real is not None:
+            sketch.add(inputs[rows], keep=real[rows])
+
+
+def _experts_of(use: Use) -> list[tuple[int, slice, slice]]:
+    """Each expert that a use serves, with its range of the weight's outputs and of the result's
+    rows. A plain layer is expert 0."""
+    everything = slice(None)
+    if use.rule.expert_ends:
+        ranges = enumerate(pairwise([0, *use.rule.expert_ends()]))
+        return [(expert, everything, slice(*ends)) for expert, ends in ranges]
+    match use.views:
+        case (("select", _, expert),):
+            return [(expert, everything, everything)]
+        case (("narrow", _, start, length),):
+            return [(0, slice(start, start + length), everything)]
+    return [(0, everything, everything)]
+
+
+def _add_convolution(
+    sums: _RoleSums, call: Convolved, weight_shape: Shape, real: Tensor | None, scale: float
+) -> None:
+    _add_squares(sums.diagonals[0], call.grad.movedim(1, -1).flatten(0, -2), scale)
+    if real is not None:
+        for patches, samples in _patches(call, weight_shape):
+            sums.sketches[0].add(patches, keep=real.view(len(call.grad), -1)[samples].flatten())
 
 
 def _add_squares(total: Tensor, rows: Tensor, scale: float) -> None:
@@ -199,7 +217,7 @@ def _add_squares(total: Tensor, rows: Tensor, scale: float) -> None:
         total.add_(wide.square().sum(0).to(total.device), alpha=scale)
 
 
-def _patches(call: Convolved, weight_shape: tuple[int, ...]) -> Iterator[tuple[Tensor, slice]]:
+def _patches(call: Convolved, weight_shape: Shape) -> Iterator[tuple[Tensor, slice]]:
     """A row for each position, with the inputs that the filter sees there, by groups of samples."""
     kernel, dims = weight_shape[2:], call.inputs.dim() - 2
     view = torch.nn.functional.pad(call.inputs, [p for p in call.padding[::-1] for _ in range(2)])

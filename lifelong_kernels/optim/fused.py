@@ -170,11 +170,11 @@ class FusedOptimizer(UnscalesGradients, PenalizedOptimizer):
             scale = excess if scale is None else excess * scale.to(excess.device).reshape(())
         settings = [*map(self.settings, groups)]
         strength = self.penalty.step_strength() if self.penalty else 0
-        call = Call(table, self.rule, strength, self.backend, scale, found_inf, bool(self.compact))
-        steps = None
+        scalars, steps = (strength, self.backend, scale, found_inf, bool(self.compact)), None
         if self.penalty and self.penalty.has_low_rank_terms():
+            call = Call(table, self.rule, *scalars, self.defaults["lr"])
             steps = dict(self._low_rank_steps(self.penalty, call, settings, streams, terms))
-        work.run(self.rule, settings, *call[2:], False, steps)
+        work.run(self.rule, settings, *scalars, False, steps)
 
     def _low_rank_steps(
         self,

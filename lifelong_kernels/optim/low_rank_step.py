@@ -4,7 +4,7 @@ On the CPU, csrc/low_rank does all of it, tile by tile. Elsewhere torch's matrix
 term's gradient to a float32 copy of one piece of `.grad`, and the ordinary kernel steps that piece.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from typing import Any, NamedTuple
 
@@ -32,6 +32,16 @@ class Call(NamedTuple):
     grad_scale: Any
     found_inf: Any
     stochastic: bool
+    default_lr: float | Tensor
+
+
+class FusedStep(NamedTuple):
+    """The arguments of `Step` in csrc/low_rank/backend.h."""
+
+    left: Tensor
+    right: Tensor
+    importance: Tensor | None = None
+    factor: float = 1.0
 
 
 class LowRankStep(NamedTuple):
@@ -46,15 +56,15 @@ class LowRankStep(NamedTuple):
     term: Mapping[str, Any]  # the diagonal term, which may be empty
     seed: int
 
-    def plan(self) -> Any:
+    def plan(self) -> FusedStep | Callable[[], None]:
         """This parameter's value in the argument `low_rank_steps` of `Work.run`."""
         factors, weight = self.factors, sharding.local(self.param)
         if not (has_kernel(weight) and weight.is_contiguous()) or self.call.backend == "triton":
             return self._step_in_pieces
         if factors.transposed or factors.width_group.groups or self._may_be_stiff():
-            return [*factors.sides(self._coefficients())], 1.0
+            return FusedStep(*factors.sides(self._coefficients()))
         factor = factors.capped(self.call.strength) * self._gradient_unit()
-        return [factors.anchor, factors.directions, factors.importance], float(factor)
+        return FusedStep(factors.anchor, factors.directions, factors.importance, float(factor))
 
     def _gradient_unit(self) -> Any:
         return self.factors.unit(self.call.grad_scale, self.settings["maximize"])
@@ -63,10 +73,20 @@ class LowRankStep(NamedTuple):
         """True also if the host cannot tell, as with a learning rate on the device."""
         if self.call.rule != "Momentum":
             return False
-        lr, strength = self.settings["lr"], self.call.strength
-        if any(isinstance(number, Tensor) and not number.is_cpu for number in (lr, strength)):
+        rates, strength = self._known_rates(), self.call.strength
+        if any(isinstance(number, Tensor) and not number.is_cpu for number in (*rates, strength)):
             return True
-        return 2 * float(strength) * self.factors.largest * (float(lr) or 1) > stiff_rows.SOFT
+        peak = max(map(float, rates)) or 1
+        return 2 * float(strength) * self.factors.largest * peak > stiff_rows.SOFT
+
+    def _known_rates(self) -> list[Any]:
+        """The learning rate, and the highest that it may rise to.
+
+        A stiff row's gradient is about its gap over the rate, so it is found for the highest rate.
+        Otherwise a warm-up would leave a huge momentum, whose rounding error moves free directions.
+        """
+        group = self.settings
+        return [group["lr"], group.get("max_lr", group.get("initial_lr", self.call.default_lr))]
 
     @torch.no_grad()
     def _coefficients(self) -> Tensor:
@@ -75,9 +95,9 @@ class LowRankStep(NamedTuple):
         two_lambda = factors.capped(self.call.strength)
         if not self._may_be_stiff():
             return factors.weighted(gaps, two_lambda * self._gradient_unit())
-        moves = factors.project_pieces(self._move_without_term, copies=3)
-        lr = self.settings["lr"]
-        lr = lr.to(gaps.device).reshape(()) if isinstance(lr, Tensor) else gaps.new_full((), lr)
+        lr = torch.maximum(*(_scalar_like(gaps, rate) for rate in self._known_rates()))
+        at_peak = self._replace(settings=self.settings | {"lr": lr})
+        moves = factors.project_pieces(at_peak._move_without_term, copies=3)
         found = stiff_rows.coefficients(factors, gaps, moves, two_lambda, lr, lr * self._response())
         return found.mul_(self._gradient_unit())
 
@@ -178,3 +198,10 @@ class LowRankStep(NamedTuple):
         if STEP in entry:
             result[STEP] = entry[STEP]
         return result
+
+
+def _scalar_like(like: Tensor, number: float | Tensor) -> Tensor:
+    """A number from the host is filled in, as a copy would make the host wait."""
+    if isinstance(number, Tensor) and not number.is_cpu:
+        return number.to(like).reshape(())
+    return like.new_full((), float(number))

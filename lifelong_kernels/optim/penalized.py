@@ -86,9 +86,8 @@ class PenalizedOptimizer(Optimizer):
             return
         saved, names = self.penalty.export(), self.penalty.parameter_names()
         entry_names = {index: names[param] for index, param in params.items() if param in names}
-        low_rank_only = saved.low_rank.keys() - saved.terms.keys()
-        entry_names = {i: name for i, name in entry_names.items() if name not in low_rank_only}
-        bare = {name: params[i] for i, name in entry_names.items() if name not in saved.terms}
+        covered = saved.terms.keys() | saved.low_rank.keys()
+        bare = {name: params[i] for i, name in entry_names.items() if name not in covered}
         zeros = {name: self.penalty.placeholder_term(param) for name, param in bare.items()}
         by_position = [*map(names.get, all_params(self.param_groups))]
         encode(state_dict, saved, by_position, seeds, entry_names, zeros)

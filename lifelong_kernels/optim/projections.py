@@ -17,7 +17,7 @@ from ..execution.precision import exact_matmul
 
 # The elements that are converted to float32 at a time: few enough for a CPU's cache, or enough to
 # keep a GPU busy for longer than the host takes to launch its kernels.
-_CPU_PIECE, _GPU_PIECE = 1 << 20, 1 << 25
+CPU_PIECE, GPU_PIECE = 1 << 20, 1 << 25
 _MAX_STIFFNESS = 2.0**50  # as in csrc/rules.h
 _FUSED_DTYPES = torch.float32, torch.bfloat16, torch.float16
 
@@ -59,7 +59,7 @@ class Factors(NamedTuple):
     def pieces(self, copies: int = 1) -> Iterator[Piece]:
         """Cuts the stack into pieces, of which so many float32 `copies` can exist at once."""
         count, rows, columns = self.shape
-        size = (_CPU_PIECE if self.anchor.is_cpu else _GPU_PIECE) // copies
+        size = (CPU_PIECE if self.anchor.is_cpu else GPU_PIECE) // copies
         # A piece ends where a quantization group does.
         height = max(size // max(columns, 1) // _C.group_size, 1) * _C.group_size
         depth = max(height // max(rows, 1), 1)
@@ -131,7 +131,7 @@ def add_to_grad(factors: Factors, param: Any, strength: Any, scale: Any, maximiz
     grad, factor = local(param.grad), factors.capped(strength) * factors.unit(scale, maximize)
     coefficients = factors.weighted(factors.gaps(local(param)), factor)
     stack = grad.reshape(factors.shape)
-    for piece in factors.pieces():
+    for piece in factors.pieces(copies=3):
         target = stack[piece]
         sums = factors.add_gradient(target.to(coefficients.dtype), piece, coefficients)
         if sums is not target:

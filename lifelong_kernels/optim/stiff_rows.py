@@ -27,8 +27,7 @@ def coefficients(
         moves: The projections of the step that the weight would take without the term.
         response: How far a unit of gradient moves a weight in this step.
     """
-    # At a rate of zero, as in a warm-up, the momentum would collect an unbounded gradient.
-    lr, response = lr.where(lr > 0, 1), response.where(response > 0, 1)
+    lr, response = lr.where(lr > 0, 1), response.where(response > 0, 1)  # if no rate is known
     stiffness = factors.importance.double() * two_lambda
     total = stiffness.sum(-1, keepdim=True)
     stiffness = stiffness * (_MAX_CONDITION / (total * response)).clamp_(max=1)

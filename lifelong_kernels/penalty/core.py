@@ -23,7 +23,7 @@ from ..distributed import sharding
 from ..optim.attach import attach
 from ..optim.projections import Factors, add_to_grad
 from ..optim.protocols import TERM_STREAMS, Group, Terms, Usage
-from . import diagonal, folding, kronecker, kronecker_math, low_rank
+from . import diagonal, folding, kronecker, kronecker_math, low_rank, low_rank_tasks
 from .names import Names
 from .running_statistics import RunningStatistics
 from .summary import Summary, summarize
@@ -161,7 +161,7 @@ class Penalty:
             layers = kronecker.consolidated(names, layers, factors, decay, online, floor)
         weights, constants = terms.low_rank, {}
         if entries or (weights and changes_earlier):
-            weights, means = low_rank.consolidated(names, weights, entries, decay, online)
+            weights, means = low_rank_tasks.consolidated(names, weights, entries, decay, online)
             constants = {p: low_rank_floor * mean for p, mean in means.items() if low_rank_floor}
         check_number("the floor's importance", max(constants.values(), default=0), _MAX_IMPORTANCE)
         new = [param for param in (*additions, *constants) if param not in terms.diagonal]
@@ -225,7 +225,7 @@ class Penalty:
                 "optimizer is no longer in use, delete it and call gc.collect()"
             )
         terms = self.step_terms()
-        groups = [{"params": [*terms]}]
+        groups = self._terms.groups if terms is self._terms.entries else [{"params": [*terms]}]
         work = self._grad_table.collect_work(groups, (terms,), self.prepare_rows)
         work.run("PenaltyGrad", self._terms.groups, self.step_strength(), self.backend)
         self.add_low_rank_gradients(groups)
@@ -356,7 +356,7 @@ class Penalty:
     def low_rank_factors(self, param: Tensor) -> Factors | None:
         """Internal. The parameter's low-rank term, for this rank's shard."""
         term = self._terms.low_rank.get(param)
-        return term and term.factors(param)
+        return term.follow(param) if term else None
 
     def add_low_rank_gradients(self, groups: list[Group], scale: Any = None) -> None:
         """Internal. Completes the rule PenaltyGrad, which has made these gradients writable."""
@@ -427,7 +427,9 @@ class Penalty:
             def convert(rows: list[tuple[Tensor, int]]) -> None:
                 copies.update(diagonal.converted(terms.diagonal, dict(rows), self.compact))
 
-            work = self._value_table.collect_work(terms.groups, (terms.diagonal, copies), convert)
+            work = self._value_table.collect_work(
+                terms.diagonal_groups, (terms.diagonal, copies), convert
+            )
             values += [sum_all_rows(work.run("PenaltyValue", terms.groups, strength, self.backend))]
         if terms.kronecker:
             values += [kronecker_math.value(self.model, terms.kronecker).mul_(strength)]
@@ -463,6 +465,9 @@ class Penalty:
             held=self._statistics.held,
             budget_steps=self.usage.budget_steps,
         )
+        for param, term in terms.low_rank.items():
+            if term.shape != param.shape:
+                term.follow(param)
         weights = {term.location.name: term.export() for term in terms.low_rank.values()}
         return SavedPenalty(self.strength, self.tasks, saved, layers, weights, extras)
 
@@ -473,7 +478,7 @@ class Penalty:
         names, fits = Names(self.model), buffers.fits_in if may_have_grown else torch.Size.__eq__
         records = self._statistics.read(saved.extras.statistics, names, fits)
         layers = kronecker.read_saved(saved.layers, names, self._terms.kronecker)
-        weights = low_rank.read_saved(saved.low_rank, names, fits)
+        weights = low_rank_tasks.read_saved(saved.low_rank, names, fits)
         live = None if assign else self._terms.diagonal
         loaded = diagonal.read_saved(saved.terms, names, live, self.compact, fits)
 

@@ -148,9 +148,9 @@ def _problem_with(key: str, value: Any, param: Tensor, fits: Callable[..., bool]
     quantized = key == "importance" and quantization.is_quantized(value)
     if not all(isinstance(t, Tensor) for t in (value.values() if quantized else [value])):
         return (
-            "is missing. With torch.distributed.checkpoint, load the penalty as part of its "
-            "optimizer, with the same frozen parameters and compact= as when it was saved. Do not "
-            "use flatten_optimizer_state_dict, nor broadcast_from_rank0 on an unsharded model"
+            "is missing. With torch.distributed.checkpoint, load the optimizer with an empty "
+            "penalty, and with the same frozen parameters and compact= as when it was saved. Do "
+            "not use flatten_optimizer_state_dict"
         )
     if (shape := quantization.shape_of(value)) is None:
         return "has scales that do not belong to its codes"

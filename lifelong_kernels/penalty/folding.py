@@ -140,7 +140,8 @@ class Fold:
         groups = [
             {"decay": decay, "online": online, "uniform": u} for u in (uniform, *self._uniforms)
         ]
-        kept, options = 0.0 if online else decay, {"stochastic": self._stochastic, "per_row": True}
+        kept = 0.0 if online else decay
+        options: Any = {"stochastic": self._stochastic, "per_row": True}
         sums = [
             (params, work.run("Fold", groups, 0.0, self._backend, **options))
             for params, work in self._each_call()

@@ -1,5 +1,6 @@
 """Where each parameter is in a model, and its name in files and messages."""
 
+import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 from functools import cached_property
@@ -14,6 +15,7 @@ from ..distributed import sharding
 # The way from the root to a parameter or module: each module on it, and the key that is followed.
 Path = tuple[tuple[nn.Module, str], ...]
 _PREFIXES = ("module.", "base_model.model.")  # DDP's and PEFT's
+_ADAPTER_COPY = re.compile(r"modules_to_save\.[^.]+\.")
 
 
 class Location(NamedTuple):
@@ -76,5 +78,9 @@ class Names:
             name = name.removeprefix(next(filter(name.startswith, _PREFIXES)))
         if name in self.params:
             return self.params[name]
+        if (merged := _ADAPTER_COPY.sub("", str(given))) != str(
+            given
+        ):  # the copy has become the module
+            return self.find(merged, argument)
         hint = "".join(f"; did you mean {c!r}?" for c in get_close_matches(name, self.params, 1))
         raise ValueError(f"{argument} names {given!r}, which is no parameter of the model{hint}")

@@ -37,7 +37,8 @@ class TermSet:
         self.low_rank = low_rank
         self.entries: Any = {param: StateEntry() for param in low_rank} | diagonal
         self.params_by_name = {term.location.name: param for param, term in diagonal.items()}
-        self.groups = [{"params": [*diagonal], "maximize": False}]  # as a Table takes them
+        self.groups = [{"params": [*self.entries], "maximize": False}]  # as a Table takes them
+        self.diagonal_groups = [{"params": [*diagonal]}]
         # Walking the model at each step is slow, so only the modules above a term are watched.
         paths = (path for term in self._all() for path in term.location.paths)
         self._watched = [*map(vars, dict.fromkeys(module for path in paths for module, _ in path))]

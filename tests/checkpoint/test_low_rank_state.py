@@ -16,8 +16,10 @@ from tests.support.oracle import assert_same
 from tests.support.training import attached_optimizer, weights
 
 
-@pytest.mark.parametrize("way", ["optimizer", "dcp", "dcp over terms", "penalty", "file"])
-@pytest.mark.parametrize("kind", [lk.AdamW, torch.optim.AdamW])
+@pytest.mark.parametrize(
+    "way", ["optimizer", "dcp", "dcp over terms", "dcp over equal terms", "penalty", "file"]
+)
+@pytest.mark.parametrize("kind", [lk.AdamW, torch.optim.AdamW, torch.optim.SGD])
 def test_a_resumed_run_repeats_the_original(device, kind, way, tmp_path):
     model, penalty, _, _ = protected_weights(torch.bfloat16, device, tasks=2)
     penalty.consolidate({"tied": random_curvature()["tied"]}, floor=0.1)
@@ -30,6 +32,8 @@ def test_a_resumed_run_repeats_the_original(device, kind, way, tmp_path):
     resumed = attached_optimizer(kind, again, loaded)
     if way == "dcp over terms":
         loaded.consolidate(random_curvature(3), floor=0.1)
+    if way == "dcp over equal terms":
+        loaded.load_state_dict(penalty.state_dict())
     if way.startswith("dcp"):
         dcp_save(model, optimizer, tmp_path), dcp_resume(again, resumed, tmp_path)
     elif way == "optimizer":

@@ -82,7 +82,7 @@ DAMAGE = {
     "has shape": lambda path: penalty_with_two_tasks(conv_net(width=32)).save(path),
     "no parameter": lambda path: penalty_with_two_tasks(nn.Linear(2, 2)).save(path),
     "upgrade": lambda path: path.write_bytes(
-        path.read_bytes().replace(b'format\\": 3', b'format\\": 4')
+        path.read_bytes().replace(b'format\\": 4', b'format\\": 5')
     ),
 }
 

@@ -4,7 +4,13 @@ import copy
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -127,7 +133,22 @@ def check_checkpoints(rank, folder):
         check(gathered(again.parameters()), gathered(model.parameters()))
 
 
-CHECKS = [check_every_layout_and_sharding, check_checkpoints, check_language_models]
+def check_a_broadcast_reaches_unsharded_replicas(rank, folder):
+    make = OPTIMIZER_FACTORIES["AdamW"]
+    model, penalty, optimizer = trained(lambda model: model, make)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    state = get_optimizer_state_dict(model, optimizer)
+    resumed = make(model, lk.Penalty(model, 0.0))
+    set_optimizer_state_dict(model, resumed, {} if rank else state, options=options)
+    assert resumed.penalty.value() == penalty.value()
+
+
+CHECKS = [
+    check_a_broadcast_reaches_unsharded_replicas,
+    check_every_layout_and_sharding,
+    check_checkpoints,
+    check_language_models,
+]
 
 if __name__ == "__main__":
     run_checks(CHECKS)

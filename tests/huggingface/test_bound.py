@@ -103,7 +103,9 @@ def test_a_checkpoint_holds_each_reference_weight_once(tmp_path):
     trainer, _ = markov_trainer(tmp_path, model, max_steps=1, save_strategy="steps", save_steps=1)
     trainer.train()
     saved = torch.load(tmp_path / "checkpoint-1/budget.pt")["weights"]
-    assert not saved["copies"] and [*saved["anchored"]] == [*dict(model.named_parameters())]
+    dims = {name: param.dim() for name, param in model.named_parameters()}
+    assert [*saved["copies"]] == [name for name in dims if dims[name] == 2]  # with low-rank terms
+    assert [*saved["anchored"]] == [name for name in dims if dims[name] == 1]
 
 
 def test_a_damaged_budget_file_is_refused_before_the_weights_load(tmp_path):

@@ -4,6 +4,7 @@ import pytest
 import transformers as hf
 from datasets import Dataset
 from peft import LoraConfig
+from tokenizers.processors import TemplateProcessing
 from trl import SFTConfig, SFTTrainer
 
 from lifelong_kernels.huggingface import protect
@@ -52,11 +53,26 @@ def sft_trainer(folder, peft=None, **changes):
 @pytest.mark.finds_its_device
 def test_a_chat_model_replies_to_turns_that_it_writes_itself(peft, tmp_path):
     trainer = sft_trainer(tmp_path, peft)
-    penalty = protect(trainer, **FEW_TEXTS)
+    penalty = protect(trainer, **FEW_TEXTS | {"samples": 32})
     trainer.train()
-    prompts = [prompt for prompt, _ in prompts_and_replies(trainer)]
-    assert all(p[0] == USER and p[-2:] == [END, ASSISTANT] and min(p[1:-2]) > 4 for p in prompts)
-    assert len({*map(tuple, prompts)}) > 1 and penalty.value() > 0
+    prompts = {tuple(prompt) for prompt, _ in prompts_and_replies(trainer)}
+    chats = {prompt for prompt in prompts if prompt[0] == USER}
+    assert all(p[-2:] == (END, ASSISTANT) and min(p[1:-2]) > 4 for p in chats)
+    assert len(chats) > 1 and penalty.value() > 0
+    assert len(prompts - chats) > 1 and all(len(p) == 1 and p[0] > 4 for p in prompts - chats)
+
+
+def test_plain_texts_start_with_varied_tokens_after_the_tokenizers_own_bos(tmp_path):
+    adds_bos = tokenizer()
+    adds_bos.backend_tokenizer.post_processor = TemplateProcessing(
+        "<s> $A </s>", None, [("<s>", 1), ("</s>", 2)]
+    )
+    arguments = {"samples": 32}, {"processing_class": adds_bos}
+    trainer, _ = protected_trainer(tmp_path, None, *arguments, max_steps=1)
+    trainer.train()
+    prompts = {tuple(prompt) for prompt, _ in prompts_and_replies(trainer)}
+    assert (1,) in prompts and len(prompts) > 3
+    assert all(len(p) == 2 and p[0] == 1 and p[1] > 4 for p in prompts - {(1,)})
 
 
 @pytest.mark.parametrize(
@@ -92,7 +108,7 @@ def test_the_tokenizer_in_a_models_folder_decides_whether_it_is_a_chat_model(tmp
         tmp_path, hf.AutoModelForCausalLM.from_pretrained(tmp_path), max_steps=1
     )
     trainer.train()
-    assert all(prompt[0] == USER for prompt, _ in prompts_and_replies(trainer))
+    assert any(prompt[0] == USER for prompt, _ in prompts_and_replies(trainer))
 
 
 @pytest.mark.parametrize("packing", [False, True])

@@ -14,6 +14,7 @@ from lifelong_kernels.huggingface import protect
 from tests.support.lora import WORDS, with_lora
 from tests.support.oracle import assert_same
 from tests.support.trainers import (
+    assert_anchored_at,
     logged,
     lora_llama,
     optimizer_of,
@@ -38,7 +39,17 @@ def test_protect_with_defaults_holds_the_kl_near_the_default_budget(model, tmp_p
     trainer.train()
     assert 0.075 < meter.measure() < 0.125
     assert trainer.state.log_history[-1]["protect/kl"] == trainer.protection.budget.measure()
-    assert {hasattr(term, "parts") for term in penalty.terms.values()} == {model is lora_llama}
+    kinds = {type(term).__name__ for term in penalty.terms.values()}
+    assert kinds == ({"KroneckerTerm"} if model is lora_llama else {"LowRankTerm", "DiagonalTerm"})
+
+
+@pytest.mark.parametrize("options", [{"budget": 0.1}, {"strength": 1.0}], ids=str)
+def test_low_rank_terms_get_a_floor_only_without_a_budget(options, tmp_path):
+    trainer, penalty = protected_trainer(tmp_path, protection=options, max_steps=1)
+    trainer.train()
+    importances = penalty.state_dict()["importance"].values()
+    assert {each.dim() for each in importances} == ({1} if "budget" in options else {1, 2})
+    assert all(each.min() > 0 for each in importances)
 
 
 @pytest.mark.finds_its_device
@@ -77,7 +88,7 @@ def test_a_second_train_keeps_the_anchor(tmp_path):
     trainer, penalty = protected_trainer(tmp_path)
     trainer.train(), trainer.train()
     assert penalty.tasks == 1 and trainer.protection.budget.steps == 12
-    assert_same([term.anchor.cpu() for term in penalty.terms.values()], weights(seeded_llama()))
+    assert_anchored_at(penalty, weights(seeded_llama()))
 
 
 @pytest.mark.parametrize("moved", [False, True])
@@ -90,14 +101,14 @@ def test_a_loaded_penalty_is_anchored_where_its_round_starts(moved, tmp_path):
     start, (second, loaded) = weights(model.cpu()), protected_trainer(tmp_path, model)
     loaded.load(tmp_path / "published")
     second.train()
-    assert_same([term.anchor.cpu() for term in loaded.terms.values()], start)
+    assert_anchored_at(loaded, start)
     assert loaded.tasks == 1 + moved
     for old, new in zip(penalty.terms.values(), loaded.terms.values(), strict=True):
-        assert (
-            (new.importance > old.importance).all()
-            if moved
-            else new.importance.equal(old.importance)
+        before, after = (
+            t.importance * t.directions.square().sum() if hasattr(t, "directions") else t.importance
+            for t in (old, new)
         )
+        assert (after > before).all() if moved else after.equal(before)
 
 
 @pytest.mark.parametrize("adapter", [False, True], ids=["full", "lora"])

@@ -8,6 +8,7 @@ import torch
 import lifelong_kernels as lk
 from tests.support.oracle import assert_same
 from tests.support.trainers import (
+    assert_anchored_at,
     lora_llama,
     optimizer_of,
     protected_trainer,
@@ -51,8 +52,18 @@ def test_a_model_only_checkpoint_resumes_with_the_original_anchor_and_budget(tmp
     trainer.train()
     resumed, penalty = protected_trainer(tmp_path, save_only_model=True)
     resumed.train(resume_from_checkpoint=True)
-    assert_same([term.anchor.cpu() for term in penalty.terms.values()], weights(seeded_llama()))
+    assert_anchored_at(penalty, weights(seeded_llama()))
     assert resumed.protection.budget.kl == 0.03 and resumed.protection.budget.steps == 6
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_terms_that_were_made_under_a_budget_get_a_floor_without_one(resumes, tmp_path):
+    protected_trainer(tmp_path, max_steps=3)[0].train()
+    trainer, penalty = protected_trainer(tmp_path, protection={"strength": 1.0})
+    if not resumes:
+        penalty.load(tmp_path / "checkpoint-3/penalty.safetensors")
+    trainer.train(resumes)
+    assert not any(row.unprotected_share for row in penalty.summary().values())
 
 
 @pytest.mark.parametrize("name", ["penalty.safetensors", "budget.pt"])

@@ -195,18 +195,18 @@ def test_a_quantized_base(bits):
 
 
 @pytest.mark.parametrize(
-    ("make", "message"),
+    "make",
     [
-        (lambda: with_lora(llama(), use_dora=True), "q_proj.*Dora"),
-        (lambda: with_lora(llama(), lora_bias=True), "lora_bias"),
-        (lambda: with_lora(llama(), target_modules=["embed_tokens"]), "embed_tokens.*Embedding"),
-        (lambda: get_peft_model(llama(), IA3Config()), "ia3"),
-        (llama, "no LoRA layer"),
+        lambda: with_lora(llama(), use_dora=True),
+        lambda: with_lora(llama(), lora_bias=True),
+        lambda: with_lora(llama(), target_modules=["embed_tokens"]),
+        lambda: get_peft_model(llama(), IA3Config()),
     ],
+    ids=["dora", "lora_bias", "embedding", "ia3"],
 )
-def test_what_the_formula_does_not_describe_is_refused_by_name(make, message):
-    with pytest.raises(ValueError, match=message):
-        curvature_of(make())
+def test_an_adapter_that_the_formula_does_not_describe_gets_the_diagonal(make):
+    perturb(model := make())
+    assert_close(curvature_of(model), lk.ewc(model, [text_batch()], forward=lk.causal_lm))
 
 
 def test_layers_that_reentrant_checkpointing_hides_are_refused():

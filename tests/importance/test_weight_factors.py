@@ -1,6 +1,7 @@
 """`lk.kronecker` on weights that train in full, against factors that are formed in full."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+from transformers import T5Config, T5ForConditionalGeneration
 
 import lifelong_kernels as lk
 from tests.support import architectures
@@ -203,3 +206,31 @@ def test_a_weight_with_another_use_on_any_batch_gets_the_diagonal():
     )
     options = {"labels": "expected"}
     assert_close(lk.kronecker(model, batches, **options), lk.ewc(model, batches, **options))
+
+
+def test_so_does_a_weight_that_a_reentrant_checkpoint_uses_too():
+    def function(m, x):
+        return checkpoint(m.layer, m.layer(x).tanh(), use_reentrant=True)
+
+    model, batches = architectures.Net(function, layer=nn.Linear(3, 3)), [torch.randn(4, 3)]
+    options = {"labels": "expected"}
+    assert_close(lk.kronecker(model, batches, **options), lk.ewc(model, batches, **options))
+
+
+def test_a_tied_weight_is_skipped_only_with_all_its_modules():
+    estimate = partial(lk.kronecker, gpt2(), [text_batch()], forward=lk.causal_lm)
+    assert "transformer.wte.weight" in estimate(skip="lm_head")
+    assert "transformer.wte.weight" not in estimate(skip=["lm_head", "wte"])
+
+
+def test_padding_does_not_count_in_relative_positions():
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    model = T5ForConditionalGeneration(T5Config(vocab_size=9, decoder_start_token_id=0, **sizes))
+    ids, found = torch.randint(1, 9, (1, 4)), []
+    for padding in 0, 3:
+        inputs, labels = F.pad(ids, (0, padding)), F.pad(ids, (0, padding), value=-100)
+        batch = {"input_ids": inputs, "attention_mask": (inputs > 0).long(), "labels": labels}
+        curvature = lk.kronecker(model.double(), [batch])
+        found.append({n: comparable(e) for n, e in curvature.items() if "relative" in n})
+    assert len(found[0]) == 2
+    assert_close(*found, **CLOSE)

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 
 import lifelong_kernels as lk
@@ -26,8 +27,8 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-5, "check_dtype": False, "check_device": False
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     """So that these small weights are cut as large ones are."""
-    monkeypatch.setattr(projections, "_CPU_PIECE", 1200)
-    monkeypatch.setattr(projections, "_GPU_PIECE", 1200)
+    monkeypatch.setattr(projections, "CPU_PIECE", 1200)
+    monkeypatch.setattr(projections, "GPU_PIECE", 1200)
 
 
 def take_steps(count, model, optimizer, twin, reference, in_loss, before_penalty=lambda: None):
@@ -154,7 +155,7 @@ def test_stiff_sgd_reaches_the_minimum(device, settings, strength, tasks):
         for param in model.parameters():
             param.grad = param.detach().clone()
         optimizer.step()
-    in_loss.strength = min(strength, 1e9)
+    in_loss.strength = min(strength, 1e11)
     for name in "tied", "transposed_experts":
         param = twin.get_parameter(name)
         tasks_of_param = [task for task in in_loss.tasks if task[0] is param]
@@ -184,6 +185,24 @@ def test_no_strength_diverges_even_after_a_rate_of_zero(device, kind, floor, com
         set_gradients(seed, model), optimizer.step()
         optimizer.param_groups[0]["lr"] = 0.02
     assert penalty.distance() < before / 10 and all(w.abs().max() < 10 for w in weights(model))
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+@pytest.mark.parametrize("strength", [1e6, 1e9])
+def test_a_warm_up_leaves_no_momentum_that_moves_the_free_directions(device, strength, scheduled):
+    def change(compact):
+        model, penalty, _, _ = protected_weights(torch.float32, device, strength, tasks=2)
+        optimizer = lk.SGD(model.parameters(), 0.05, 0.9, penalty=penalty, compact=compact)
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1e-6) if scheduled else None
+        start = parameters_to_vector(weights(model))
+        for step in range(20):
+            if not scheduled:
+                optimizer.param_groups[0]["lr"] = 0.05 * min(1e-6 + step / 5, 1)
+            optimizer.step(), schedule and schedule.step()
+        return parameters_to_vector(weights(model)) - start
+
+    exact = change(compact=False)
+    assert (change("8bit") - exact).norm() < exact.norm() / 2
 
 
 def test_a_floor_is_a_diagonal_term_in_the_same_step(device):

@@ -133,7 +133,8 @@ def test_training_equals_the_penalty_in_the_loss(device, ours, theirs, settings)
     }
     anchors = {name: reference_model.get_parameter(name).detach().clone() for name in diagonal}
     penalty, in_loss = lk.Penalty(model, 0.02), DensePenaltyInLoss(reference_model, 0.02)
-    penalty.consolidate(curvature_of(model) | diagonal), in_loss.consolidate(curvature_of(model))
+    curvature = curvature_of(model, skip="ln_f")
+    penalty.consolidate(curvature | diagonal), in_loss.consolidate(curvature)
 
     def extra():
         gaps = (

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import lifelong_kernels as lk
 from lifelong_kernels.penalty.weight_digest import weight_digest
+from tests.support.lora import curvature_of, llama, with_lora
 from tests.support.low_rank import (
     LAYOUTS,
     LowRankInLoss,
@@ -57,7 +58,7 @@ def test_a_term_keeps_no_number_for_each_weight():
     optimizer.step()
     for state in penalty.state_dict(), optimizer.state_dict():
         tensors = [t for t in torch.utils._pytree.tree_leaves(state) if isinstance(t, torch.Tensor)]
-        assert sum(t.numel() for t in tensors) == 4 * 512 + 1024 + 4 * 1024
+        assert sum(t.numel() for t in tensors if t.dim()) == 4 * 512 + 1024 + 4 * 1024
 
 
 def test_a_weights_own_entry_replaces_its_low_rank_one():
@@ -89,7 +90,13 @@ def test_the_digest_depends_on_the_values_alone(device):
     nudged = weight.clone()
     nudged.view(torch.int16)[0, :2] += torch.tensor([1, -1], dtype=torch.int16)
     assert (
-        len({weight_digest(each, weight.shape) for each in (weight, nudged, weight.flip(0))}) == 3
+        len(
+            {
+                weight_digest(each, weight.shape)
+                for each in (weight, nudged, weight.flip(0), weight.flip(1))
+            }
+        )
+        == 4
     )
 
 
@@ -114,12 +121,36 @@ def test_new_rows_and_columns_are_free_and_a_shrunk_weight_is_lost():
         grown = torch.randn([size + 2 for size in param.shape])
         grown[tuple(map(slice, param.shape))] = param.data
         param.data = grown
+    assert penalty.state_dict()["low_rank"]["tied"]["shape"] == (31, 21)
     assert_close(penalty.value(), before)
     model.tied.data = model.tied.data[:5]
     with pytest.raises(ValueError, match="'tied', which has shrunk"):
         penalty.value()
     penalty.release(*penalty.lost)
     assert 0 < penalty.value() < before
+
+
+def test_a_cast_for_an_evaluation_leaves_the_term_as_it_was():
+    model, penalty, _, _ = protected_weights(torch.float64)
+    saved, before = copy.deepcopy(model.state_dict()), penalty.value()
+    model.float(), penalty.value(), model.double().load_state_dict(saved)
+    assert penalty.value() == before
+
+
+def test_a_huge_decay_saturates():
+    model, penalty, _, _ = protected_weights()
+    for _ in range(3):
+        penalty.consolidate(random_curvature(), decay=1e30)
+    lk.SGD(model.parameters(), 0.1, penalty=penalty).step()
+    assert all(param.isfinite().all() for param in model.parameters())
+
+
+def test_a_curvature_serves_the_merged_model_too():
+    model = with_lora(llama(), target_modules=["q_proj"], modules_to_save=["lm_head"])
+    curvature = curvature_of(model)
+    penalty = lk.Penalty(with_lora(model.merge_and_unload(), target_modules=["q_proj"]), 1.0)
+    penalty.consolidate(curvature)
+    assert "base_model.model.lm_head.weight" in penalty.terms
 
 
 def test_release_drops_a_term_with_its_floor():

@@ -74,7 +74,8 @@ def train_under_a_budget(model, make, device, path):
         nn.functional.cross_entropy(model(x), y).backward()
         optimizer.step(), optimizer.zero_grad(), budget.step()
         if seed % 2:
-            penalty.consolidate(lk.ewc(model, [(x, y)]), floor=0.05)
+            estimate = lk.kronecker if seed == 3 else lk.ewc
+            penalty.consolidate(estimate(model, [(x, y)]), floor=0.05)
             optimizer.load_state_dict(optimizer.state_dict())
     penalty.save(path), penalty.load(path), dist.barrier()
     return [

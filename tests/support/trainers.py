@@ -65,6 +65,13 @@ def protected_trainer(folder, model=None, protection=(), trainer=(), **changes):
     return built, protect(built, **FEW_TEXTS | dict(protection))
 
 
+def assert_anchored_at(penalty, values):
+    """Gives the penalty's model these weights, as low-rank terms keep only a digest of them."""
+    for param, value in zip(penalty.model.parameters(), values, strict=True):
+        param.data.copy_(value)
+    assert penalty.is_at_anchor() and penalty.value() == 0
+
+
 def logged(trainer, key):
     """The values of `protect/KEY` that the Trainer logged at its training steps."""
     return [row[f"protect/{key}"] for row in trainer.state.log_history if "loss" in row]

@@ -4,6 +4,7 @@
 #include <cstdio>
 
 #include "cases.h"
+#include "low_rank/kernel.h"
 #include "per_sample/kernel.h"
 
 using namespace lk;
@@ -47,6 +48,23 @@ std::vector<float> per_sample_sums(bool squares) {
   return total;
 }
 
+// A low-rank term's product, on 16-bit weights. The numbers are small integers, because aarch64
+// fuses each multiply-add and x86-64's baseline does not.
+std::vector<float> low_rank_product(Format format) {
+  using namespace low_rank;
+  constexpr int64_t kRows = 17, kDepth = 21, kColumns = 13;
+  std::minstd_rand random;
+  std::vector<uint16_t> halves(kRows * kDepth);
+  for (uint16_t& half : halves) half = to_word<uint32_t>(format, random() % 17 - 8.f) >> 16;
+  std::vector<float> left(halves.size()), right(kDepth * kPanel), result(kRows * kColumns, 1.f);
+  for (float& value : right) value = random() % 17 - 8.f;
+  widen<cpu::Isa::kBaseline>(left.data(), halves.data(), format, halves.size());
+  multiply_add<cpu::Isa::kBaseline>(result.data(), result.data(),
+                                    {left.data(), kRows, kDepth, kDepth, 1},
+                                    {right.data(), kColumns, kDepth * kPanel});
+  return result;
+}
+
 }  // namespace
 
 int main() {
@@ -58,6 +76,8 @@ int main() {
     for (const std::vector<char>& stream : data.streams) digest = with(digest, stream);
     std::printf("%-14s %016" PRIx64 " %a\n", name, digest, sum);
   });
+  for (Format format : {kBFloat16, kFloat16})
+    std::printf("%-14s %016" PRIx64 "\n", "LowRank", with(kEmptyDigest, low_rank_product(format)));
   for (bool squares : {false, true}) {
     const uint64_t digest = with(kEmptyDigest, per_sample_sums(squares));
     std::printf("%-14s %016" PRIx64 "\n", squares ? "Squares" : "Magnitudes", digest);
