@@ -3,6 +3,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <numeric>
 
@@ -16,10 +17,12 @@ constexpr int64_t kBlockRows = 32;    // of a transposed weight, which are proje
 struct Kernels {
   decltype(&low_rank::multiply_add<cpu::Isa::kBaseline>) multiply_add;
   decltype(&low_rank::widen<cpu::Isa::kBaseline>) widen;
+  decltype(&low_rank::narrow<cpu::Isa::kBaseline>) narrow;
 };
 
 Kernels chosen_kernels() {
-  return cpu::with_chosen_isa([]<cpu::Isa isa> { return Kernels{multiply_add<isa>, widen<isa>}; });
+  return cpu::with_chosen_isa(
+      []<cpu::Isa isa> { return Kernels{multiply_add<isa>, widen<isa>, narrow<isa>}; });
 }
 
 // One thread's scratch memory for one purpose. It is aligned to cache lines, and never shrinks.
@@ -106,6 +109,19 @@ bool has_strides(const TensorView& view, int64_t row_stride, int64_t column_stri
   return !view.count || view.has_strides(strides);
 }
 
+// `count` elements of two streams, each from its own first element on.
+Prefetch prefetch_of(const Span& span, std::array<std::pair<Stream, int64_t>, 2> starts,
+                     int64_t count) {
+  Prefetch prefetch;
+  for (int i = 0; i < 2; ++i) {
+    const auto [stream, first] = starts[i];
+    const int64_t size = span.layout.has(stream) ? bytes_of(span.layout.format(stream)) : 0;
+    prefetch.address[i] = reinterpret_cast<uintptr_t>(span.data[stream]) + first * size;
+    prefetch.bytes[i] = count * size;
+  }
+  return prefetch;
+}
+
 // Runs the tiles of steps on one thread.
 class Stepper {
  public:
@@ -130,7 +146,9 @@ class Stepper {
     const float* weights = weights_.floats(kernels_, step.span.data[kWeight],
                                            step.span.layout.format(kWeight), first, rows * columns);
     float* const result = coefficients_.get(rows * rank);
-    kernels_.multiply_add(result, nullptr, {weights, rows, columns, columns, 1}, directions_);
+    kernels_.multiply_add(
+        result, nullptr, {weights, rows, columns, columns, 1}, directions_,
+        prefetch_of(step.span, {{{kGrad, first}, {kMomentum, first}}}, rows * columns));
     const int64_t share = rank / importance.columns;
     for (int64_t i = 0; i < rows; ++i) {
       float* const row = result + i * rank;
@@ -152,10 +170,17 @@ class Stepper {
     const float* grads = format == kAbsent
                              ? nullptr
                              : grads_.floats(kernels_, span.data[kGrad], format, first, count);
-    kernels_.multiply_add(sum, grads, left, right);
+    kernels_.multiply_add(
+        sum, grads, left, right,
+        prefetch_of(span, {{{kVariance, first}, {kWeight, first + count}}}, count));
+    // The fastest loops take a gradient in the weight's format. Compact state is no finer than
+    // that.
+    const bool narrows = span.layout.compact() && span.layout.format(kWeight) == kBFloat16;
+    if (narrows) kernels_.narrow(sum, sum, count);
+    span.layout.set(kGrad, narrows ? kBFloat16 : kFloat32);
     // The tile keeps its place in the span, and so its rounding noise.
-    span.data[kGrad] = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(sum) - 4 * first);
-    span.layout.set(kGrad, kFloat32);
+    span.data[kGrad] =
+        reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(sum) - (narrows ? 2 : 4) * first);
     rule_(span, call_, span.slot_of(first), span.slot_of(first + count));
   }
 
@@ -201,20 +226,26 @@ void project(Handle weight_tensor, Handle directions_tensor, Handle out_tensor) 
   }
   std::fill_n(reinterpret_cast<float*>(out.data), out.count, 0.0f);
   const Kernels kernels = chosen_kernels();
+  const auto after = [&](int64_t first, int64_t count) {  // the elements that follow these
+    const int64_t size = bytes_of(weight.format);
+    return Prefetch{{reinterpret_cast<uintptr_t>(weight.data) + (first + count) * size},
+                    {count * size}};
+  };
   torch::stable::parallel_for(0, shape.size(), kMinShare, [&](int64_t begin, int64_t end) {
     Buffer packed, tile;
     shape.for_each_matrix(begin, end, [&](int64_t matrix, int64_t row, int64_t end_row) {
       const Packed right = packed.pack(directions[matrix].transposed());
       const int64_t start = matrix * shape.rows * shape.columns;
-      const auto add = [&](int64_t to_row, Matrix left, Packed by) {
+      const auto add = [&](int64_t to_row, Matrix left, Packed by, Prefetch next) {
         float* sums = reinterpret_cast<float*>(out.data) + (matrix * shape.rows + to_row) * rank;
-        kernels.multiply_add(sums, sums, left, by);
+        kernels.multiply_add(sums, sums, left, by, next);
       };
       for (; !transposed && row < end_row; row += shape.tile_rows()) {
         const int64_t rows = std::min(shape.tile_rows(), end_row - row);
         const float* values = tile.floats(kernels, weight.data, weight.format,
                                           start + row * shape.columns, rows * shape.columns);
-        add(row, {values, rows, shape.columns, shape.columns, 1}, right);
+        add(row, {values, rows, shape.columns, shape.columns, 1}, right,
+            after(start + row * shape.columns, rows * shape.columns));
       }
       // A transposed weight is read in memory order, a block at a time.
       for (int64_t column = 0; transposed && column < shape.columns; column += kBlockRows) {
@@ -226,7 +257,8 @@ void project(Handle weight_tensor, Handle directions_tensor, Handle out_tensor) 
           kernels.widen(block + k * stride, weight.data + first * bytes_of(weight.format),
                         weight.format, rows);
         }
-        add(row, {block, rows, depth, 1, stride}, right.from_row(column));
+        add(row, {block, rows, depth, 1, stride}, right.from_row(column),
+            rows == shape.rows ? after(start + column * rows, depth * rows) : Prefetch{});
       }
     });
   });

@@ -27,10 +27,11 @@ LK_INLINE Floats multiply_add(float a, Floats b, Floats c) {
 #endif
 }
 
-// `right` points to the tile's first column, in the first row of a panel.
+// `right` points to the tile's first column, in the first row of a panel. The
+// sizes in `ahead` are those for one round of the inner loop.
 template <int kRows>
 LK_INLINE void whole_tile(float* out, const float* addend, int64_t stride, const Matrix& left,
-                          const float* right) {
+                          const float* right, Prefetch& ahead) {
   Floats sums[kRows][2];
   LK_UNROLL
   for (int i = 0; i < kRows; ++i) {
@@ -39,6 +40,10 @@ LK_INLINE void whole_tile(float* out, const float* addend, int64_t stride, const
   }
   const float* column = left.data;
   for (int64_t k = 0; k < left.columns; ++k, column += left.column_stride, right += kPanel) {
+    for (int i = 0; i < 2; ++i) {
+      __builtin_prefetch(reinterpret_cast<void*>(ahead.address[i]), /*write=*/0, /*into L2*/ 2);
+      ahead.address[i] += ahead.bytes[i];
+    }
     const Floats first = load<Floats>(right), second = load<Floats>(right + kWords);
     LK_UNROLL
     for (int i = 0; i < kRows; ++i) {
@@ -57,30 +62,31 @@ LK_INLINE void whole_tile(float* out, const float* addend, int64_t stride, const
 
 // The first kRows rows of `multiply_add`'s result.
 template <int kRows>
-void row_of_tiles(float* out, const float* addend, Matrix left, Packed right) {
+Prefetch row_of_tiles(float* out, const float* addend, Matrix left, Packed right, Prefetch ahead) {
   const int64_t width = right.columns;
   for (int64_t j = 0; j < width; j += kTileColumns) {
     const float* panel = right.data + j / kPanel * right.panel_stride + j % kPanel;
     if (j + kTileColumns <= width) {
-      whole_tile<kRows>(out + j, addend ? addend + j : nullptr, width, left, panel);
+      whole_tile<kRows>(out + j, addend ? addend + j : nullptr, width, left, panel, ahead);
       continue;
     }
     float padded[kRows][kTileColumns] = {};
     const size_t bytes = (width - j) * sizeof(float);
     for (int i = 0; addend && i < kRows; ++i) memcpy(padded[i], addend + i * width + j, bytes);
-    whole_tile<kRows>(padded[0], padded[0], kTileColumns, left, panel);
+    whole_tile<kRows>(padded[0], padded[0], kTileColumns, left, panel, ahead);
     for (int i = 0; i < kRows; ++i) memcpy(out + i * width + j, padded[i], bytes);
   }
+  return ahead;
 }
 
 template <int kRows, int... kFewer>
-void in_tiles(float* out, const float* addend, Matrix left, Packed right) {
+void in_tiles(float* out, const float* addend, Matrix left, Packed right, Prefetch ahead) {
   for (; left.rows >= kRows; left = left.row_range(kRows, left.rows - kRows)) {
-    row_of_tiles<kRows>(out, addend, left, right);
+    ahead = row_of_tiles<kRows>(out, addend, left, right, ahead);
     out += kRows * right.columns;
     if (addend) addend += kRows * right.columns;
   }
-  if constexpr (sizeof...(kFewer) > 0) in_tiles<kFewer...>(out, addend, left, right);
+  if constexpr (sizeof...(kFewer) > 0) in_tiles<kFewer...>(out, addend, left, right, ahead);
 }
 
 template <Format kFormat>
@@ -98,8 +104,15 @@ LK_INLINE void widen_all(float* to, const uint16_t* from, int64_t count) {
 }  // namespace
 
 template <cpu::Isa isa>
-void multiply_add(float* out, const float* addend, Matrix left, Packed right) {
-  in_tiles<kTileRows, 4, 1>(out, addend, left, right);
+void multiply_add(float* out, const float* addend, Matrix left, Packed right, Prefetch prefetch) {
+  const int64_t tiles = round_up(left.rows, kTileRows) / kTileRows *
+                        round_up(right.columns, kTileColumns) / kTileColumns;
+  const int64_t rounds = larger<int64_t>(tiles * left.columns, 1);
+  for (int i = 0; i < 2; ++i) {
+    if (!prefetch.bytes[i]) prefetch.address[i] = reinterpret_cast<uintptr_t>(out);
+    prefetch.bytes[i] = round_up(prefetch.bytes[i], rounds) / rounds;
+  }
+  in_tiles<kTileRows, 4, 1>(out, addend, left, right, prefetch);
 }
 
 template <cpu::Isa isa>
@@ -109,7 +122,26 @@ void widen(float* to, const void* from, Format format, int64_t count) {
   if (format == kFloat16) widen_all<kFloat16>(to, static_cast<const uint16_t*>(from), count);
 }
 
-template void multiply_add<kIsa>(float*, const float*, Matrix, Packed);
+template <cpu::Isa isa>
+void narrow(void* to, const float* from, int64_t count) {
+  const auto rounded = []<class Word, class Real>(Word, Real x) LK_LAMBDA {
+    return round_to_even(to_word<Word>(kBFloat16, with_plain_nan<Word>(x)));
+  };
+  int64_t i = 0;
+  for (; i + 2 * kWords <= count; i += 2 * kWords) {
+    const Pair<Floats> x =
+        cpu::deinterleave(load<Floats>(from + i), load<Floats>(from + i + kWords));
+    const cpu::Words halves = join(rounded(cpu::Words{}, x[0]), rounded(cpu::Words{}, x[1]));
+    memcpy(static_cast<char*>(to) + 2 * i, &halves, sizeof halves);
+  }
+  for (; i < count; ++i) {
+    const uint16_t half = rounded(uint32_t{}, load<float>(from + i)) >> 16;
+    memcpy(static_cast<char*>(to) + 2 * i, &half, sizeof half);
+  }
+}
+
+template void multiply_add<kIsa>(float*, const float*, Matrix, Packed, Prefetch);
+template void narrow<kIsa>(void*, const float*, int64_t);
 template void widen<kIsa>(float*, const void*, Format, int64_t);
 
 }  // namespace lk::low_rank

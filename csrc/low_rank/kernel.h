@@ -34,13 +34,24 @@ struct Packed {
   }
 };
 
+// Two ranges of memory that a product fetches into the cache, evenly over its run. Without that, a
+// step's arithmetic and its memory traffic would take turns.
+struct Prefetch {
+  uintptr_t address[2] = {};
+  int64_t bytes[2] = {};
+};
+
 // out = addend + left @ right. `out` and `addend` are contiguous, and may be the same memory.
 // A null `addend` stands for zeros.
 template <cpu::Isa isa>
-void multiply_add(float* out, const float* addend, Matrix left, Packed right);
+void multiply_add(float* out, const float* addend, Matrix left, Packed right, Prefetch prefetch);
 
 // Copies float32, bfloat16 or float16 numbers as float32.
 template <cpu::Isa isa>
 void widen(float* to, const void* from, Format format, int64_t count);
+
+// Rounds to the nearest bfloat16. `to` may be `from`.
+template <cpu::Isa isa>
+void narrow(void* to, const float* from, int64_t count);
 
 }  // namespace lk::low_rank

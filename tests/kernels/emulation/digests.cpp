@@ -61,7 +61,7 @@ std::vector<float> low_rank_product(Format format) {
   widen<cpu::Isa::kBaseline>(left.data(), halves.data(), format, halves.size());
   multiply_add<cpu::Isa::kBaseline>(result.data(), result.data(),
                                     {left.data(), kRows, kDepth, kDepth, 1},
-                                    {right.data(), kColumns, kDepth * kPanel});
+                                    {right.data(), kColumns, kDepth * kPanel}, {});
   return result;
 }
 
