@@ -73,7 +73,7 @@ def peer_steps(model: Any, penalty: lk.Penalty) -> dict[str, Action]:
     scales, step_counts = torch.ones(2, device=model.device), count(1)
     fused = torch.optim.AdamW(model.parameters(), **SETTINGS["AdamW"], fused=True)
 
-    @torch.compile(fullgraph=True, dynamic=False)  # a graph for each shape
+    @torch.compile(fullgraph=True, dynamic=False)
     def update(p: Tensor, g: Tensor, m: Tensor, v: Tensor, scales: Tensor, term: Any) -> None:
         adamw_update(p, g if term is None else g + term_gradient(p, *term), m, v, scales)
 
@@ -161,6 +161,7 @@ def main(argv: list[str]) -> None:
     parser.add_subset("--storages", [*STORAGES])
     args = parser.parse_args(argv)
     machine.follow_torchs_instruction_set()
+    torch.compiler.config.recompile_limit = 64  # a graph for each shape
     report = Report(args.csv, args.device)
     for name in args.models:
         run_model(name, args, report)

@@ -173,8 +173,7 @@ class Stepper {
     kernels_.multiply_add(
         sum, grads, left, right,
         prefetch_of(span, {{{kVariance, first}, {kWeight, first + count}}}, count));
-    // The fastest loops take a gradient in the weight's format. Compact state is no finer than
-    // that.
+    // The fastest loops take a gradient in the weight's format, which is as fine as compact state.
     const bool narrows = span.layout.compact() && span.layout.format(kWeight) == kBFloat16;
     if (narrows) kernels_.narrow(sum, sum, count);
     span.layout.set(kGrad, narrows ? kBFloat16 : kFloat32);
