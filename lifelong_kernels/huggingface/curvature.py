@@ -9,7 +9,9 @@ from ..execution import config_value
 from ..importance import kronecker
 from ..penalty import Penalty
 
-FLOOR, DAMPING = 0.05, 0.3
+FLOOR, DAMPING, RANK = 0.05, 0.3, 32
+# A low-rank term on shorter rows saves little memory, and leaves few directions free to learn in.
+MIN_WIDTH = 2 * RANK + 1
 
 
 def default_likelihood(model: nn.Module) -> str | None:
@@ -26,7 +28,8 @@ def consolidate(penalty: Penalty, batches: list[Any], **options: Any) -> None:
     Labels are sampled from the model, as that Fisher is the curvature of the KL. Terms that the
     penalty has already keep their curvature, and are anchored at the current weights.
     """
-    found = kronecker(penalty.model, batches, labels="sampled", damping=DAMPING, **options)
+    settings: Any = {"labels": "sampled", "rank": RANK, "damping": DAMPING, "min_width": MIN_WIDTH}
+    found = kronecker(penalty.model, batches, **settings, **options)
     # Damping acts as a floor for LoRA's terms, and an explicit one doubles their cost in a step.
     floor = FLOOR if any(isinstance(entry, Tensor) for entry in found.values()) else 0.0
     penalty.consolidate(found, floor=floor, low_rank_floor=0.0, online=bool(penalty.terms))

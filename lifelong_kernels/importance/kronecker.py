@@ -37,6 +37,7 @@ def kronecker(
     rank: int = 32,
     damping: float = 0.0,
     skip: Iterable[str] = (),
+    min_width: int = 1,
     likelihood: str | None = None,
     split: bool = False,
     max_samples: int | None = None,
@@ -61,6 +62,7 @@ def kronecker(
         rank: The number of eigenvectors that are kept of each factor.
         damping: The share of a factor's mean eigenvalue that is added to its diagonal.
         skip: The names of modules that are left out.
+        min_width: A weight whose rows are shorter gets the diagonal Fisher, not a low-rank term.
         likelihood: "softmax", "bernoulli" or "gaussian", as for `lk.ewc`.
         split: Promises that each tensor in a batch has a row for each sample.
         max_samples: Stop after this many samples, over all ranks.
@@ -84,8 +86,9 @@ def kronecker(
     """
     rank, damping = check_count("rank", rank), check_number("damping", damping)
     log_likelihood = LogLikelihood(declared_likelihood(model, likelihood), labels, generator)
+    min_width, skip = check_count("min_width", min_width), [skip] if isinstance(skip, str) else skip
     with torch.inference_mode(False):  # as in `estimating`, where the sketches are written
-        curvature = _Curvature(model, [skip] if isinstance(skip, str) else [*skip], rank)
+        curvature = _Curvature(model, [*skip], rank, min_width)
     with ExitStack() as undo:
         masks = record_calls(model, curvature.layers, undo)
         estimation = undo.enter_context(estimating("Kronecker", model, forward, split, group))
@@ -106,7 +109,7 @@ def kronecker(
 class _Curvature:
     """The sums of one call. The first epoch also finds out which parameters need a diagonal."""
 
-    def __init__(self, model: nn.Module, skip: list[str], rank: int) -> None:
+    def __init__(self, model: nn.Module, skip: list[str], rank: int, min_width: int) -> None:
         def is_skipped(name: str) -> bool:
             return any(f".{each}." in f".{peft.base_name(strip_wrappers(name))}." for each in skip)
 
@@ -121,7 +124,9 @@ class _Curvature:
             raise ValueError("skip leaves out every trainable parameter")
         # Other adapters multiply a factor by one that starts at zero, which leaves it no gradient.
         factors = set().union(*map(peft.adapter_parameters, adapters.values()))
-        self._weights = WeightFactors((p for p in self._params if p not in factors), rank)
+        self._weights = WeightFactors(
+            (p for p in self._params if p not in factors), rank, min_width
+        )
         self._lora = {name: LoraFactors(layer, rank) for name, layer in self.layers.items()}
         is_exact = all(sketch.exact for each in self._lora.values() for sketch in each.sketches)
         self.epochs = 1 if is_exact and not self._params else 2

@@ -40,6 +40,10 @@ class _Role(NamedTuple):
         """What all roles of a weight must agree on: whether it is stacked, and is transposed."""
         return self.stacked, self.layer is Layer.TRANSPOSED
 
+    def rows_and_width(self, param: Tensor) -> tuple[int, int]:
+        first, rest = param.shape[self.stacked], param.shape[self.stacked + 1 :].numel()
+        return (rest, first) if self.layer is Layer.TRANSPOSED else (first, rest)
+
 
 def _role(param: Tensor, use: Use) -> _Role | None:
     """None if no low-rank term describes this use."""
@@ -59,9 +63,7 @@ class _RoleSums:
     """What is summed for one role of a weight: for each expert, a sketch and a diagonal."""
 
     def __init__(self, param: Tensor, role: _Role, rank: int) -> None:
-        shape = param.shape[role.stacked :]
-        rows, width = shape[0], shape[1:].numel()
-        rows, width = (width, rows) if role.layer is Layer.TRANSPOSED else (rows, width)
+        rows, width = role.rows_and_width(param)
         dtype, device = torch.promote_types(param.dtype, torch.float32), compute_device(param)
         experts = len(param) if role.stacked else 1
         self._role, self.sketches = (
@@ -97,9 +99,9 @@ class WeightFactors:
     A parameter qualifies if a low-rank term describes each of its uses, on every batch and rank.
     """
 
-    def __init__(self, params: Iterable[Tensor], rank: int) -> None:
+    def __init__(self, params: Iterable[Tensor], rank: int, min_width: int) -> None:
         self.params = [param for param in params if param.dim() > 1 and param.numel()]
-        self._rank, self._unsuited = rank, set[Tensor]()
+        self._rank, self._min_width, self._unsuited = rank, min_width, set[Tensor]()
         self._sums: dict[Tensor, dict[_Role, _RoleSums]] = defaultdict(dict)
         self._settled = False
 
@@ -111,7 +113,8 @@ class WeightFactors:
                 roles = [_role(param, use) for use in uses]
             except UncoveredError:
                 uses, roles = [], [None]
-            if None in roles and not self._settled:
+            widths = (role.rows_and_width(param)[1] if role else 0 for role in roles)
+            if any(width < self._min_width for width in widths) and not self._settled:
                 self._unsuited.add(param)
                 continue
             yield from ((param, role, use) for role, use in zip(roles, uses, strict=False) if role)

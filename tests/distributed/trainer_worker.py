@@ -21,12 +21,13 @@ from tests.support.distributed import (
     uneven_mlp,
 )
 from tests.support.global_state import THIRD_PARTY_SETTINGS, restoring
-from tests.support.lora import WORDS, with_lora
+from tests.support.lora import WORDS
 from tests.support.oracle import assert_same
 from tests.support.ranks import run_checks
 from tests.support.trainers import (
     FEW_TEXTS,
     logged,
+    lora_llama,
     seeded_llama,
     training_arguments,
     training_rows,
@@ -175,10 +176,7 @@ def check_trainer(rank, folder):
         assert any(map(is_sharded, trainer.model.parameters())) == bool(fsdp)
         return gathered(trainer.model.parameters())
 
-    def lora():
-        return with_lora(seeded_llama(), torch.float32)
-
-    for model in (seeded_llama, lora):
+    for model in (seeded_llama, lora_llama):
         replicated = run(model.__name__, model)
         assert_same(*from_every_rank(replicated))
         assert_same(run("again", model, f"{model.__name__}/checkpoint-3"), replicated)

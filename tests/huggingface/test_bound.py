@@ -99,13 +99,12 @@ def test_a_model_that_a_callback_saves_is_within_the_budget(tmp_path, monkeypatc
 
 
 def test_a_checkpoint_holds_each_reference_weight_once(tmp_path):
-    model = markov_model()
-    trainer, _ = markov_trainer(tmp_path, model, max_steps=1, save_strategy="steps", save_steps=1)
+    trainer, _ = protected_trainer(tmp_path, max_steps=1, save_steps=1)
     trainer.train()
     saved = torch.load(tmp_path / "checkpoint-1/budget.pt")["weights"]
-    dims = {name: param.dim() for name, param in model.named_parameters()}
-    assert [*saved["copies"]] == [name for name in dims if dims[name] == 2]  # with low-rank terms
-    assert [*saved["anchored"]] == [name for name in dims if dims[name] == 1]
+    names = [*dict(trainer.model.named_parameters())]
+    assert [*saved["copies"]] == [name for name in names if "down_proj" in name]  # low-rank terms
+    assert [*saved["anchored"]] == [name for name in names if "down_proj" not in name]
 
 
 def test_a_damaged_budget_file_is_refused_before_the_weights_load(tmp_path):

@@ -47,9 +47,10 @@ def test_protect_with_defaults_holds_the_kl_near_the_default_budget(model, tmp_p
 def test_low_rank_terms_get_a_floor_only_without_a_budget(options, tmp_path):
     trainer, penalty = protected_trainer(tmp_path, protection=options, max_steps=1)
     trainer.train()
-    importances = penalty.state_dict()["importance"].values()
-    assert {each.dim() for each in importances} == ({1} if "budget" in options else {1, 2})
-    assert all(each.min() > 0 for each in importances)
+    state = penalty.state_dict()
+    floored = [name in state["importance"] for name in state["low_rank"]]
+    assert floored == ["strength" in options] * 2
+    assert all(each.min() > 0 for each in state["importance"].values())
 
 
 @pytest.mark.finds_its_device

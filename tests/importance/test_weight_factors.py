@@ -234,3 +234,9 @@ def test_padding_does_not_count_in_relative_positions():
         found.append({n: comparable(e) for n, e in curvature.items() if "relative" in n})
     assert len(found[0]) == 2
     assert_close(*found, **CLOSE)
+
+
+def test_rows_under_the_least_width_get_the_diagonal():
+    found = lk.kronecker(gpt2(), [text_batch()], forward=lk.causal_lm, min_width=32)
+    low_rank = [name for name, entry in found.items() if isinstance(entry, dict)]
+    assert low_rank == [f"transformer.h.{n}.mlp.c_proj.weight" for n in range(2)]

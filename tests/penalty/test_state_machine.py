@@ -123,7 +123,7 @@ class PenaltyMachine(RuleBasedStateMachine):
         i %= len(self.model)
         if how == "nest":
             self.model[i] = nn.Sequential(self.model[i])
-        elif isinstance(self.model[i], nn.Linear):
+        elif isinstance(self.model[i], nn.Linear) and not prune.is_pruned(self.model[i]):
             with torch.no_grad():
                 prune.identity(self.model[i], "weight")
 

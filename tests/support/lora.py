@@ -12,10 +12,11 @@ import lifelong_kernels as lk
 WORDS = 23
 
 
-def llama(width=16):
+def llama(width=16, inner=None):
     config = LlamaConfig(
-        vocab_size=WORDS, hidden_size=width, intermediate_size=width + 8, num_hidden_layers=2,
-        num_attention_heads=2, initializer_range=0.3, bos_token_id=1, eos_token_id=2,
+        vocab_size=WORDS, hidden_size=width, intermediate_size=inner or width + 8,
+        num_hidden_layers=2, num_attention_heads=2, initializer_range=0.3, bos_token_id=1,
+        eos_token_id=2,
     )  # fmt: skip
     return LlamaForCausalLM(config)
 

@@ -31,8 +31,9 @@ def tokenizer(template=None):
 
 
 def seeded_llama():
+    """Its `down_proj` weights are wide enough for `protect` to give them low-rank terms."""
     torch.manual_seed(0)
-    return llama()
+    return llama(inner=72)
 
 
 def training_rows(count=32, seed=0):
@@ -78,7 +79,8 @@ def logged(trainer, key):
 
 
 def lora_llama(**options):
-    return with_lora(seeded_llama(), torch.float32, **options)
+    torch.manual_seed(0)
+    return with_lora(llama(), torch.float32, **options)
 
 
 def optimizer_of(trainer):
