@@ -129,7 +129,10 @@ class LowRankStep(NamedTuple):
             pieces = [Piece(slice(None), slice(0, factors.shape[1]))]
         for number, piece in enumerate(pieces):
             sums = coefficients.new_empty(self._stack(weight)[piece].shape)
-            sums.zero_() if (grad := self._grad(piece)) is None else sums.copy_(grad)
+            if (grad := self._grad(piece)) is None:
+                sums.zero_()
+            else:
+                sums.copy_(grad)
             factors.add_gradient(sums, piece, coefficients)
             state = self._cut(self.state, piece)
             if STEP in state and piece is not pieces[-1]:  # each call increments the count
